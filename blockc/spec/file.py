@@ -1,0 +1,100 @@
+"""A spec as the user gave it: the resolved Spec, and where each of its keys was written."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from blockc.errors import InputError, Place, Problem
+from blockc.spec.document import Key, Node, parse_document, read_document
+from blockc.spec.model import Spec
+from blockc.spec.resolve import RIVALS, resolve
+from blockc.spec.schema import SpecSection
+from blockc.spec.validation import validate
+
+Settings = Mapping[str, object] | Iterable[str]
+"""Overrides of spec keys: `{"block.attention.heads": 4}` or `["block.attention.heads=4"]`."""
+
+
+@dataclass(frozen=True)
+class SpecFile:
+    path: Path
+    root: Node
+    written: SpecSection
+    spec: Spec
+    source_folder: Path
+    """What `weights.source` is relative to."""
+
+    def place(self, key: str) -> Place:
+        return self.root.locate(_split(key))
+
+    def states(self, key: str) -> bool:
+        """Whether the user wrote this key, rather than taking its default."""
+        return self.root.find(_split(key)) is not None
+
+    def changed(self, settings: Settings) -> "SpecFile":
+        return _finish(self.path, _apply(self.root, settings, []), self.source_folder, [])
+
+
+def read_spec(
+    path: str | os.PathLike[str], settings: Settings = (), weights: str | os.PathLike[str] | None = None
+) -> SpecFile:
+    """Read, validate and resolve a spec. Raises `InputError` with every problem found.
+
+    `weights` replaces the spec's source, along with the revision or seed that belonged to it.
+    """
+    path, problems = Path(path), list[Problem]()
+    root = read_document(path, problems)
+    if weights is not None:
+        if not isinstance(weights, str | os.PathLike):
+            raise InputError(
+                f"`weights` is a {type(weights).__name__}", "save it to a file, and give the path"
+            )
+        source, written = os.fspath(weights), root.find(("weights", "source"))
+        if not written or written.value != source:
+            root = root.assign(("weights", "revision"), None).assign(("weights", "seed"), None)
+        root = root.assign(("weights", "source"), Node(source, Place(f"--weights {source}")))
+    return _finish(
+        path, _apply(root, settings, problems), path.parent if weights is None else Path(), problems
+    )
+
+
+def _assignments(settings: Settings) -> list[str]:
+    if isinstance(settings, Mapping):
+        return [
+            f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in settings.items()
+        ]
+    return [settings] if isinstance(settings, str) else list(settings)
+
+
+def _apply(root: Node, settings: Settings, problems: list[Problem]) -> Node:
+    for assignment in _assignments(settings):
+        try:
+            root = _assign(root, assignment, problems)
+        except InputError as error:
+            problems.extend(problem for problem in error.problems if problem not in problems)
+    return root
+
+
+def _finish(path: Path, root: Node, source_folder: Path, problems: list[Problem]) -> SpecFile:
+    written = validate(root, SpecSection, problems)
+    spec = resolve(written, root, path.stem, problems) if written else None
+    if problems or not written or not spec:
+        raise InputError(sorted(problems, key=lambda problem: problem.place.line if problem.place else 0))
+    return SpecFile(path, root, written, spec, source_folder)
+
+
+def _assign(root: Node, assignment: str, problems: list[Problem]) -> Node:
+    name, equals, text = assignment.partition("=")
+    key, place = _split(name.strip()), Place(f"--set {assignment}")
+    if not equals or not all(key) or len(key) > 8:
+        raise InputError("a setting is KEY=VALUE", "for example, --set block.attention.heads=4", place)
+    value = parse_document(text, place.file, problems)
+    if key[-1] in RIVALS:
+        root = root.assign((*key[:-1], RIVALS[str(key[-1])]), None)
+    return root.assign(key, None if value.value is None and root.find(key) else Node(value.value, place))
+
+
+def _split(key: str) -> Key:
+    return tuple(key.split("."))

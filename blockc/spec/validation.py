@@ -1,0 +1,112 @@
+"""Holds a document against a schema section, and words each breach for the user."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from blockc.errors import Problem, suggest
+from blockc.spec.document import Key, Node, dotted
+from blockc.spec.schema import Section
+
+S = TypeVar("S", bound=Section)
+
+_EXPECTED = {
+    "int_parsing": "a whole number",
+    "int_parsing_size": "a smaller number",
+    "int_type": "a whole number",
+    "float_parsing": "a finite number, such as 0.5 or 1e-5",
+    "float_type": "a finite number, such as 0.5 or 1e-5",
+    "finite_number": "a finite number, such as 0.5 or 1e-5",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "string_too_short": "text",
+    "string_too_long": "at most {max_length} characters",
+    "list_type": "a list",
+    "too_short": "at least one item",
+    "dict_type": "`key: value` pairs",
+    "model_type": "`key: value` pairs",
+    "greater_than": "a number above {gt}",
+    "greater_than_equal": "a number of at least {ge}",
+    "less_than": "a number below {lt}",
+    "less_than_equal": "a number of at most {le}",
+}
+
+
+def validate(root: Node, section: type[S], problems: list[Problem]) -> S | None:
+    """Add every breach to `problems`.
+
+    If the document stands without its faulty keys, return that much, so that the checks which
+    span several keys can report in the same run.
+    """
+    try:
+        return section.model_validate(root.data())
+    except ValidationError as error:
+        breaches = error.errors()
+    problems.extend(_describe(breach, root, section) for breach in breaches)
+    for breach in reversed(breaches):
+        if breach["loc"]:
+            root = root.assign(breach["loc"], None)
+    try:
+        return section.model_validate(root.data())
+    except ValidationError:
+        return None
+
+
+def _describe(breach: ErrorDetails, root: Node, section: type[Section]) -> Problem:
+    key, kind, value = breach["loc"], breach["type"], breach["input"]
+    name, place = f"`{dotted(key)}`" if key else "the file", root.locate(key)
+    if kind == "extra_forbidden":
+        return Problem(f"unknown key {name}", _remedy_for_unknown(key, section), place)
+    if kind == "missing":
+        return Problem(f"{name} is required", f"add `{key[-1]}:` to {_around(key)}", place)
+    if kind == "enum":
+        remedy = suggest(str(value or ""), breach["ctx"]["expected"].replace(" or ", ", ").split("'")[1::2])
+    elif kind in _EXPECTED:
+        remedy = "write " + _EXPECTED[kind].format(**breach.get("ctx", {}))
+        if inner := [known[-1] for known in _keys(section) if known[:-1] == _pattern(key)]:
+            remedy += f", with keys among: {', '.join(inner)}"
+    else:
+        remedy = breach["msg"]
+    if value is None:
+        return Problem(f"{name} is empty", remedy, place)
+    shown = (
+        f"`{value[:60]}`" if isinstance(value, str) else "a list" if isinstance(value, list) else "a mapping"
+    )
+    return Problem(f"{name} cannot be {shown}", remedy, place)
+
+
+def _around(key: Key) -> str:
+    return f"`{dotted(key[:-1])}`" if key[:-1] else "the top level"
+
+
+def _remedy_for_unknown(key: Key, section: type[Section]) -> str:
+    known, word = list(_keys(section)), str(key[-1])
+    siblings = [other[-1] for other in known if other[:-1] == _pattern(key[:-1])]
+    homes = [dotted(other) for other in known if "*" not in other and word in (other[-1], dotted(other))]
+    remedy = suggest(word, siblings)
+    if word in homes and "." in word:
+        return "write each part of a dotted key as a section of its own"
+    if homes and not remedy.startswith("did you mean"):
+        return "it belongs at " + " or ".join(f"`{home}`" for home in homes)
+    return remedy
+
+
+def _pattern(key: Key) -> tuple[str, ...]:
+    """The key as `_keys` would list it: list indices and the names in a layout's map become `*`."""
+    return tuple(
+        "*" if isinstance(part, int) or key[at - 1 : at] == ("map",) else part for at, part in enumerate(key)
+    )
+
+
+def _keys(annotation: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        for name, field in annotation.model_fields.items():
+            yield (*above, name)
+            yield from _keys(field.annotation, (*above, name))
+    else:
+        inside = (*above, "*") if get_origin(annotation) in (list, dict) else above
+        for argument in get_args(annotation):
+            yield from _keys(argument, inside)
