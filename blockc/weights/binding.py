@@ -1,0 +1,137 @@
+"""Applies a layout to a checkpoint. Every parameter must be filled, and every tensor used or ignored."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from blockc.errors import Problem, listing, suggest
+from blockc.spec import Spec, parameter_shapes
+from blockc.spec.parameters import Shapes
+from blockc.weights.checkpoint import unwrapped
+from blockc.weights.layout import Layout
+from blockc.weights.tensors import Rows, Stored, Transposed, Weight
+
+_MOST_NAMES = 20
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Parameters that lie stacked in one checkpoint tensor."""
+
+    parameters: tuple[str, ...]
+    sources: tuple[str, ...]
+    transpose: bool = False
+
+
+@dataclass
+class Binding:
+    layout: Layout
+    weights: dict[str, Weight] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def bind(spec: Spec, layout: Layout, tensors: Mapping[str, Stored]) -> Binding:
+    binding, shapes = Binding(layout), parameter_shapes(spec)
+    slots = _slots(layout, shapes, len(spec.layers), binding.problems)
+    missing: list[_Slot] = []
+    misshapen: list[str] = []
+    for slot in dict.fromkeys(slots.values()):
+        names = [unwrapped(prefix + name) for name in slot.sources for prefix in (*layout.prefixes, "")]
+        name = next((name for name in names if name in tensors), None)
+        if name is None:
+            missing.append(slot)
+            continue
+        binding.used.add(name)
+        tensor = tensors[name]
+        wanted = (sum(shapes[part][0] for part in slot.parameters), *shapes[slot.parameters[0]][1:])
+        flip = slot.transpose and len(wanted) == 2
+        wanted = wanted[::-1] if flip else wanted
+        if not tensor.is_float:
+            misshapen.append(f"{name} is {tensor.dtype}, not 16-, 32- or 64-bit floating point")
+        elif tensor.shape != wanted:
+            misshapen.append(f"{name} is {list(tensor.shape)}, the spec needs {list(wanted)}")
+        else:
+            parts = _split(Transposed(tensor) if flip else tensor, slot.parameters, shapes)
+            binding.weights |= {part: weight for part, weight in parts.items() if slots[part] == slot}
+    surplus = [name for name in tensors if name not in binding.used and not _ignored(name, layout)]
+    binding.problems += _describe(missing, surplus, misshapen, layout)
+    return binding
+
+
+def _slots(layout: Layout, shapes: Shapes, layers: int, problems: list[Problem]) -> dict[str, _Slot]:
+    slots = {name: _Slot((name,), (name,)) for name in shapes}
+    for entry in layout.entries:
+        pairs = [pair for pair in entry.expand(layers) if all(name in shapes for name in pair[0])]
+        for parameters, sources in pairs:
+            slots |= dict.fromkeys(parameters, _Slot(parameters, sources, entry.transpose))
+        if entry.place and not pairs:
+            modules = dict.fromkeys(re.sub(r"\.\d+\.", ".{i}.", name).rpartition(".")[0] for name in shapes)
+            cause = f"this spec has no parameter `{entry.destination}`"
+            remedy = (
+                f"blockc's name goes left and the checkpoint's right; {suggest(entry.destination, modules)}"
+            )
+            problems.append(Problem(cause, remedy, entry.place))
+    return slots
+
+
+def _split(stacked: Weight, parameters: tuple[str, ...], shapes: Shapes) -> dict[str, Weight]:
+    if len(parameters) == 1:
+        return {parameters[0]: stacked}
+    parts: dict[str, Weight] = {}
+    start = 0
+    for name in parameters:
+        parts[name] = Rows(stacked, start, start + shapes[name][0])
+        start += shapes[name][0]
+    return parts
+
+
+def _ignored(name: str, layout: Layout) -> bool:
+    patterns = [unwrapped(prefix + pattern) for pattern in layout.ignore for prefix in ("", *layout.prefixes)]
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _describe(
+    missing: list[_Slot], surplus: list[str], misshapen: list[str], layout: Layout
+) -> list[Problem]:
+    problems = []
+    if missing:
+        lines = [
+            slot.sources[0] + ("" if slot.sources == slot.parameters else f"  (for {slot.parameters[0]})")
+            for slot in missing
+        ]
+        if all(slot.parameters[0].endswith(".bias") for slot in missing):
+            remedy = "if the model has no such biases, set `bias: false` under `norm`, `attention` or `ffn`"
+        else:
+            remedy = "check `layers` and the spec's sections, or map your own names in `weights.layout`"
+        problems.append(
+            Problem(f"tensors missing from the checkpoint (layout: {layout.name}){_indented(lines)}", remedy)
+        )
+    if surplus:
+        remedy = (
+            "describe them in the spec (`layers`, `final_norm`, `embeddings`, `bias`) and map them, "
+            "or list them under `weights.layout.ignore`"
+        )
+        problems.append(
+            Problem(f"tensors in the checkpoint that the spec does not use{_indented(surplus)}", remedy)
+        )
+    if misshapen:
+        remedy = "check `width`, `kv_heads`, `head_size`, the feed-forward size and the table sizes"
+        problems.append(Problem(f"tensors of the wrong shape or type{_indented(misshapen)}", remedy))
+    return problems
+
+
+def _indented(lines: Iterable[str]) -> str:
+    """One line per tensor. A fault that repeats across layers is given once, with the other layers."""
+    groups: dict[str, list[tuple[str, str]]] = {}
+    for line in lines:
+        found = re.search(r"\.(\d+)\.", line)
+        index = found[1] if found else ""
+        groups.setdefault(line.replace(f".{index}.", ".{i}."), []).append((index, line))
+    shown = [
+        line + (f"; likewise in layers {listing((index for index, _ in others), 8)}" if others else "")
+        for (_, line), *others in groups.values()
+    ]
+    rest = [f"and {len(shown) - _MOST_NAMES} more"] if len(shown) > _MOST_NAMES else []
+    return ":" + "".join(f"\n       {line}" for line in shown[:_MOST_NAMES] + rest)

@@ -1,0 +1,105 @@
+"""Layouts: for each parameter of the spec, where a checkpoint keeps it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from blockc.errors import InputError, Place, Problem, suggest
+from blockc.spec.document import Node, read_document
+from blockc.spec.schema import LayoutSection
+from blockc.spec.validation import validate
+
+_SHIPPED = Path(__file__).with_name("layouts")
+_LONGEST_CHAIN = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One line of a layout's map."""
+
+    destination: str
+    sources: tuple[str, ...]
+    transpose: bool
+    place: Place | None
+    """Set where the line is the spec's own, and so must apply. A layout file serves many specs."""
+
+    def expand(self, layers: int) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+        """Pairs of the parameters that lie stacked in one tensor, and that tensor's possible names."""
+        module, _, last = self.destination.rpartition(".")
+        if last in ("weight", "bias"):
+            suffixes = {f".{last}": ""}
+        else:
+            module, suffixes = self.destination, {".weight": ".weight", ".bias": ".bias"}
+        first, *others = module.split("+")
+        modules = [first, *(re.sub(r"[^.]*$", "", first) + other for other in others)]
+        return [
+            (
+                tuple(name.replace("{i}", str(index)) + ours for name in modules),
+                tuple(name.replace("{i}", str(index)) + theirs for name in self.sources),
+            )
+            for index in range(layers if "{i}" in module else 1)
+            for ours, theirs in suffixes.items()
+        ]
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    prefixes: tuple[str, ...] = ()
+    entries: tuple[Entry, ...] = ()
+    """Later entries win. A parameter with no entry is looked for under its own name."""
+    ignore: tuple[str, ...] = ()
+
+    def record(self) -> dict[str, object]:
+        """Its name, and the keys of an inline layout that says the same with no base."""
+        sources = {
+            entry.destination: {"name": entry.sources, "transpose": entry.transpose} for entry in self.entries
+        }
+        return {"name": self.name, "prefix": self.prefixes, "map": sources, "ignore": self.ignore}
+
+
+def shipped_layouts() -> list[Layout]:
+    return [_read_layout(path, 0) for path in sorted(_SHIPPED.glob("*.yaml"))]
+
+
+def build_layout(written: LayoutSection, node: Node, folder: Path) -> Layout:
+    """The layout that a spec gives in `weights.layout`."""
+    return _extend(written, node, folder, None, 0)
+
+
+def _extend(written: LayoutSection, node: Node, folder: Path, file: Path | None, depth: int) -> Layout:
+    base = Layout("inline")
+    if written.base is not None:
+        place = node.locate(("base",))
+        if depth > _LONGEST_CHAIN:
+            raise InputError("this layout is its own base", "remove `base`", place)
+        base = _read_layout(_find(written.base, folder, place), depth + 1)
+    entries = tuple(
+        Entry(name, tuple(source.name), source.transpose, None if file else node.locate(("map", name)))
+        for name, source in written.map.items()
+    )
+    prefixes = tuple(prefix.removesuffix(".") + "." for prefix in written.prefix)
+    return Layout(
+        name=file.stem if file else base.name,
+        prefixes=(*prefixes, *(outer + inner for outer in ("", *prefixes) for inner in base.prefixes)),
+        entries=base.entries + entries,
+        ignore=base.ignore + tuple(written.ignore),
+    )
+
+
+def _find(name: str, folder: Path, place: Place) -> Path:
+    if name.endswith((".yaml", ".yml")):
+        return folder / name
+    shipped = {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
+    if path := shipped.get(name.lower().replace("_", "-")):
+        return path
+    raise InputError(f"there is no shipped layout `{name}`", suggest(name, shipped), place)
+
+
+def _read_layout(path: Path, depth: int) -> Layout:
+    problems: list[Problem] = []
+    root = read_document(path, problems)
+    written = validate(root, LayoutSection, problems)
+    if problems or not written:
+        raise InputError(problems)
+    return _extend(written, root, path.parent, path, depth)

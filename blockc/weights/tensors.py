@@ -1,0 +1,72 @@
+"""Weights as lazy expressions, evaluated one at a time.
+
+Equal expressions compare equal, which is how a tied weight comes to be stored once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from blockc.errors import InputError
+
+
+class Weight(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def load(self) -> torch.Tensor:
+        """The values in float32. The result may share memory with the checkpoint: never write to it."""
+        ...
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a checkpoint file."""
+
+    file: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], torch.Tensor] = field(compare=False, repr=False)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in ("float64", "float32", "float16", "bfloat16")
+
+    def load(self) -> torch.Tensor:
+        values = self.read().to(torch.float32)
+        # The extremes show any NaN or infinity without a temporary of the tensor's size.
+        if not all(extreme.isfinite() for extreme in values.aminmax()):
+            raise InputError(
+                f"`{self.name}` in {self.file} holds NaN or infinity",
+                "use a checkpoint from before training diverged",
+            )
+        return values
+
+
+@dataclass(frozen=True)
+class Transposed:
+    source: Weight
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape[::-1]
+
+    def load(self) -> torch.Tensor:
+        return self.source.load().t()
+
+
+@dataclass(frozen=True)
+class Rows:
+    source: Weight
+    start: int
+    stop: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.stop - self.start, *self.source.shape[1:])
+
+    def load(self) -> torch.Tensor:
+        return self.source.load()[self.start : self.stop]
