@@ -1,0 +1,7 @@
+"""The intermediate representation: what a model computes, free of any runtime."""
+
+from blockc.ir.builder import build_graph
+from blockc.ir.graph import Graph, Node
+from blockc.ir.passes import run_passes
+
+__all__ = ["Graph", "Node", "build_graph", "run_passes"]

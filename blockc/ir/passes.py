@@ -1,0 +1,69 @@
+"""Passes: plain functions from a graph to an equivalent graph."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from blockc.errors import CompilerBug
+from blockc.ir import ops
+from blockc.ir.graph import Graph, Node
+
+Pass = Callable[[Graph], Graph]
+
+
+def drop_padding(graph: Graph) -> Graph:
+    """Give slots to real tokens only. Per-token operators see a shorter matrix and need no change."""
+    packed = ops.Arrange(packed=True)
+    nodes = (replace(node, op=packed) if isinstance(node.op, ops.Arrange) else node for node in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def fuse_add_norm(graph: Graph) -> Graph:
+    def fuse(first: Node, second: Node) -> Node | None:
+        if isinstance(first.op, ops.Add) and isinstance(second.op, ops.Norm):
+            return Node(second.scope, ops.AddNorm(second.op), first.inputs, first.outputs + second.outputs)
+        return None
+
+    return _fuse_pairs(graph, fuse)
+
+
+def fuse_linear_activation(graph: Graph) -> Graph:
+    uses = Counter(
+        [*(name for node in graph.nodes for name in node.inputs), *graph.outputs, *graph.taps.values()]
+    )
+
+    def fuse(first: Node, second: Node) -> Node | None:
+        if (
+            isinstance(first.op, ops.Linear)
+            and isinstance(second.op, ops.Activate)
+            and uses[second.inputs[0]] == 1
+        ):
+            return Node(first.scope, ops.LinearActivate(first.op, second.op), first.inputs, second.outputs)
+        return None
+
+    return _fuse_pairs(graph, fuse)
+
+
+def _fuse_pairs(graph: Graph, fuse: Callable[[Node, Node], Node | None]) -> Graph:
+    """Offer `fuse` each one-input node with the node that feeds it. The result takes the feeder's place."""
+    nodes: list[Node] = []
+    producers: dict[str, int] = {}
+    for node in graph.nodes:
+        at = producers.get(node.inputs[0]) if len(node.inputs) == 1 else None
+        if at is not None and (fused := fuse(nodes[at], node)):
+            nodes[at] = fused
+        else:
+            producers |= dict.fromkeys(node.outputs, len(nodes))
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def run_passes(graph: Graph, passes: Iterable[Pass]) -> Graph:
+    graph.verify()
+    for transform in passes:
+        graph = transform(graph)
+        try:
+            graph.verify()
+        except CompilerBug as error:
+            raise CompilerBug(f"after the pass {transform.__name__}: {error}") from error
+    return graph

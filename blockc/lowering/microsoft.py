@@ -1,0 +1,89 @@
+"""Rules for ONNX Runtime's own fused operators, the domain com.microsoft."""
+
+from blockc.ir import ops
+from blockc.lowering.arrangement import Arrangement
+from blockc.lowering.emitter import INT32, MICROSOFT, Value
+from blockc.lowering.rules import Lowering, rule
+from blockc.lowering.standard import projections_as_rows
+from blockc.spec.model import Nonlinearity, NormKind
+
+
+@rule(
+    "GroupQueryAttention",
+    lambda op: f"needs a head size that is a multiple of 8, not {op.head_size}" if op.head_size % 8 else None,
+    when=lambda op: op.causal,
+)
+def group_query_attention(
+    to: Lowering, op: ops.Attention, query: Value, key: Value, value: Value, rows: Arrangement
+) -> Value:
+    emit = to.emit
+    last_keys = emit("Cast", emit("Sub", rows.flat_lengths, 1), to=INT32)
+    mixed, _, _ = emit.node(
+        "GroupQueryAttention",
+        *projections_as_rows(op, rows, query, key, value),
+        None,
+        None,
+        last_keys,
+        emit("Cast", rows.row_length, to=INT32),
+        domain=MICROSOFT,
+        outputs=3,
+        num_heads=op.heads,
+        kv_num_heads=op.kv_heads,
+        scale=op.scale,
+        local_window_size=op.window or -1,
+    )
+    return rows.from_rows(mixed, to.width())
+
+
+def _skip_norm(to: Lowering, kernel: str, norm: ops.Norm, x: Value, y: Value) -> tuple[Value, Value]:
+    normed, mean, deviation, total = to.emit.node(
+        kernel, x, y, norm.gain, norm.bias, domain=MICROSOFT, outputs=4, epsilon=norm.eps
+    )
+    mean.name = deviation.name = ""  # outputs for training only
+    return total, normed
+
+
+@rule("SkipLayerNormalization", when=lambda op: op.norm.kind is NormKind.LAYER)
+def skip_layer_norm(to: Lowering, op: ops.AddNorm, x: Value, y: Value) -> tuple[Value, Value]:
+    return _skip_norm(to, "SkipLayerNormalization", op.norm, x, y)
+
+
+@rule("SkipSimplifiedLayerNormalization", when=lambda op: op.norm.kind is NormKind.RMS)
+def skip_rms_norm(to: Lowering, op: ops.AddNorm, x: Value, y: Value) -> tuple[Value, Value]:
+    return _skip_norm(to, "SkipSimplifiedLayerNormalization", op.norm, x, y)
+
+
+def _bias_in_activation(to: Lowering, kernel: str, linear: ops.Linear, x: Value) -> Value:
+    product = to.lower(ops.Linear(linear.weight, None), x)
+    return to.emit(kernel, product, linear.bias, domain=MICROSOFT)
+
+
+@rule(
+    "BiasGelu",
+    lambda op: None if op.linear.bias else "there is no bias to fuse",
+    when=lambda op: op.activate.kind is Nonlinearity.GELU,
+)
+def bias_gelu(to: Lowering, op: ops.LinearActivate, x: Value) -> Value:
+    return _bias_in_activation(to, "BiasGelu", op.linear, x)
+
+
+@rule("FastGelu", when=lambda op: op.activate.kind is Nonlinearity.GELU_TANH)
+def fast_gelu(to: Lowering, op: ops.LinearActivate, x: Value) -> Value:
+    return _bias_in_activation(to, "FastGelu", op.linear, x)
+
+
+_GEMM_ACTIVATIONS = {Nonlinearity.RELU: "Relu", Nonlinearity.SIGMOID: "Sigmoid"}
+
+
+@rule("FusedGemm", when=lambda op: op.activate.kind in _GEMM_ACTIVATIONS)
+def fused_gemm(to: Lowering, op: ops.LinearActivate, x: Value) -> Value:
+    activation = _GEMM_ACTIVATIONS[op.activate.kind]
+    return to.emit(
+        "FusedGemm", x, op.linear.weight, op.linear.bias, domain=MICROSOFT, transB=1, activation=activation
+    )
+
+
+@rule("QuickGelu", when=lambda op: op.kind is Nonlinearity.SILU)
+def silu(to: Lowering, op: ops.Activate, x: Value) -> Value:
+    """QuickGelu is x * sigmoid(alpha * x)."""
+    return to.emit("QuickGelu", x, domain=MICROSOFT, alpha=1.0)

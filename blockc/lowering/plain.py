@@ -1,0 +1,134 @@
+"""A rule for every IR operator, in elementary operators of opset 17. Every target ends with these."""
+
+import math
+
+import numpy as np
+
+from blockc.ir import ops
+from blockc.lowering.arrangement import Arrangement, PackedArrangement
+from blockc.lowering.emitter import FLOAT, Value
+from blockc.lowering.rules import Lowering, Rule, rule
+from blockc.spec.model import Nonlinearity, NormKind, Pooling
+
+
+@rule()
+def arrange(to: Lowering, op: ops.Arrange, mask: Value) -> Arrangement:
+    return (PackedArrangement if op.packed else Arrangement)(to.emit, mask)
+
+
+@rule()
+def pack(to: Lowering, op: ops.Pack, x: Value, arrangement: Arrangement) -> Value:
+    is_float = to.types[0].element is ops.Element.FLOAT
+    return arrangement.pack(x, np.zeros((1, to.width()), np.float32) if is_float else np.zeros(1, np.int64))
+
+
+@rule()
+def unpack(to: Lowering, op: ops.Unpack, x: Value, arrangement: Arrangement) -> Value:
+    return arrangement.unpack(x, to.width())
+
+
+@rule()
+def positions(to: Lowering, op: ops.Positions, arrangement: Arrangement) -> Value:
+    return arrangement.positions()
+
+
+@rule()
+def lookup(to: Lowering, op: ops.Lookup, ids: Value) -> Value:
+    return to.emit("Gather", op.table, ids)
+
+
+@rule()
+def linear(to: Lowering, op: ops.Linear, x: Value) -> Value:
+    return to.emit("Gemm", x, op.weight, op.bias, transB=1)
+
+
+@rule()
+def activate(to: Lowering, op: ops.Activate, x: Value) -> Value:
+    emit = to.emit
+    match op.kind:
+        case Nonlinearity.RELU:
+            return emit("Relu", x)
+        case Nonlinearity.SIGMOID:
+            return emit("Sigmoid", x)
+        case Nonlinearity.SILU:
+            return emit("Mul", x, emit("Sigmoid", x))
+        case Nonlinearity.GELU:
+            curve = emit("Erf", emit("Div", x, math.sqrt(2)))
+        case Nonlinearity.GELU_TANH:
+            cubic = emit("Add", x, emit("Mul", emit("Mul", emit("Mul", x, x), x), 0.044715))
+            curve = emit("Tanh", emit("Mul", cubic, math.sqrt(2 / math.pi)))
+    return emit("Mul", emit("Mul", x, emit("Add", curve, 1.0)), 0.5)
+
+
+@rule()
+def add(to: Lowering, op: ops.Add, x: Value, y: Value) -> Value:
+    return to.emit("Add", x, y)
+
+
+@rule()
+def multiply(to: Lowering, op: ops.Multiply, x: Value, y: Value) -> Value:
+    return to.emit("Mul", x, y)
+
+
+@rule()
+def scale(to: Lowering, op: ops.Scale, x: Value) -> Value:
+    return to.emit("Mul", x, op.factor)
+
+
+@rule()
+def unit_length(to: Lowering, op: ops.UnitLength, x: Value) -> Value:
+    length = to.emit.reduce("ReduceL2", x, 1, keepdims=True)
+    return to.emit("Div", x, to.emit("Max", length, 1e-12))
+
+
+@rule()
+def norm(to: Lowering, op: ops.Norm, x: Value) -> Value:
+    emit = to.emit
+    if op.kind is NormKind.LAYER:
+        return emit("LayerNormalization", x, op.gain, op.bias, epsilon=op.eps)
+    mean_square = emit.reduce("ReduceMean", emit("Mul", x, x), 1, keepdims=True)
+    return emit("Mul", emit("Div", x, emit("Sqrt", emit("Add", mean_square, op.eps))), op.gain)
+
+
+@rule()
+def attention(
+    to: Lowering, op: ops.Attention, query: Value, key: Value, value: Value, rows: Arrangement
+) -> Value:
+    emit = to.emit
+
+    def heads(x: Value, count: int, order: list[int]) -> Value:
+        x = emit("Reshape", rows.to_rows(x, count * op.head_size), [0, 0, count, op.head_size])
+        if count != op.heads:
+            x = emit("Gather", x, [head * count // op.heads for head in range(op.heads)], axis=2)
+        return emit("Transpose", x, perm=order)
+
+    scores = emit("MatMul", heads(query, op.heads, [0, 2, 1, 3]), heads(key, op.kv_heads, [0, 2, 3, 1]))
+    scores = emit("Where", rows.visible(op.causal, op.window), emit("Mul", scores, op.scale), -math.inf)
+    mixed = emit("MatMul", emit("Softmax", scores, axis=-1), heads(value, op.kv_heads, [0, 2, 1, 3]))
+    merged = emit("Reshape", emit("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, to.width()])
+    return rows.from_rows(merged, to.width())
+
+
+@rule()
+def pool(to: Lowering, op: ops.Pool, x: Value, arrangement: Arrangement) -> Value:
+    emit = to.emit
+    if op.kind is Pooling.MEAN:
+        total = emit.reduce("ReduceSum", arrangement.unpack(x, to.width()), 1, keepdims=False)
+        return emit("Div", total, emit("Cast", arrangement.lengths, to=FLOAT))
+    token = arrangement.end_token(x, last=op.kind is Pooling.LAST)
+    return emit("Where", emit("Greater", arrangement.counts, 0), token, 0.0)
+
+
+@rule()
+def linear_then_activate(to: Lowering, op: ops.LinearActivate, x: Value) -> Value:
+    result: Value = to.lower(op.activate, to.lower(op.linear, x))
+    return result
+
+
+@rule()
+def add_then_norm(to: Lowering, op: ops.AddNorm, x: Value, y: Value) -> tuple[Value, Value]:
+    total = to.lower(ops.Add(), x, y)
+    return total, to.lower(op.norm, total)
+
+
+RULES = tuple(value for value in list(globals().values()) if isinstance(value, Rule))

@@ -1,0 +1,60 @@
+"""Rules for the fused operators of standard ONNX, opset 23 and 24."""
+
+from blockc.ir import ops
+from blockc.lowering.arrangement import Arrangement
+from blockc.lowering.emitter import Emitter, Operand, Value
+from blockc.lowering.rules import Lowering, rule
+from blockc.spec.model import Nonlinearity, NormKind
+
+_GELUS = {Nonlinearity.GELU: "none", Nonlinearity.GELU_TANH: "tanh"}
+
+
+def projections_as_rows(
+    op: ops.Attention, rows: Arrangement, query: Value, key: Value, value: Value
+) -> list[Value]:
+    counts = ((query, op.heads), (key, op.kv_heads), (value, op.kv_heads))
+    return [rows.to_rows(x, heads * op.head_size) for x, heads in counts]
+
+
+def _attention(
+    emit: Emitter, op: ops.Attention, rows: Arrangement, *inputs: Operand, causal: bool = False
+) -> Value:
+    mixed = emit(
+        "Attention",
+        *inputs,
+        q_num_heads=op.heads,
+        kv_num_heads=op.kv_heads,
+        scale=op.scale,
+        is_causal=int(causal),
+    )
+    return rows.from_rows(mixed, op.heads * op.head_size)
+
+
+@rule("Attention")
+def attention(
+    to: Lowering, op: ops.Attention, query: Value, key: Value, value: Value, rows: Arrangement
+) -> Value:
+    projections = projections_as_rows(op, rows, query, key, value)
+    if op.causal and not op.window:
+        # Padding lies to the right of every real query, so causality alone hides it.
+        return _attention(to.emit, op, rows, *projections, causal=True)
+    return _attention(to.emit, op, rows, *projections, rows.visible(op.causal, op.window))
+
+
+@rule("Attention", when=lambda op: not op.causal and not op.window)
+def attention_by_lengths(
+    to: Lowering, op: ops.Attention, query: Value, key: Value, value: Value, rows: Arrangement
+) -> Value:
+    """Needs opset 24 and no mask. TensorRT parses this input and ignores it, so it is not portable."""
+    projections = projections_as_rows(op, rows, query, key, value)
+    return _attention(to.emit, op, rows, *projections, None, None, None, rows.flat_lengths)
+
+
+@rule("RMSNormalization", when=lambda op: op.kind is NormKind.RMS)
+def rms_norm(to: Lowering, op: ops.Norm, x: Value) -> Value:
+    return to.emit("RMSNormalization", x, op.gain, epsilon=op.eps)
+
+
+@rule("Gelu", when=lambda op: op.kind in _GELUS)
+def gelu(to: Lowering, op: ops.Activate, x: Value) -> Value:
+    return to.emit("Gelu", x, approximate=_GELUS[op.kind])
