@@ -1,0 +1,36 @@
+"""Compile a YAML description of a Transformer into a checked inference engine.
+
+blockc.compile("specs/minilm.yaml", output="build/minilm")
+engine = blockc.load("build/minilm")
+outputs = engine.run(input_ids=ids, attention_mask=mask)
+"""
+
+from typing import TYPE_CHECKING
+
+from blockc.errors import BlockcError, CheckError, InputError, MachineError
+from blockc.runtime import Bundle, Engine, load
+from blockc.version import __version__
+
+__all__ = [
+    "BlockcError",
+    "Bundle",
+    "CheckError",
+    "Engine",
+    "InputError",
+    "MachineError",
+    "__version__",
+    "compile",
+    "load",
+]
+
+if TYPE_CHECKING:
+    from blockc.pipeline import compile
+else:
+
+    def __getattr__(name: str) -> object:
+        # The compiler imports torch and onnx, which a service that only loads bundles must not pay for.
+        if name == "compile":
+            from blockc.pipeline import compile
+
+            return compile
+        raise AttributeError(f"module 'blockc' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from blockc.cli import main
+
+main()

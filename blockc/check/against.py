@@ -1,0 +1,93 @@
+"""Compares the reference with the user's own model, which is the only test of the spec itself."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from blockc.check.alternatives import Change, alternatives
+from blockc.check.budget import conclusive, measure
+from blockc.check.probes import rows_of, short_probes, window_probes
+from blockc.check.recordings import Recording, read_recording, record
+from blockc.check.truth import answer
+from blockc.errors import CheckError, InputError, Problem
+from blockc.progress import Progress, track
+from blockc.runtime.manifest import Comparison, Measure, Signature
+from blockc.runtime.summary import describe
+from blockc.spec import SpecFile
+from blockc.weights import Parameters
+
+Subject = str | os.PathLike[str] | Callable[..., Any]
+"""An `.npz` file of recorded inputs and outputs, or a module or function to call."""
+
+_OTHER_CAUSES = (
+    "check that both use the same weights, that the layout swaps no tensors of equal shape (gate and up, "
+    "query and key, the two norms), and that the model ran in fp32 with dropout off"
+)
+_Measures = Mapping[str, Measure]
+
+
+def compare(
+    file: SpecFile, parameters: Parameters, signature: Signature, subject: Subject, progress: Progress
+) -> Comparison:
+    """Raises `CheckError` on a mismatch, naming any single change to the spec that removes it."""
+    progress("Comparing with your model", 0, 1)
+    if isinstance(subject, str | os.PathLike):
+        recordings = [read_recording(Path(subject), signature)]
+    elif callable(subject):
+        recordings = list(
+            record(subject, rows_of(short_probes(file.spec) + window_probes(file.spec)), signature)
+        )
+    else:
+        raise InputError(
+            f"`against` is a {type(subject).__name__}", "give a module, a function or an .npz file"
+        )
+
+    def judge(candidate: SpecFile) -> tuple[Recording, _Measures]:
+        answers = answer(candidate.spec, parameters, recordings[0].rows)
+        results = [(found, measure(found.outputs, answers, found.rows)) for found in recordings]
+        return min(results, key=lambda result: _error(result[1]))
+
+    recording, measures = judge(file)
+    if _matches(measures):
+        return Comparison(subject=recording.subject, outputs=dict(measures))
+    if all(result.passed for result in measures.values()):
+        raise CheckError(
+            f"the comparison with {recording.subject} is inconclusive: the model amplifies rounding too much",
+            "record inputs like those that the model was trained on, and pass them as an .npz file",
+        )
+    candidates = track(list(alternatives(file)), "Looking for the cause", progress)
+    trials = [(change, judge(candidate)[1]) for change, candidate in candidates]
+    raise CheckError(_explain(file, recording, measures, trials))
+
+
+def _error(measures: _Measures) -> float:
+    return max(result.overall.error for result in measures.values())
+
+
+def _matches(measures: _Measures) -> bool:
+    return all(result.passed and conclusive(result) for result in measures.values())
+
+
+def _explain(
+    file: SpecFile, recording: Recording, measures: _Measures, trials: list[tuple[Change, _Measures]]
+) -> list[Problem]:
+    name = max(measures, key=lambda name: measures[name].overall.error)
+    cause = f"the spec does not describe {recording.subject}: `{name}` has {describe(measures[name])}"
+    trials.sort(key=lambda trial: (not _matches(trial[1]), _error(trial[1])))
+    if not trials or not _matches(trials[0][1]):
+        remedy = f"no single change to the spec removes the difference; {_OTHER_CAUSES}"
+        if trials and _error(trials[0][1]) < _error(measures) / 2:
+            remedy += f". The nearest is {_spell(trials[0][0])}, with error {_error(trials[0][1]):.1e}"
+        return [Problem(cause, remedy)]
+    change = trials[0][0]
+    remedy = f"they match with {_spell(change)}"
+    if list(change.items()) == [("block.attention.causal", False)]:
+        remedy += "; if your code passes the model a causal mask, give `against` a function that does so"
+    return [Problem(cause, remedy, file.place(next(iter(change))))]
+
+
+def _spell(change: Change) -> str:
+    return " and ".join(
+        f"`{key}: {'null' if value is None else str(value).lower()}`" for key, value in change.items()
+    )

@@ -1,0 +1,90 @@
+"""The spec's values that leave no trace in a checkpoint, and what else each could be."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from blockc.errors import InputError
+from blockc.spec import SpecFile, parameter_shapes
+from blockc.spec.model import Activation, NormKind, Placement, Pooling
+from blockc.spec.resolve import divisors
+
+Change = dict[str, object]
+"""One key first, then any keys that must follow it for the parameters to keep their shapes."""
+
+# The last is what torch.nn.RMSNorm takes by default.
+_EPSILONS = (1e-12, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, float(np.finfo(np.float32).eps))
+
+
+def unconfirmed_values(file: SpecFile) -> dict[str, str]:
+    """The head count and the defaults that a checkpoint loads just as cleanly when they are wrong."""
+    block = file.written.block
+    defaults = {
+        "block.attention.causal": block.attention.causal,
+        "block.norm.placement": block.norm.placement,
+        "block.norm.eps": block.norm.eps,
+        "block.ffn.activation": block.ffn.activation,
+    }
+    if block.norm.bias is False:
+        defaults["block.norm.kind"] = block.norm.kind
+    values = {"heads": block.attention.heads} | {
+        key.rpartition(".")[2]: value for key, value in defaults.items() if not file.states(key)
+    }
+    return {key: str(value).lower() for key, value in values.items()}
+
+
+def alternatives(file: SpecFile) -> Iterator[tuple[Change, SpecFile]]:
+    """Each other spec that is one change away and fits the same checkpoint."""
+    shapes, seen = parameter_shapes(file.spec), {file.spec}
+    for change in _changes(file):
+        try:
+            changed = file.changed(change)
+        except InputError:
+            continue
+        if changed.spec not in seen and parameter_shapes(changed.spec) == shapes:
+            seen.add(changed.spec)
+            yield change, changed
+
+
+def _changes(file: SpecFile) -> Iterator[Change]:
+    spec, written = file.spec, file.written
+    windows = {layer.attention.window for layer in spec.layers} - {None}
+    sizes = {layer.attention.head_size for layer in spec.layers}
+    in_block: dict[str, list[object]] = {
+        "ffn.activation": [*Activation],
+        "norm.placement": [*Placement],
+        "attention.causal": [False, True],
+        "norm.kind": [*NormKind],
+        "norm.eps": [*_EPSILONS],
+        "attention.window": [
+            None,
+            *(near for w in windows if w for near in (w - 1, w + 1, w // 2, w // 2 + 1)),
+        ],
+        "attention.scale": [None, 1.0, spec.width**-0.5, *(1 / size for size in sizes)],
+    }
+    for section in ["block", *(f"overrides.{entry}" for entry in range(len(written.overrides)))]:
+        for key, values in in_block.items():
+            if section == "block" or file.states(f"{section}.{key}"):
+                yield from ({f"{section}.{key}": value} for value in values)
+        yield from _head_counts(file, f"{section}.attention")
+    elsewhere: dict[str, list[object]] = {
+        "final_norm.eps": [*_EPSILONS] if spec.final_norm else [],
+        "embeddings.norm.eps": [*_EPSILONS] if spec.embeddings and spec.embeddings.norm else [],
+        "embeddings.scale": [1.0, spec.width**0.5] if spec.embeddings else [],
+        "head.pool": [*Pooling] if spec.head else [],
+        "head.normalize": [False, True] if spec.head else [],
+    }
+    for key, values in elsewhere.items():
+        yield from ({key: value} for value in values)
+
+
+def _head_counts(file: SpecFile, section: str) -> Iterator[Change]:
+    if not file.states(f"{section}.heads"):
+        return
+    for attention in dict.fromkeys(layer.attention for layer in file.spec.layers):
+        key_width, group = attention.kv_heads * attention.head_size, attention.heads // attention.kv_heads
+        for kv_heads in divisors(key_width):
+            values = {"heads": kv_heads * group, "kv_heads": kv_heads, "head_size": key_width // kv_heads}
+            yield {
+                f"{section}.{key}": value for key, value in values.items() if file.states(f"{section}.{key}")
+            }

@@ -1,0 +1,155 @@
+"""What the user's own model gives: by calling it, or from a file that it wrote."""
+
+import copy
+import inspect
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from blockc.check.probes import Probe, Row, rows_of
+from blockc.check.truth import Values
+from blockc.errors import InputError, listing, suggest
+from blockc.runtime.inputs import MASK, PADDING_MASK, prepare_inputs
+from blockc.runtime.manifest import Signature
+
+_WRAP_IT = (
+    "pass a function of a [1, sequence, ...] tensor instead, such as `against=lambda x: model.encode(x)`"
+)
+
+
+@dataclass(frozen=True)
+class Recording:
+    subject: str
+    rows: Sequence[Row]
+    outputs: Values
+
+
+def read_recording(path: Path, signature: Signature) -> Recording:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        remedy = "save plain arrays under their tensor names, with `numpy.savez(path, name=array, ...)`"
+        raise InputError(f"cannot read {path} as an .npz file: {error}", remedy) from None
+    known = [*signature.inputs, PADDING_MASK, *signature.outputs]
+    for name in arrays.keys() - known:
+        raise InputError(
+            f"{path} holds `{name}`, which is no input or output of this spec", suggest(name, known)
+        )
+    outputs = {name: arrays.pop(name) for name in signature.outputs if name in arrays}
+    if not outputs:
+        raise InputError(f"{path} holds no output to compare", f"save one of: {listing(signature.outputs)}")
+    try:
+        probe = Probe(path.name, prepare_inputs(signature, arrays))
+    except InputError as error:
+        raise InputError(f"in {path}, {error.problems[0].cause}", error.problems[0].remedy) from None
+    if probe.real.sum(axis=1).max(initial=0) < min(2, signature.max_sequence):
+        raise InputError(
+            f"{path} has no row of two real tokens, so it cannot test attention", "record longer inputs"
+        )
+    for name, array in outputs.items():
+        _check_output(f"in {path}, `{name}`", array, signature.outputs[name].shape, probe.real.shape)
+    return Recording(
+        str(path), rows_of([probe]), {name: probe.real_rows(array) for name, array in outputs.items()}
+    )
+
+
+def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature) -> Iterator[Recording]:
+    """One recording for each order of axes that the model may take."""
+    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    # Such a module may or may not transpose inside. Only the right order can match the reference.
+    doubtful = any(getattr(module, "batch_first", True) is False for module in modules)
+    failures = []
+    with _evaluating(model) as evaluated:
+        for sequence_first in (True, False) if doubtful else (False,):
+            try:
+                results = [_call(evaluated, row, signature, sequence_first) for row in rows]
+            except InputError as error:
+                failures.append(error)
+                continue
+            subject = f"your {type(model).__name__}" + (
+                ", called as [sequence, batch]" if sequence_first else ""
+            )
+            yield Recording(
+                subject, rows, {name: [result[name] for result in results] for name in results[0]}
+            )
+    if len(failures) == 1 + doubtful:
+        raise failures[-1]
+
+
+@contextmanager
+def _evaluating(model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """The model in fp32 on the CPU with dropout off. The user's own is left as it was."""
+    if not isinstance(model, torch.nn.Module):
+        yield model
+    elif any(tensor.dtype != torch.float32 or not tensor.is_cpu for tensor in model.parameters()):
+        yield copy.deepcopy(model).to("cpu", torch.float32).eval()
+    else:
+        modes = {module: module.training for module in model.modules()}
+        try:
+            yield model.eval()
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+@torch.no_grad()
+def _call(
+    model: Callable[..., Any], row: Row, signature: Signature, sequence_first: bool
+) -> dict[str, np.ndarray]:
+    batch_axis = int(sequence_first)
+    main, *others = (torch.tensor(array).unsqueeze(batch_axis) for array in row.inputs.values())
+    length = main.shape[1 - batch_axis]
+    offered = dict(zip(list(row.inputs)[1:], others, strict=True)) | {
+        MASK: torch.ones(1, length, dtype=torch.int64)
+    }
+    accepted = inspect.signature(getattr(model, "forward", model)).parameters
+    extras = {name: tensor for name, tensor in offered.items() if name in accepted}
+    for name, parameter in accepted.items():
+        if name.endswith("padding_mask") and parameter.default is parameter.empty:
+            extras[name] = torch.zeros(1, length, dtype=torch.bool)
+    try:
+        result = model(main, **extras)
+    except Exception as error:  # the user's code may raise anything
+        cause = f"calling your model on `{next(iter(row.inputs))}` {list(main.shape)} failed: {error!r}"
+        raise InputError(cause, _WRAP_IT) from error
+
+    outputs = {}
+    for name, tensor in _named(result, signature).items():
+        array = (tensor.transpose(0, batch_axis) if tensor.ndim == 3 else tensor).cpu()
+        outputs[name] = (array if array.element_size() >= 4 else array.half()).numpy()
+        _check_output(f"your model's `{name}`", outputs[name], signature.outputs[name].shape, (1, length))
+    return {name: np.atleast_2d(array[0]) for name, array in outputs.items()}
+
+
+def _named(result: object, signature: Signature) -> dict[str, torch.Tensor]:
+    if isinstance(result, tuple | list) and result:
+        result = result[0]
+    if isinstance(result, torch.Tensor):
+        pooled = result.ndim == 2 and "sentence_embedding" in signature.outputs
+        return {"sentence_embedding" if pooled else "last_hidden_state": result}
+    if isinstance(result, Mapping) and (
+        named := {name: result[name] for name in signature.outputs if name in result}
+    ):
+        return {name: torch.as_tensor(value) for name, value in named.items()}
+    cause = f"your model returned a {type(result).__name__} with no output to compare"
+    raise InputError(cause, f"return a tensor, or a dict with one of: {listing(signature.outputs)}")
+
+
+def _check_output(
+    label: str, array: np.ndarray, axes: tuple[int | str, ...], leading: tuple[int, ...]
+) -> None:
+    wanted = (*leading[: len(axes) - 1], axes[-1])
+    if array.shape != wanted:
+        remedy = f"the spec gives {list(wanted)}; compare the part of the model that the spec describes"
+        raise InputError(f"{label} has shape {list(array.shape)}", remedy)
+    if array.dtype not in (np.float32, np.float64):
+        raise InputError(
+            f"{label} is neither float32 nor float64", "run the model in fp32: less hides a wrong spec"
+        )

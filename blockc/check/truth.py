@@ -1,0 +1,76 @@
+"""Runs the reference one stage at a time, so that only one stage's weights are ever in memory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from blockc.check.probes import Row
+from blockc.engines import Tensors
+from blockc.progress import Progress, silent, track
+from blockc.reference import Transformer
+from blockc.spec import Spec
+from blockc.weights import Parameters
+
+STREAM = "stream"
+"""The name under which every stage but the last returns its result."""
+
+Values = dict[str, list[np.ndarray]]
+"""By name, a [tokens, width] array for each row."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    truth: Values
+    """In float64."""
+    rounded: Values
+    """In the engine's precision. Its distance from the truth is the noise."""
+
+
+class Stage:
+    def __init__(self, name: str, module: torch.nn.Module, parameters: Parameters) -> None:
+        self.name, self._module, self._parameters = name, module, parameters
+
+    @torch.no_grad()
+    def answer(self, exact: Sequence[Tensors], rounded: Sequence[Tensors]) -> Answers:
+        state = {name: self._parameters[f"{self.name}.{name}"].load() for name in self._module.state_dict()}
+        self._module.load_state_dict(state, assign=True)
+        # A caller's autocast would make the noise, and so the budget, thousands of times larger.
+        with torch.autocast("cpu", enabled=False):
+            in_float32 = self._run(rounded, torch.float32)
+            answers = Answers(self._run(exact, torch.float64), in_float32)
+        self._module.to("meta")
+        return answers
+
+    def _run(self, rows: Sequence[Tensors], dtype: torch.dtype) -> Values:
+        self._module.to(dtype)
+        values: Values = {}
+        for row in rows:
+            tensors = [torch.from_numpy(array)[None] for array in row.values()]
+            result = self._module(
+                *(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors)
+            )
+            for name, tensor in (result if isinstance(result, Mapping) else {STREAM: result}).items():
+                values.setdefault(name, []).append(np.atleast_2d(tensor[0].numpy()))
+        return values
+
+
+def stages(spec: Spec, parameters: Parameters) -> list[Stage]:
+    with torch.device("meta"):
+        model = Transformer(spec).eval()
+    return [Stage(name, module, parameters) for name, module in model.stages()]
+
+
+def as_inputs(values: Values) -> list[Tensors]:
+    return [{STREAM: row} for row in values[STREAM]]
+
+
+def answer(spec: Spec, parameters: Parameters, rows: Sequence[Row], progress: Progress = silent) -> Answers:
+    """The model's outputs for each row."""
+    remaining: Iterator[Stage] = track(stages(spec, parameters), "Running the reference", progress)
+    inputs = [row.inputs for row in rows]
+    answers = next(remaining).answer(inputs, inputs)
+    for stage in remaining:
+        answers = stage.answer(as_inputs(answers.truth), as_inputs(answers.rounded))
+    return answers

@@ -1,0 +1,27 @@
+"""The command line: a thin shell over the Python interface."""
+
+import signal
+import sys
+import traceback
+
+from blockc.cli.commands import app
+from blockc.errors import BlockcError, MachineError
+
+# Python's own status for a crash is 1, which here means that a check failed.
+_INTERNAL_FAULT = 70
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so staging is removed
+    try:
+        app(prog_name="blockc")
+    except BlockcError as error:
+        print(error.render("error: "), file=sys.stderr)
+        sys.exit(error.exit_status)
+    except MemoryError:
+        print("error: this machine ran out of memory", file=sys.stderr)
+        sys.exit(MachineError.exit_status)
+    except Exception:
+        traceback.print_exc()
+        print("error: this is a fault in blockc; please report it with the lines above", file=sys.stderr)
+        sys.exit(_INTERNAL_FAULT)

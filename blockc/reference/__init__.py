@@ -1,0 +1,5 @@
+"""The spec as an ordinary PyTorch module. It is the check's truth, so it shares nothing with the compiler."""
+
+from blockc.reference.model import Transformer
+
+__all__ = ["Transformer"]

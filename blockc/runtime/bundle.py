@@ -1,0 +1,76 @@
+"""A bundle on disk: its files, and the proof that they are the ones that were checked."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from blockc.errors import InputError, listing
+from blockc.runtime.manifest import FORMAT_VERSION, Manifest, Ownership
+from blockc.runtime.summary import summarize
+
+MANIFEST, GRAPH, PROBES = "manifest.json", "model.onnx", "probes.npz"
+
+_REMEDY = "copy the whole bundle again, or recompile it"
+
+
+@dataclass(frozen=True, repr=False)
+class Bundle:
+    """A compiled model's folder. It can be passed wherever a path can."""
+
+    path: Path
+    manifest: Manifest
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Bundle({str(self.path)!r})"
+
+    def summary(self) -> str:
+        return summarize(self.manifest, self.path)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+
+def open_bundle(folder: Path) -> Bundle:
+    """Read the manifest, and verify every file against it."""
+    try:
+        manifest = _read_manifest(folder)
+        if unlisted := {GRAPH, PROBES} - manifest.files.keys():
+            raise InputError(f"{folder / MANIFEST} is damaged: it does not list {listing(unlisted)}", _REMEDY)
+        if missing := [name for name in manifest.files if not (folder / name).is_file()]:
+            raise InputError(f"the bundle {folder} lacks {listing(missing)}", _REMEDY)
+        if changed := [name for name, digest in manifest.files.items() if sha256(folder / name) != digest]:
+            raise InputError(
+                f"the bundle {folder} is damaged: {listing(changed)} changed since the check", _REMEDY
+            )
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}", "check its permissions") from None
+    return Bundle(folder, manifest)
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        found = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a bundle: {found}", "give the folder that `blockc compile` wrote")
+    content = path.read_bytes()
+    try:
+        version = Ownership.model_validate_json(content).format_version
+        if version != FORMAT_VERSION:
+            cause = f"{folder} has bundle format {version}, and this blockc reads format {FORMAT_VERSION}"
+            raise InputError(cause, "upgrade blockc")
+        return Manifest.model_validate_json(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        detail = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        raise InputError(f"{path} is damaged or is not blockc's ({detail})", _REMEDY) from None

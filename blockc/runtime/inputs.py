@@ -1,0 +1,106 @@
+"""Whatever a caller passes, as the exact tensors that the graph takes, or an error that says why not."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from blockc.errors import InputError, suggest
+from blockc.runtime.manifest import Signature, TensorSpec
+
+MASK, PADDING_MASK = "attention_mask", "key_padding_mask"
+
+_CONVENTIONS = (
+    f"`{MASK}` is 1 for a real token and 0 for padding, as in Hugging Face; "
+    f"`{PADDING_MASK}` is boolean and True for padding, as in PyTorch"
+)
+
+
+def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[str, np.ndarray]:
+    """Values are checked at real tokens only: padding may hold anything."""
+    known = [*signature.inputs, PADDING_MASK]
+    for name in given:
+        if name not in known:
+            raise InputError(f"this model has no input `{name}`", suggest(name, known))
+    arrays = {name: _array(name, value) for name, value in given.items() if value is not None}
+    main = known[0]
+    if main not in arrays:
+        raise InputError(f"the input `{main}` is missing", f"pass it by name: run({main}=...)")
+    _check_shapes(signature, main, arrays)
+    shape = arrays[main].shape[:2]
+    real = _real_tokens(arrays, shape)
+    return {
+        name: real.astype(np.int64)
+        if name == MASK
+        else _converted(name, spec, arrays[name], real)
+        if name in arrays
+        else np.zeros(shape, np.int64)
+        for name, spec in signature.inputs.items()
+    }
+
+
+def _array(name: str, value: object) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"`{name}` cannot be read as an array: {error}",
+            f"pad rows to one length and pass `{MASK}`; for a PyTorch tensor, pass `x.detach().cpu()`",
+        ) from None
+
+
+def _check_shapes(signature: Signature, main: str, arrays: Mapping[str, np.ndarray]) -> None:
+    wanted, found = signature.inputs[main].shape, arrays[main].shape
+    if len(found) != len(wanted) or found[2:] != wanted[2:]:
+        raise InputError(f"`{main}` has shape {list(found)}", f"it must be [{', '.join(map(str, wanted))}]")
+    if not 1 <= found[1] <= signature.max_sequence:
+        raise InputError(
+            f"`{main}` is {found[1]} tokens long, and this model takes 1 to {signature.max_sequence}",
+            "shorten it, or compile with a higher `limits.sequence`"
+            if found[1]
+            else "pass at least one token",
+        )
+    for name, array in arrays.items():
+        if name != main and array.shape != found[:2]:
+            raise InputError(
+                f"`{name}` has shape {list(array.shape)}", f"like `{main}`, it must be {list(found[:2])}"
+            )
+
+
+def _real_tokens(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    mask, padding = arrays.get(MASK), arrays.get(PADDING_MASK)
+    if mask is not None and padding is not None:
+        raise InputError(f"both `{MASK}` and `{PADDING_MASK}` are given", f"pass one: {_CONVENTIONS}")
+    if padding is not None:
+        if padding.dtype != bool:
+            raise InputError(f"`{PADDING_MASK}` is {padding.dtype}, so its meaning is unclear", _CONVENTIONS)
+        return ~padding
+    if mask is None:
+        return np.ones(shape, bool)
+    if mask.dtype.kind not in "iuf":
+        raise InputError(f"`{MASK}` is {mask.dtype}, so its meaning is unclear", _CONVENTIONS)
+    real: np.ndarray = mask == 1
+    if np.count_nonzero(real) != np.count_nonzero(mask):
+        raise InputError(f"`{MASK}` holds {mask[~real & (mask != 0)][0]}", _CONVENTIONS)
+    return real
+
+
+def _converted(name: str, spec: TensorSpec, array: np.ndarray, real: np.ndarray) -> np.ndarray:
+    kinds, needed = ("iuf", "real numbers") if spec.below is None else ("iu", "integers")
+    if array.dtype.kind not in kinds:
+        raise InputError(f"`{name}` is {array.dtype}", f"it must hold {needed}")
+    with np.errstate(over="ignore"):
+        converted = np.ascontiguousarray(array, spec.dtype)
+    if spec.below is None:
+        valid = np.isfinite(converted).all(axis=-1)
+    else:
+        valid = (converted >= 0) & (converted < spec.below)
+    if (faulty := real & ~valid).any():
+        row, column = np.argwhere(faulty)[0]
+        if spec.below is None:
+            raise InputError(
+                f"`{name}`[{row}, {column}] is not finite in float32", "only padding may hold NaN or infinity"
+            )
+        raise InputError(
+            f"`{name}`[{row}, {column}] is {array[row, column]}", f"ids run from 0 to {spec.below - 1}"
+        )
+    return converted

@@ -1,0 +1,110 @@
+"""The format of `manifest.json`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT_VERSION = 1
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class TensorSpec(Record):
+    dtype: Literal["float32", "int64"]
+    shape: tuple[int | str, ...]
+    below: int | None = None
+    """For ids: real tokens hold values from 0 to one less than this."""
+
+
+class Signature(Record):
+    inputs: dict[str, TensorSpec]
+    """The main input comes first."""
+    outputs: dict[str, TensorSpec]
+    max_batch: Annotated[int, Field(ge=1)]
+    max_sequence: Annotated[int, Field(ge=1)]
+
+
+class Provenance(Record):
+    """Where the weights came from: a checkpoint, or else a seed."""
+
+    source: str | None = None
+    revision: str | None = None
+    key: str | None = None
+    layout: dict[str, Any] | None = None
+    sha256: dict[str, str] = {}
+    seed: int | None = None
+
+
+class Fusion(Record):
+    scope: str
+    pattern: str
+    kernel: str | None
+    """The fused operator, or None if the pattern was written as separate ones."""
+    reasons: tuple[str, ...]
+    """Why each kernel that comes earlier in the target's list was not taken."""
+
+
+class Bound(Record):
+    """A relative L2 error, the reference's own rounding noise, and the budget that follows from it."""
+
+    error: float
+    noise: float
+    budget: float
+
+
+class Measure(Record):
+    overall: Bound
+    worst_token: Bound
+    worst_probe: str
+
+    @property
+    def passed(self) -> bool:
+        return all(bound.error <= bound.budget for bound in (self.overall, self.worst_token))
+
+
+class CheckResult(Record):
+    device: str
+    probes: tuple[str, ...]
+    longest: int
+    outputs: dict[str, Measure]
+    sublayers: dict[str, Measure] = {}
+    """Filled where rounding is amplified so much that each stage had to be judged on its own input."""
+
+
+class Comparison(Record):
+    """The reference against the user's own model."""
+
+    subject: str
+    outputs: dict[str, Measure]
+
+
+class Ownership(Record):
+    """The fields that every format version has: enough to know which files blockc wrote."""
+
+    producer: Literal["blockc"]
+    format_version: int
+    files: dict[FileName, str]
+    """The SHA-256 of each file beside the manifest."""
+
+
+class Manifest(Ownership):
+    name: str
+    target: str
+    dtype: str
+    parameters: int
+    signature: Signature
+    weights: Provenance
+    versions: dict[str, str]
+    check: CheckResult | None
+    """None only while the bundle is staged. A bundle is published once it has passed."""
+    against: Comparison | None
+    unconfirmed: dict[str, str]
+    """Spec values that leave no trace in the weights, and that no comparison has confirmed."""
+    fusions: tuple[Fusion, ...]
+    taps: dict[str, str]
+    """For each stage of the model, the graph value that holds the residual stream after it."""
+    spec: dict[str, Any]
