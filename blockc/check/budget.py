@@ -12,6 +12,8 @@ from blockc.runtime.manifest import Bound, Measure
 MULTIPLE = 4.0
 _EPSILON = float(np.finfo(np.float32).eps)
 FLOOR = 4 * _EPSILON
+TIGHT = 128 * _EPSILON
+"""Above this, the budget of a whole model could hide a small fault in one late sublayer."""
 LOOSEST = math.sqrt(_EPSILON)
 """A budget above this has lost half its digits, and would let real faults through."""
 

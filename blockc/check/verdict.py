@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockc.check.budget import LOOSEST, conclusive, measure
+from blockc.check.budget import LOOSEST, TIGHT, conclusive, measure
 from blockc.check.probes import Probe, Row, make_probes, rows_of
 from blockc.check.sublayers import judge_sublayers
 from blockc.check.truth import Answers, Values, answer
@@ -67,7 +67,7 @@ def check_bundle(bundle: Bundle, expected: Expectation, progress: Progress) -> C
     """Raises `CheckError` unless the engine is shown to be right."""
     device, outputs, problems = _judge_outputs(bundle, expected, progress)
     sublayers: dict[str, Measure] = {}
-    if problems or not all(map(conclusive, outputs.values())):
+    if problems or any(result.overall.budget > TIGHT for result in outputs.values()):
         progress("Checking each sublayer", 0, 1)
         for name, result in judge_sublayers(bundle, expected.file.spec, expected.parameters, expected.probes):
             sublayers[name] = result

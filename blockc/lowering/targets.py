@@ -37,7 +37,8 @@ CPU = Target(
         microsoft.group_query_attention,
         standard.attention_by_lengths,
         standard.attention,
-        microsoft.skip_layer_norm,
+        # 1.3 ms against 0.3 ms for 1024 x 384, in ONNX Runtime 1.30 and 1.32, and with more rounding error.
+        microsoft.skip_layer_norm.unless(lambda _: "4 times slower on a CPU than Add and LayerNormalization"),
         microsoft.skip_rms_norm,
         standard.rms_norm,
         microsoft.bias_gelu,
@@ -65,7 +66,7 @@ def choose_target(name: str | None, dtype: str | None, fuse: bool) -> tuple[Targ
     """The target and dtype as named, or the defaults. Neither is ever swapped for another."""
     if name is not None and name not in TARGETS:
         raise InputError(f"there is no target `{name}`", suggest(name, TARGETS))
-    target = TARGETS[name] if name else CPU
+    target = TARGETS[name or "cpu"]
     if dtype is not None and dtype not in target.dtypes:
         raise InputError(
             f"the target `{target.name}` cannot compute in `{dtype}`", f"use {listing(target.dtypes)}"

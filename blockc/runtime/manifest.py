@@ -72,7 +72,7 @@ class CheckResult(Record):
     longest: int
     outputs: dict[str, Measure]
     sublayers: dict[str, Measure] = {}
-    """Filled where rounding is amplified so much that each stage had to be judged on its own input."""
+    """Each stage judged on its own input. Filled only for a model that amplifies rounding."""
 
 
 class Comparison(Record):

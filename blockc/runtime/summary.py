@@ -46,7 +46,7 @@ def _check(check: CheckResult) -> Iterator[str]:
     yield f"passed on {check.device}: {len(check.probes)} probes, up to {check.longest} tokens"
     yield from _measures(check.outputs)
     if check.sublayers:
-        yield "this model amplifies rounding strongly, so each sublayer was judged on its own input"
+        yield "this model amplifies rounding, so each sublayer was judged on its own input too"
 
 
 def _against(manifest: Manifest) -> Iterator[str]:

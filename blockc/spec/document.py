@@ -68,7 +68,9 @@ class Node:
             children[name] = node
         else:
             del children[name]
-        return replace(self, value=list(children.values()) if isinstance(self.value, list) else children)
+        if isinstance(self.value, list):
+            return Node(list(children.values()), self.place)
+        return Node(children, node.place if node and isinstance(self.value, str) else self.place)
 
     def _children(self) -> "dict[str, Node]":
         if isinstance(self.value, list):

@@ -10,7 +10,7 @@ from blockc.errors import InputError, Place, Problem
 from blockc.spec.document import Key, Node, parse_document, read_document
 from blockc.spec.model import Spec
 from blockc.spec.resolve import RIVALS, resolve
-from blockc.spec.schema import SpecSection
+from blockc.spec.schema import MOST_LAYERS, SpecSection
 from blockc.spec.validation import validate
 
 Settings = Mapping[str, object] | Iterable[str]
@@ -78,7 +78,7 @@ def _apply(root: Node, settings: Settings, problems: list[Problem]) -> Node:
 
 
 def _finish(path: Path, root: Node, source_folder: Path, problems: list[Problem]) -> SpecFile:
-    written = validate(root, SpecSection, problems)
+    written = validate(root, SpecSection, problems, stand_ins={("layers",): str(MOST_LAYERS)})
     spec = resolve(written, root, path.stem, problems) if written else None
     if problems or not written or not spec:
         raise InputError(sorted(problems, key=lambda problem: problem.place.line if problem.place else 0))

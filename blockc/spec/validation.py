@@ -1,6 +1,6 @@
 """Holds a document against a schema section, and words each breach for the user."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
@@ -35,24 +35,33 @@ _EXPECTED = {
 }
 
 
-def validate(root: Node, section: type[S], problems: list[Problem]) -> S | None:
+def validate(
+    root: Node, section: type[S], problems: list[Problem], stand_ins: Mapping[Key, str] | None = None
+) -> S | None:
     """Add every breach to `problems`.
 
-    If the document stands without its faulty keys, return that much, so that the checks which
-    span several keys can report in the same run.
+    If the document stands without its faulty parts, return that much, so that the checks which
+    span several keys can report in the same run. `stand_ins` replace required keys for that purpose.
     """
-    try:
-        return section.model_validate(root.data())
-    except ValidationError as error:
-        breaches = error.errors()
-    problems.extend(_describe(breach, root, section) for breach in breaches)
-    for breach in reversed(breaches):
-        if breach["loc"]:
-            root = root.assign(breach["loc"], None)
-    try:
-        return section.model_validate(root.data())
-    except ValidationError:
-        return None
+    reported = False
+    while True:
+        try:
+            return section.model_validate(root.data())
+        except ValidationError as error:
+            breaches = error.errors()
+        if not reported:
+            problems.extend(_describe(breach, root, section) for breach in breaches)
+            reported = True
+        for breach in reversed(breaches):
+            key = breach["loc"]
+            if stand_ins and key in stand_ins:
+                root = root.assign(key, Node(stand_ins[key], root.place))
+                continue
+            while key and not root.find(key):
+                key = key[:-1]
+            if not key:
+                return None
+            root = root.assign(key, None)
 
 
 def _describe(breach: ErrorDetails, root: Node, section: type[Section]) -> Problem:
@@ -86,12 +95,12 @@ def _remedy_for_unknown(key: Key, section: type[Section]) -> str:
     known, word = list(_keys(section)), str(key[-1])
     siblings = [other[-1] for other in known if other[:-1] == _pattern(key[:-1])]
     homes = [dotted(other) for other in known if "*" not in other and word in (other[-1], dotted(other))]
-    remedy = suggest(word, siblings)
     if word in homes and "." in word:
         return "write each part of a dotted key as a section of its own"
-    if homes and not remedy.startswith("did you mean"):
-        return "it belongs at " + " or ".join(f"`{home}`" for home in homes)
-    return remedy
+    if not homes:
+        return suggest(word, siblings)
+    elsewhere = "it belongs at " + " or ".join(f"`{home}`" for home in homes)
+    return f"{elsewhere}; the keys here are: {', '.join(siblings)}"
 
 
 def _pattern(key: Key) -> tuple[str, ...]:

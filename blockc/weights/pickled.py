@@ -95,7 +95,9 @@ def _state_dicts(
         return
     tensors = {name: item for name, item in items.items() if isinstance(name, str) and torch.is_tensor(item)}
     # Random states, losses and step counts are tensors too, but none of them is a matrix.
-    if any(tensor.ndim > 1 for tensor in tensors.values()):
+    # A shard may hold no matrix, but then it holds nothing except tensors.
+    is_shard = not key and 0 < len(tensors) == len(items)
+    if is_shard or any(tensor.ndim > 1 for tensor in tensors.values()):
         yield ".".join(key) or _TOP_LEVEL, tensors
     for name, item in items.items():
         yield from _state_dicts(item, (*key, str(name)), seen)

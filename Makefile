@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test test-slow lint bench schema
+
+demo: .venv/installed
+	$(BIN)/blockc compile specs/minilm.yaml
+	$(BIN)/python examples/rank_sentences.py build/minilm
+
+test: lint
+	$(BIN)/pytest
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.encoder $(ARGS)
+
+schema: .venv/installed
+	$(BIN)/blockc schema > specs/schema.json
+
+# The peers get an environment of their own, so that they cannot change what the tests see.
+.venv/installed: EXTRA := dev
+.venv-bench/installed: EXTRA := bench
+.venv/installed .venv-bench/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRA)]'
+	touch $@

@@ -1,0 +1,151 @@
+"""How each peer builds and runs a BERT encoder. `python -m benchmarks.peers STEP MODEL FOLDER` builds."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Inputs
+
+Run = Callable[[Inputs], np.ndarray]
+
+NAMES = ["input_ids", "attention_mask", "token_type_ids"]
+DYNAMO, TORCHSCRIPT, OPTIMISED = "dynamo.onnx", "torchscript.onnx", "optimised.onnx"
+
+
+def _exportable(model: str) -> tuple[Any, tuple[Any, ...]]:
+    import torch
+    from transformers import AutoModel
+
+    class Encoder(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.bert = AutoModel.from_pretrained(model, attn_implementation="eager")
+
+        def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any) -> Any:
+            return self.bert(input_ids, attention_mask, token_type_ids).last_hidden_state
+
+    mask = torch.tensor([[1] * 8, [1] * 5 + [0] * 3])
+    return Encoder().eval(), (mask * 100, mask, torch.zeros_like(mask))
+
+
+def export_dynamo(model: str, folder: Path) -> None:
+    import torch
+
+    torch.onnx.export(
+        *_exportable(model),
+        folder / DYNAMO,
+        input_names=NAMES,
+        output_names=["last_hidden_state"],
+        dynamic_shapes={name: {0: "batch", 1: "sequence"} for name in NAMES},
+        opset_version=18,
+    )
+
+
+def export_torchscript(model: str, folder: Path) -> None:
+    """The older exporter, whose graph ONNX Runtime's optimiser can fuse."""
+    import torch
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    encoder, example = _exportable(model)
+    axes = {name: {0: "batch", 1: "sequence"} for name in [*NAMES, "last_hidden_state"]}
+    path = str(folder / TORCHSCRIPT)
+    torch.onnx.export(
+        encoder,
+        example,
+        path,
+        input_names=NAMES,
+        output_names=["last_hidden_state"],
+        dynamic_axes=axes,
+        opset_version=17,
+        dynamo=False,
+    )
+    config = encoder.bert.config
+    optimised = optimize_model(path, "bert", config.num_attention_heads, config.hidden_size)
+    fused = optimised.get_fused_operator_statistics()
+    if fused["Attention"] + fused["MultiHeadAttention"] != config.num_hidden_layers:
+        raise SystemExit(f"the optimiser left attention unfused, so it would be a weak peer: {fused}")
+    optimised.save_model_to_file(str(folder / OPTIMISED))
+
+
+def convert_ctranslate2(model: str, folder: Path) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    TransformersConverter(model).convert(str(folder / "ctranslate2"), force=True)
+
+
+def compile_with_padding(spec: str, folder: Path) -> None:
+    """blockc without the pass that drops padding, to show what that pass costs and gains."""
+    import blockc
+    from blockc.ir.passes import drop_padding
+    from blockc.lowering.targets import CPU, TARGETS
+
+    TARGETS["cpu"] = replace(CPU, passes=tuple(step for step in CPU.passes if step is not drop_padding))
+    blockc.compile(spec, folder / "padded", target="cpu")
+
+
+def start_blockc(bundle: Path, threads: int) -> Run:
+    import blockc
+
+    engine = blockc.load(bundle, threads=threads)
+    return lambda inputs: engine.run(**inputs)["last_hidden_state"]
+
+
+def start_transformers(model: str, threads: int) -> Run:
+    import torch
+    from transformers import AutoModel
+
+    torch.set_num_threads(threads)
+    bert = AutoModel.from_pretrained(model, add_pooling_layer=False).eval()
+
+    @torch.inference_mode()
+    def run(inputs: Inputs) -> np.ndarray:
+        return bert(**{name: torch.from_numpy(array) for name, array in inputs.items()})[0].numpy()
+
+    return run
+
+
+def start_onnxruntime(graph: Path, threads: int) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    types = {tensor.name: np.int32 if "int32" in tensor.type else np.int64 for tensor in session.get_inputs()}
+    return lambda inputs: session.run(
+        None, {name: inputs[name].astype(kind, copy=False) for name, kind in types.items()}
+    )[0]
+
+
+def start_openvino(graph: Path, threads: int) -> Run:
+    import openvino
+
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+    }
+    request = openvino.Core().compile_model(str(graph), "CPU", settings).create_infer_request()
+    return lambda inputs: request.infer(dict(inputs))[0]
+
+
+def start_ctranslate2(folder: Path, threads: int) -> Run:
+    import ctranslate2
+
+    encoder = ctranslate2.Encoder(str(folder), compute_type="float32", intra_threads=threads)
+
+    def run(inputs: Inputs) -> np.ndarray:
+        lengths = inputs["attention_mask"].sum(axis=1)
+        rows = [ids[:length].tolist() for ids, length in zip(inputs["input_ids"], lengths, strict=True)]
+        return np.array(encoder.forward_batch(rows).last_hidden_state)
+
+    return run
+
+
+if __name__ == "__main__":
+    step, source, output = sys.argv[1:]
+    steps = (export_dynamo, export_torchscript, convert_ctranslate2, compile_with_padding)
+    {build.__name__: build for build in steps}[step](source, Path(output))

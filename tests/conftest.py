@@ -1,0 +1,48 @@
+import itertools
+import os
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+import pytest
+import torch
+import yaml
+
+import blockc
+from tests.support import TINY, TOKENS, merged
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def write_spec(tmp_path):
+    """Write the tiny spec with the given changes, or the given text."""
+    numbers = itertools.count()
+
+    def write(text=None, **changes):
+        path = tmp_path / f"spec{next(numbers)}.yaml"
+        path.write_text(yaml.safe_dump(merged(TINY, changes)) if text is None else text)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def build(write_spec):
+    """Compile and load the tiny spec with the given changes."""
+    return lambda options=None, **changes: blockc.load(blockc.compile(write_spec(**changes), **options or {}))
+
+
+@pytest.fixture(params=[{"target": "cpu"}, {"target": "onnx"}, {"fuse": False}], ids=["cpu", "onnx", "plain"])
+def options(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def token_bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokens")
+    (folder / "tokens.yaml").write_text(yaml.safe_dump(merged(TINY, TOKENS)))
+    return blockc.compile(folder / "tokens.yaml", folder / "bundle")

@@ -1,0 +1,101 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+ROOT = Path(__file__).parents[1]
+TINY = {
+    "width": 32,
+    "layers": 2,
+    "block": {"attention": {"heads": 4}},
+    "limits": {"batch": 8, "sequence": 48},
+}
+TOKENS = {
+    "embeddings": {"vocab": 50, "token_types": 2, "norm": True},
+    "positions": {"kind": "learned", "size": 48},
+    "head": {"kind": "pooling", "normalize": True},
+}
+# Right padding, left padding, gaps, no padding, one token, none.
+MASK = np.array(
+    [
+        [int(c) for c in row]
+        for row in ["111110000", "000111111", "101001101", "111111111", "000010000", "000000000"]
+    ]
+)
+
+
+def merged(base, changes):
+    return base | {
+        key: merged(base[key], value) if isinstance(value, dict) and key in base else value
+        for key, value in changes.items()
+    }
+
+
+def assert_close(found, expected):
+    """Within what two fp32 computations of one model differ by."""
+    np.testing.assert_allclose(
+        found, expected, rtol=0, atol=2e-5 * max(1e-30, np.abs(np.asarray(expected)).max())
+    )
+
+
+def states(*shape):
+    return np.random.default_rng(1).standard_normal(shape, np.float32)
+
+
+def randomised(module):
+    """PyTorch starts biases at zero and gains at one, and copies one layer: all of which hide faults."""
+    with torch.no_grad():
+        for name, parameter in module.named_parameters():
+            if parameter.ndim > 1:
+                parameter.normal_(0, parameter.shape[1] ** -0.5)
+            else:
+                parameter.normal_(0 if name.endswith("bias") else 1, 0.1)
+    return module.eval()
+
+
+def torch_encoder(width=32, heads=4, hidden=128, layers=2, norm=None, **settings):
+    settings = {"norm_first": True, "activation": "gelu", "batch_first": True} | settings
+    layer = torch.nn.TransformerEncoderLayer(width, heads, hidden, **settings)
+    return randomised(torch.nn.TransformerEncoder(layer, layers, norm, enable_nested_tensor=False))
+
+
+def saved(content, name="model.pt"):
+    torch.save(content.state_dict() if isinstance(content, torch.nn.Module) else content, name)
+    return name
+
+
+@torch.no_grad()
+def assert_padding_rule(engine, oracle, inputs, mask=MASK):
+    """Each row equals the oracle on that row alone, with junk in the padding and zeros out."""
+    real = mask == 1
+    junk = np.where(real[..., None], inputs, np.nan) if inputs.ndim == 3 else np.where(real, inputs, -7)
+    found = engine.run(**{next(iter(engine.signature.inputs)): junk}, attention_mask=mask)[
+        "last_hidden_state"
+    ]
+    assert not found[~real].any()
+    for row in np.flatnonzero(real.any(axis=1)):
+        assert_close(found[row, real[row]], oracle(torch.from_numpy(inputs[row, real[row]])[None])[0])
+
+
+def bare_session(bundle):
+    return onnxruntime.InferenceSession(bundle.path / "model.onnx", providers=["CPUExecutionProvider"])
+
+
+def graph_of(bundle):
+    return onnx.load(bundle.path / "model.onnx", load_external_data=False)
+
+
+def cli(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "blockc", *map(str, arguments)], capture_output=True, text=True
+    )
+
+
+def contents(folder):
+    return {
+        str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+    }

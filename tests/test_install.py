@@ -1,0 +1,42 @@
+"""The package as users get it: installed into an empty environment outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, saved, torch_encoder
+
+pytestmark = pytest.mark.slow
+
+
+def wheel():
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", "dist", ROOT], check=True)
+    return [next(Path("dist").glob("*.whl"))]
+
+
+def git_url():
+    return [f"git+{ROOT.as_uri()}"]
+
+
+def oldest_libraries():
+    return [*wheel(), "onnx==1.23.*", "onnx-ir==1.0.*", "onnxruntime-gpu==1.30.*"]
+
+
+@pytest.mark.parametrize("requirements", [wheel, git_url, oldest_libraries])
+def test_an_installed_package_compiles_a_spec(write_spec, requirements):
+    venv.create("env", with_pip=True)
+    subprocess.run(
+        ["env/bin/pip", "install", "-q", "-c", ROOT / "constraints.txt", *requirements()], check=True
+    )
+    spec = write_spec(weights={"source": saved(torch_encoder()), "layout": "torch-encoder"})
+    for command in (
+        [spec],
+        [spec, "--target", "onnx"],
+        [ROOT / "specs/llama-block.yaml", "--set", "block.attention.causal=true"],
+    ):
+        assert "passed on cpu" in subprocess.check_output(["env/bin/blockc", "compile", *command], text=True)
+    shutil.rmtree("env")
