@@ -15,7 +15,7 @@ import psutil
 from huggingface_hub import snapshot_download
 
 from benchmarks import peers
-from benchmarks.harness import Inputs, Start, Worker, race
+from benchmarks.harness import Inputs, Start, Worker, race, typical_seconds
 from blockc.spec import read_spec
 
 SPEC = Path(__file__).parents[1] / "specs" / "minilm.yaml"
@@ -83,19 +83,20 @@ def engines(model: str, threads: int) -> dict[str, Start]:
 
 
 def measure(
-    starts: dict[str, Start], restarts: int, rounds: int
+    starts: dict[str, Start], restarts: int, seconds: float
 ) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
     """Median seconds by workload and engine, and each engine's largest error.
 
     Engines are restarted, because two processes of one engine differ by several percent.
     """
-    samples = {workload: {name: [] for name in starts} for workload in workloads()}
+    samples = {workload: [] for workload in workloads()}
     errors = dict.fromkeys(starts, 0.0)
     for _ in range(restarts):
         with ExitStack() as stack:
             workers = {name: stack.enter_context(Worker(start)) for name, start in starts.items()}
             for workload, inputs in workloads().items():
-                outputs, seconds = race(workers, inputs, rounds)
+                outputs, rounds = race(workers, inputs, seconds)
+                samples[workload] += rounds
                 real = inputs["attention_mask"] == 1
                 for name, output in outputs.items():
                     error = np.linalg.norm((output - outputs[ORACLE])[real]) / np.linalg.norm(
@@ -104,12 +105,7 @@ def measure(
                     if not error < SAME_OUTPUT:
                         raise SystemExit(f"{name} differs from transformers by {error:.1e} on {workload}")
                     errors[name] = max(errors[name], error)
-                    samples[workload][name] += seconds[name]
-    medians = {
-        workload: {name: statistics.median(found[name]) for name in starts}
-        for workload, found in samples.items()
-    }
-    return medians, errors
+    return {workload: typical_seconds(rounds) for workload, rounds in samples.items()}, errors
 
 
 def report(times: dict[str, dict[str, float]], errors: dict[str, float]) -> None:
@@ -136,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--restarts", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=4, help="turns for each engine after each restart")
+    parser.add_argument("--seconds", type=float, default=12, help="for each workload after each restart")
     parser.add_argument("--builds", type=int, default=3, help="times to build; 0 reuses the last build")
     options = parser.parse_args()
 
@@ -147,7 +143,7 @@ def main() -> None:
     if options.builds:
         build(model, options.builds)
 
-    report(*measure(engines(model, options.threads), options.restarts, options.rounds))
+    report(*measure(engines(model, options.threads), options.restarts, options.seconds))
     ragged = workloads()["ragged"]["attention_mask"]
     print(f"\n{options.threads} threads. Ragged: {list(ragged.shape)}, {ragged.mean():.0%} real tokens.")
     print(

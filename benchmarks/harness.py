@@ -15,23 +15,25 @@ import numpy as np
 import psutil
 
 Inputs = Mapping[str, np.ndarray]
+Round = dict[str, float]
 Start = Callable[[], Callable[[Inputs], np.ndarray]]
 """Loads an engine, and returns a function from NumPy inputs to a NumPy output."""
 
-_SECONDS_PER_TURN = 0.15
+# Short turns, because a shared machine's speed drifts within a second.
+_SECONDS_PER_TURN = 0.03
 
 
 def _serve(start: Start, connection: Connection) -> None:
     run = start()
     connection.send(None)
     while True:
-        inputs = connection.recv()
-        output, times = run(inputs), []  # untimed: it refills the caches that the last engine took
+        inputs, times = connection.recv(), []
         while sum(times) < _SECONDS_PER_TURN:
             began = time.perf_counter()
-            run(inputs)
+            output = run(inputs)
             times.append(time.perf_counter() - began)
-        connection.send((output, statistics.median(times)))
+        # A first call that is short is mostly spent refilling the caches that the last engine took.
+        connection.send((output, statistics.median(times[1:] or times)))
 
 
 class Worker:
@@ -60,14 +62,23 @@ class Worker:
 
 
 def race(
-    workers: Mapping[str, Worker], inputs: Inputs, rounds: int
-) -> tuple[dict[str, np.ndarray], dict[str, list[float]]]:
-    """Each engine's output and its seconds in each round. The order is shuffled every round."""
-    order, shuffler = list(workers), random.Random(0)
-    outputs, times = {}, {name: [] for name in workers}
-    for _ in range(rounds):
-        shuffler.shuffle(order)
-        for name in order:
-            outputs[name], seconds = workers[name].turn(inputs)
-            times[name].append(seconds)
-    return outputs, times
+    workers: Mapping[str, Worker], inputs: Inputs, seconds: float
+) -> tuple[dict[str, np.ndarray], list[Round]]:
+    """Each engine's output from a warm-up round, and at least three timed rounds in shuffled order."""
+    outputs = {name: worker.turn(inputs)[0] for name, worker in workers.items()}
+    rounds, began = [], time.perf_counter()
+    while len(rounds) < 3 or time.perf_counter() - began < seconds:
+        rounds.append(
+            {name: workers[name].turn(inputs)[1] for name in random.sample(list(workers), len(workers))}
+        )
+    return outputs, rounds
+
+
+def typical_seconds(rounds: list[Round]) -> dict[str, float]:
+    """Each engine's median time, once the machine's drift from round to round is divided out."""
+    paces = [statistics.geometric_mean(times.values()) for times in rounds]
+    return {
+        name: statistics.median(paces)
+        * statistics.median(times[name] / pace for times, pace in zip(rounds, paces, strict=True))
+        for name in rounds[0]
+    }

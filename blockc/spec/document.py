@@ -5,6 +5,7 @@ and `no` or `1.10` is a name wherever a name belongs.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -195,6 +196,17 @@ class _Reader:
         place = self.place(error.problem_mark)
         if "\t" in place.text:
             remedy = "use spaces, not tabs"
+        elif stray := [
+            char
+            for line in self.lines[max(0, place.line - 2) : place.line]
+            for char in line
+            if char.isspace() and not char.isascii()
+        ]:
+            remedy = (
+                f"replace {unicodedata.name(stray[0]).lower()} characters near this line with plain spaces"
+            )
+        elif place.text.startswith("```"):
+            remedy = "remove the Markdown fence lines"
         elif "{i}" in place.text:
             remedy = "inside `{...}` or `[...]`, put a name that holds `{i}` in quotes"
         else:

@@ -92,12 +92,13 @@ def _download(model: str, revision: str | None, tried: Path) -> Source:
             raise InputError(f"{model} has no revision `{revision}`", "correct `weights.revision`") from None
         except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
             cause = f"`{model}` is not a local path ({tried}), and Hugging Face"
+            at = f" at revision `{revision}`" if revision else ""
             response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             if isinstance(error, errors.HFValidationError) or (
                 response and response.status_code in (401, 403, 404)
             ):
                 remedy = "check the spelling; for a private model, run `hf auth login` or set HF_TOKEN"
-                raise InputError(f"{cause} serves no such model", remedy) from None
+                raise InputError(f"{cause} serves no such model{at}", remedy) from None
             remedy = "check the network and HF_HUB_OFFLINE, or download the model and give its folder"
             raise MachineError(f"{cause} cannot be reached", remedy) from None
 
