@@ -27,6 +27,8 @@ class Session:
         options.log_severity_level = _ERRORS_ONLY
         # Memory plans are keyed by input shape, but the number of real tokens changes from call to call.
         options.enable_mem_pattern = False
+        # Hands out work in shrinking blocks, so that no thread waits long for a slower one.
+        options.add_session_config_entry("session.dynamic_block_base", "4")
         if edited:
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(graph.parent)

@@ -82,7 +82,7 @@ class _Builder:
         window = spec.window if spec.window and spec.window < self.spec.limits.sequence else None
         op = ops.Attention(spec.heads, spec.kv_heads, spec.head_size, spec.scale, spec.causal, window)
         projections = [self.linear(f"{scope}.{name}", x) for name in ("query", "key", "value")]
-        return self.linear(f"{scope}.output", self.emit(scope, op, *projections, self.arrangement))
+        return self.linear(f"{scope}.output", self.emit(scope, op, self.arrangement, *projections))
 
     def ffn(self, scope: str, layer: model.Layer, x: str) -> str:
         activation = layer.ffn.activation

@@ -160,7 +160,10 @@ class Norm(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """Softmax attention among the real tokens of each row. Consecutive query heads share a key head."""
+    """Softmax attention among the real tokens of each row. Consecutive query heads share a key head.
+
+    After the arrangement it takes the query, key and value: as three matrices, or side by side in one.
+    """
 
     heads: int
     kv_heads: int
@@ -169,11 +172,16 @@ class Attention(Op):
     causal: bool
     window: int | None
 
-    def infer(self, query: Type, key: Type, value: Type, arrangement: Type) -> list[Type]:
-        _expect(query, _floats(_slots(arrangement), self.heads * self.head_size))
-        for shared in (key, value):
-            _expect(shared, _floats(_slots(arrangement), self.kv_heads * self.head_size))
-        return [query]
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the query, the key and the value."""
+        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+
+    def infer(self, arrangement: Type, *projections: Type) -> list[Type]:
+        slots = _slots(arrangement)
+        widths = (sum(self.widths),) if len(projections) == 1 else self.widths
+        _expect(list(projections), [_floats(slots, width) for width in widths])
+        return [_floats(slots, self.widths[0])]
 
 
 @dataclass(frozen=True)

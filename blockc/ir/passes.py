@@ -7,6 +7,7 @@ from dataclasses import replace
 from blockc.errors import CompilerBug
 from blockc.ir import ops
 from blockc.ir.graph import Graph, Node
+from blockc.weights.tensors import Stacked
 
 Pass = Callable[[Graph], Graph]
 
@@ -16,6 +17,33 @@ def drop_padding(graph: Graph) -> Graph:
     packed = ops.Arrange(packed=True)
     nodes = (replace(node, op=packed) if isinstance(node.op, ops.Arrange) else node for node in graph.nodes)
     return replace(graph, nodes=tuple(nodes))
+
+
+def pack_projections(graph: Graph) -> Graph:
+    """Compute query, key and value in one product, which saves short inputs two kernel launches.
+
+    Only where the three are equally wide: the copy that lays tokens out in rows then parts them too.
+    """
+    uses = _use_counts(graph)
+    producers = {name: node for node in graph.nodes for name in node.outputs}
+    replacements: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        if not isinstance(node.op, ops.Attention) or node.op.heads != node.op.kv_heads:
+            continue
+        arrangement, *names = node.inputs
+        parts = [producers[name] for name in names]
+        linears = [
+            part.op for part in parts if isinstance(part.op, ops.Linear) and uses[part.outputs[0]] == 1
+        ]
+        biases = tuple(linear.bias for linear in linears if linear.bias)
+        if len(linears) == 3 and len(biases) in (0, 3) and len({part.inputs for part in parts}) == 1:
+            name, weight = f"{node.scope}.qkv", Stacked(tuple(linear.weight for linear in linears))
+            packed = Node(
+                name, ops.Linear(weight, Stacked(biases) if biases else None), parts[0].inputs, (name,)
+            )
+            replacements |= {part: [] for part in parts}
+            replacements[node] = [packed, replace(node, inputs=(arrangement, name))]
+    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replacements.get(node, [node])))
 
 
 def fuse_add_norm(graph: Graph) -> Graph:
@@ -28,9 +56,7 @@ def fuse_add_norm(graph: Graph) -> Graph:
 
 
 def fuse_linear_activation(graph: Graph) -> Graph:
-    uses = Counter(
-        [*(name for node in graph.nodes for name in node.inputs), *graph.outputs, *graph.taps.values()]
-    )
+    uses = _use_counts(graph)
 
     def fuse(first: Node, second: Node) -> Node | None:
         if (
@@ -42,6 +68,12 @@ def fuse_linear_activation(graph: Graph) -> Graph:
         return None
 
     return _fuse_pairs(graph, fuse)
+
+
+def _use_counts(graph: Graph) -> Counter[str]:
+    return Counter(
+        [*(name for node in graph.nodes for name in node.inputs), *graph.outputs, *graph.taps.values()]
+    )
 
 
 def _fuse_pairs(graph: Graph, fuse: Callable[[Node, Node], Node | None]) -> Graph:

@@ -4,7 +4,6 @@ from blockc.ir import ops
 from blockc.lowering.arrangement import Arrangement
 from blockc.lowering.emitter import INT32, MICROSOFT, Value
 from blockc.lowering.rules import Lowering, rule
-from blockc.lowering.standard import projections_as_rows
 from blockc.spec.model import Nonlinearity, NormKind
 
 
@@ -13,14 +12,12 @@ from blockc.spec.model import Nonlinearity, NormKind
     lambda op: f"needs a head size that is a multiple of 8, not {op.head_size}" if op.head_size % 8 else None,
     when=lambda op: op.causal,
 )
-def group_query_attention(
-    to: Lowering, op: ops.Attention, query: Value, key: Value, value: Value, rows: Arrangement
-) -> Value:
+def group_query_attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
     emit = to.emit
     last_keys = emit("Cast", emit("Sub", rows.flat_lengths, 1), to=INT32)
     mixed, _, _ = emit.node(
         "GroupQueryAttention",
-        *projections_as_rows(op, rows, query, key, value),
+        *rows.projections_to_rows(projections, op.widths),
         None,
         None,
         last_keys,
@@ -32,7 +29,7 @@ def group_query_attention(
         scale=op.scale,
         local_window_size=op.window or -1,
     )
-    return rows.from_rows(mixed, to.width())
+    return rows.from_rows(mixed, op.widths[0])
 
 
 def _skip_norm(to: Lowering, kernel: str, norm: ops.Norm, x: Value, y: Value) -> tuple[Value, Value]:

@@ -2,10 +2,8 @@
 
 import math
 
-import numpy as np
-
 from blockc.ir import ops
-from blockc.lowering.arrangement import Arrangement, PackedArrangement
+from blockc.lowering.arrangement import Arrangement, PackedArrangement, PaddedArrangement
 from blockc.lowering.emitter import FLOAT, Value
 from blockc.lowering.rules import Lowering, Rule, rule
 from blockc.spec.model import Nonlinearity, NormKind, Pooling
@@ -13,13 +11,12 @@ from blockc.spec.model import Nonlinearity, NormKind, Pooling
 
 @rule()
 def arrange(to: Lowering, op: ops.Arrange, mask: Value) -> Arrangement:
-    return (PackedArrangement if op.packed else Arrangement)(to.emit, mask)
+    return (PackedArrangement if op.packed else PaddedArrangement)(to.emit, mask)
 
 
 @rule()
 def pack(to: Lowering, op: ops.Pack, x: Value, arrangement: Arrangement) -> Value:
-    is_float = to.types[0].element is ops.Element.FLOAT
-    return arrangement.pack(x, np.zeros((1, to.width()), np.float32) if is_float else np.zeros(1, np.int64))
+    return arrangement.pack(x, to.width() if to.types[0].element is ops.Element.FLOAT else None)
 
 
 @rule()
@@ -91,13 +88,12 @@ def norm(to: Lowering, op: ops.Norm, x: Value) -> Value:
 
 
 @rule()
-def attention(
-    to: Lowering, op: ops.Attention, query: Value, key: Value, value: Value, rows: Arrangement
-) -> Value:
+def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
     emit = to.emit
+    query, key, value = rows.projections_to_rows(projections, op.widths)
 
     def heads(x: Value, count: int, order: list[int]) -> Value:
-        x = emit("Reshape", rows.to_rows(x, count * op.head_size), [0, 0, count, op.head_size])
+        x = emit("Reshape", x, [0, 0, count, op.head_size])
         if count != op.heads:
             x = emit("Gather", x, [head * count // op.heads for head in range(op.heads)], axis=2)
         return emit("Transpose", x, perm=order)
@@ -105,8 +101,8 @@ def attention(
     scores = emit("MatMul", heads(query, op.heads, [0, 2, 1, 3]), heads(key, op.kv_heads, [0, 2, 3, 1]))
     scores = emit("Where", rows.visible(op.causal, op.window), emit("Mul", scores, op.scale), -math.inf)
     mixed = emit("MatMul", emit("Softmax", scores, axis=-1), heads(value, op.kv_heads, [0, 2, 1, 3]))
-    merged = emit("Reshape", emit("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, to.width()])
-    return rows.from_rows(merged, to.width())
+    merged = emit("Reshape", emit("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, op.widths[0]])
+    return rows.from_rows(merged, op.widths[0])
 
 
 @rule()

@@ -9,13 +9,6 @@ from blockc.spec.model import Nonlinearity, NormKind
 _GELUS = {Nonlinearity.GELU: "none", Nonlinearity.GELU_TANH: "tanh"}
 
 
-def projections_as_rows(
-    op: ops.Attention, rows: Arrangement, query: Value, key: Value, value: Value
-) -> list[Value]:
-    counts = ((query, op.heads), (key, op.kv_heads), (value, op.kv_heads))
-    return [rows.to_rows(x, heads * op.head_size) for x, heads in counts]
-
-
 def _attention(
     emit: Emitter, op: ops.Attention, rows: Arrangement, *inputs: Operand, causal: bool = False
 ) -> Value:
@@ -27,27 +20,23 @@ def _attention(
         scale=op.scale,
         is_causal=int(causal),
     )
-    return rows.from_rows(mixed, op.heads * op.head_size)
+    return rows.from_rows(mixed, op.widths[0])
 
 
 @rule("Attention")
-def attention(
-    to: Lowering, op: ops.Attention, query: Value, key: Value, value: Value, rows: Arrangement
-) -> Value:
-    projections = projections_as_rows(op, rows, query, key, value)
+def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
+    inputs = rows.projections_to_rows(projections, op.widths)
     if op.causal and not op.window:
         # Padding lies to the right of every real query, so causality alone hides it.
-        return _attention(to.emit, op, rows, *projections, causal=True)
-    return _attention(to.emit, op, rows, *projections, rows.visible(op.causal, op.window))
+        return _attention(to.emit, op, rows, *inputs, causal=True)
+    return _attention(to.emit, op, rows, *inputs, rows.visible(op.causal, op.window))
 
 
 @rule("Attention", when=lambda op: not op.causal and not op.window)
-def attention_by_lengths(
-    to: Lowering, op: ops.Attention, query: Value, key: Value, value: Value, rows: Arrangement
-) -> Value:
+def attention_by_lengths(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
     """Needs opset 24 and no mask. TensorRT parses this input and ignores it, so it is not portable."""
-    projections = projections_as_rows(op, rows, query, key, value)
-    return _attention(to.emit, op, rows, *projections, None, None, None, rows.flat_lengths)
+    inputs = rows.projections_to_rows(projections, op.widths)
+    return _attention(to.emit, op, rows, *inputs, None, None, None, rows.flat_lengths)
 
 
 @rule("RMSNormalization", when=lambda op: op.kind is NormKind.RMS)

@@ -26,7 +26,7 @@ class Target:
         return replace(self, opset=17, passes=kept, rules=(), why_unfused="fusion is turned off")
 
 
-_PASSES = (passes.drop_padding, passes.fuse_add_norm, passes.fuse_linear_activation)
+_PASSES = (passes.drop_padding, passes.pack_projections, passes.fuse_add_norm, passes.fuse_linear_activation)
 
 CPU = Target(
     name="cpu",

@@ -27,15 +27,16 @@ def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[st
         raise InputError(f"the input `{main}` is missing", f"pass it by name: run({main}=...)")
     _check_shapes(signature, main, arrays)
     shape = arrays[main].shape[:2]
-    real = _real_tokens(arrays, shape)
+    mask = _mask(arrays, shape)
     return {
-        name: real.astype(np.int64)
-        if name == MASK
-        else _converted(name, spec, arrays[name], real)
-        if name in arrays
-        else np.zeros(shape, np.int64)
+        name: mask if name == MASK else _converted(name, spec, arrays.get(name), mask)
         for name, spec in signature.inputs.items()
     }
+
+
+def _all_below(integers: np.ndarray, bound: int) -> bool:
+    """Whether an int64 array lies in [0, bound). One reduction, since a short call feels each of them."""
+    return bool(integers.view(np.uint64).max(initial=0) < bound)
 
 
 def _array(name: str, value: object) -> np.ndarray:
@@ -66,41 +67,45 @@ def _check_shapes(signature: Signature, main: str, arrays: Mapping[str, np.ndarr
             )
 
 
-def _real_tokens(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+def _mask(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     mask, padding = arrays.get(MASK), arrays.get(PADDING_MASK)
     if mask is not None and padding is not None:
         raise InputError(f"both `{MASK}` and `{PADDING_MASK}` are given", f"pass one: {_CONVENTIONS}")
     if padding is not None:
         if padding.dtype != bool:
             raise InputError(f"`{PADDING_MASK}` is {padding.dtype}, so its meaning is unclear", _CONVENTIONS)
-        return ~padding
+        return np.ascontiguousarray(~padding, np.int64)
     if mask is None:
-        return np.ones(shape, bool)
+        return np.ones(shape, np.int64)
     if mask.dtype.kind not in "iuf":
         raise InputError(f"`{MASK}` is {mask.dtype}, so its meaning is unclear", _CONVENTIONS)
-    real: np.ndarray = mask == 1
-    if np.count_nonzero(real) != np.count_nonzero(mask):
-        raise InputError(f"`{MASK}` holds {mask[~real & (mask != 0)][0]}", _CONVENTIONS)
-    return real
+    if not (mask.dtype == np.int64 and _all_below(mask, 2)) and (odd := mask[(mask != 0) & (mask != 1)]).size:
+        raise InputError(f"`{MASK}` holds {odd[0]}", _CONVENTIONS)
+    return np.ascontiguousarray(mask, np.int64)
 
 
-def _converted(name: str, spec: TensorSpec, array: np.ndarray, real: np.ndarray) -> np.ndarray:
+def _converted(name: str, spec: TensorSpec, array: np.ndarray | None, mask: np.ndarray) -> np.ndarray:
+    if array is None:
+        return np.zeros_like(mask)
     kinds, needed = ("iuf", "real numbers") if spec.below is None else ("iu", "integers")
     if array.dtype.kind not in kinds:
         raise InputError(f"`{name}` is {array.dtype}", f"it must hold {needed}")
+    return _states(name, array, mask) if spec.below is None else _ids(name, array, mask, spec.below)
+
+
+def _states(name: str, array: np.ndarray, mask: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
-        converted = np.ascontiguousarray(array, spec.dtype)
-    if spec.below is None:
-        valid = np.isfinite(converted).all(axis=-1)
-    else:
-        valid = (converted >= 0) & (converted < spec.below)
-    if (faulty := real & ~valid).any():
-        row, column = np.argwhere(faulty)[0]
-        if spec.below is None:
-            raise InputError(
-                f"`{name}`[{row}, {column}] is not finite in float32", "only padding may hold NaN or infinity"
-            )
-        raise InputError(
-            f"`{name}`[{row}, {column}] is {array[row, column]}", f"ids run from 0 to {spec.below - 1}"
-        )
-    return converted
+        states = np.ascontiguousarray(array, np.float32)
+    finite = np.isfinite(states)
+    if not finite.all() and len(faulty := np.argwhere(mask & ~finite.all(axis=-1))):
+        cause = f"`{name}`{faulty[0].tolist()} is not finite in float32"
+        raise InputError(cause, "only padding may hold NaN or infinity")
+    return states
+
+
+def _ids(name: str, array: np.ndarray, mask: np.ndarray, bound: int) -> np.ndarray:
+    ids = np.ascontiguousarray(array, np.int64)
+    if not _all_below(ids, bound) and len(faulty := np.argwhere(mask & (ids.view(np.uint64) >= bound))):
+        cause = f"`{name}`{faulty[0].tolist()} is {array[tuple(faulty[0])]}"
+        raise InputError(cause, f"ids run from 0 to {bound - 1}")
+    return ids

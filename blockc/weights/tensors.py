@@ -70,3 +70,15 @@ class Rows:
 
     def load(self) -> torch.Tensor:
         return self.source.load()[self.start : self.stop]
+
+
+@dataclass(frozen=True)
+class Stacked:
+    parts: tuple[Weight, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
+
+    def load(self) -> torch.Tensor:
+        return torch.cat([part.load() for part in self.parts])
