@@ -6,8 +6,10 @@ import torch
 
 import blockc
 from blockc import CheckError, InputError
+from blockc.reference import Transformer
+from blockc.spec import read_spec
 from examples import own_model
-from tests.support import MASK, cli, randomised, saved, states, torch_encoder
+from tests.support import MASK, TOKENS, cli, randomised, saved, states, torch_encoder
 
 
 @pytest.fixture
@@ -59,7 +61,7 @@ def test_other_weights_fail(write_spec, model):
 
 
 def test_a_model_that_gives_nan_fails(write_spec, model):
-    with pytest.raises(CheckError, match="error inf"):
+    with pytest.raises(CheckError, match="is not finite"):
         blockc.compile(write_spec(), weights=saved(model), against=lambda x: x * torch.nan)
 
 
@@ -94,6 +96,9 @@ def test_a_function_can_supply_the_causal_mask(write_spec, model):
         (lambda x: {"logits": x}, "no output to compare"),
         (lambda x: x.bfloat16(), "neither float32"),
         (7, "give a module"),
+        (torch.nn.Identity, "instance"),
+        (torch.nn.functional.dropout, "two results"),
+        ("model.pt", "another kind of archive"),
         ("absent.npz", "cannot read"),
     ],
 )
@@ -134,4 +139,32 @@ def test_recordings_that_prove_nothing(write_spec, model, changes, words):
 def test_without_against_the_summary_lists_what_is_unconfirmed(write_spec, model):
     summary = blockc.compile(write_spec(block={"norm": {"eps": 1e-5}}), weights=saved(model)).summary()
     assert "the spec only" in summary
-    assert "heads=4, causal=false, placement=pre, activation=gelu\n" in summary
+    assert (
+        "heads=4, causal=false, window=none, scale=1/sqrt(head_size), placement=pre, activation=gelu\n"
+        in summary
+    )
+
+
+def test_a_window_that_only_long_inputs_show(write_spec, model):
+    def windowed(x):
+        return model(x, (torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])).abs() >= 32)
+
+    with pytest.raises(CheckError, match=r"(?s)up to 48 tokens.*`block.attention.window: 32`"):
+        blockc.compile(write_spec(), weights=saved(model), against=windowed)
+
+
+def test_a_model_that_cannot_reach_the_limit(write_spec, model):
+    with pytest.raises(InputError, match=r"set `limits\.sequence`"):
+        blockc.compile(
+            write_spec(), weights=saved(model), against=lambda x: model(x + torch.zeros(30, 1)[: x.shape[1]])
+        )
+
+
+def test_what_a_function_leaves_out_stays_unconfirmed(write_spec):
+    spec = write_spec(**TOKENS)
+    model = randomised(Transformer(read_spec(spec).spec))
+    summary = blockc.compile(
+        spec, weights=saved(model), against=lambda x: model(x)["last_hidden_state"].numpy()
+    ).summary()
+    assert "with all token types 0, on up to 48 tokens" in summary
+    assert "not confirmed: head.pool=mean, head.normalize=true" in summary

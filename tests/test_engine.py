@@ -106,6 +106,7 @@ def test_hidden_states_in_any_form(build):
         ({"attention_mask": [[1]]}, "`input_ids` is missing"),
         ({"input_ids": [[1]], "attention_mask": [[True]]}, "(?s)Hugging Face.*key_padding_mask.*PyTorch"),
         ({"input_ids": [[1, 2]], "attention_mask": [[0, -np.inf]]}, "holds -inf"),
+        ({"input_ids": [[1, 2]], "attention_mask": [[0.0, 0.0]]}, "additive"),
         ({"input_ids": [[1, 2]], "attention_mask": [[1]]}, "has shape"),
         ({"input_ids": [[1]], "key_padding_mask": [[0]]}, "meaning is unclear"),
         ({"input_ids": [[1]], "key_padding_mask": [[False]], "attention_mask": [[1]]}, "both"),

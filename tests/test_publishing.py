@@ -106,6 +106,7 @@ def test_file_systems_that_cannot_swap_folders(spec, monkeypatch):
     ("output", "file"),
     [
         ("out/bundle", "out/bundle/notes.txt"),
+        ("out/bundle", "out/bundle/model.onnx"),
         ("out/bundle", "out/bundle/sub/model.onnx"),
         ("out/mine", "out/mine/model.onnx"),
         ("out/mine", "out/mine/manifest.json"),
@@ -130,13 +131,18 @@ def test_a_file_that_arrives_during_the_compile_is_kept(spec):
     assert notes.exists()
 
 
-def test_empty_folders_links_and_damaged_bundles_are_written_to(spec):
+def test_empty_folders_links_and_incomplete_bundles_are_written_to(spec):
     Path("empty").mkdir()
     Path("link").symlink_to("out/bundle")
     Path("out/bundle/model.onnx.data").unlink()
     for output in ("empty", "link"):
         assert blockc.load(blockc.compile(spec, output)).bundle.path == Path(output)
     assert Path("link").is_symlink()
+
+
+def test_a_private_folder_stays_private(spec):
+    Path("out/bundle").chmod(0o700)
+    assert blockc.compile(spec, "out/bundle").path.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_bundle_is_as_readable_as_any_new_file(spec):
@@ -150,6 +156,7 @@ def test_a_bundle_is_as_readable_as_any_new_file(spec):
     "changes",
     [
         {"width": 1_000_000},
+        {"block": {"attention": {"causal": True, "window": 2**20}}, "limits": {"sequence": 2**21}},
         {"width": 16384, "layers": 1000},
         {"width": 8192, "embeddings": {"vocab": 16_000_000}},
     ],

@@ -223,3 +223,10 @@ def test_the_json_schema_is_current_and_useful():
         validator.validate(random_spec(seed))
     assert not validator.is_valid(random_spec(0) | {"widht": 1})
     assert not validator.is_valid(random_spec(0) | {"width": 0})
+
+
+def test_null_settings():
+    assert read(CLEAN, "block.ffn.hidden=null", "limits=null", "block.attention.bias=null") == read(CLEAN)
+    settings = ["block.attention.window=4", "overrides=[{layers: 1, attention: {window: 8}}]"]
+    spec = read(CLEAN, *settings, "overrides.0.attention.window=null")
+    assert [layer.attention.window for layer in spec.layers] == [4, None, 4]

@@ -1,4 +1,5 @@
 import argparse
+import datetime
 import json
 import os
 import shlex
@@ -6,8 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import blockc
@@ -91,6 +94,8 @@ def test_a_training_checkpoint_with_wrappers(load):
         "rng": torch.get_rng_state(),
         "optimizer": optimiser.state_dict(),
     }
+    extras |= {"args": argparse.Namespace(out=Path("x")), "numpy": np.random.default_rng().random(3)}
+    extras |= {"best": np.float64(0.3), "version": torch.__version__}
     assert_loaded(load(saved({"run": {"net": wrapped}, **extras})), model.state_dict())
 
 
@@ -123,7 +128,7 @@ def test_a_checkpoint_never_runs_code(load, state):
 def test_the_line_that_re_saves_works(load, whole_module):
     model = torch_encoder()
     torch.save(
-        model if whole_module else {"args": argparse.Namespace(lr=1), "model": model.state_dict()},
+        model if whole_module else {"started": datetime.date(2020, 1, 1), "model": model.state_dict()},
         "it's here.pt",
     )
     with pytest.raises(InputError) as caught:
@@ -261,3 +266,40 @@ def test_an_unreachable_hub_is_exit_3(write_spec, monkeypatch):
     result = cli("compile", write_spec(), "--weights", "nobody/nothing")
     assert result.returncode == 3
     assert "is not a local path" in result.stderr
+
+
+@pytest.mark.parametrize("stage", ["Writing the graph", "Running the reference", "Checking the engine"])
+def test_a_checkpoint_that_is_saved_over_during_the_compile(write_spec, state, stage):
+    def train(current, done, _):
+        if (current, done) == (stage, 1):
+            saved(torch_encoder())
+
+    with pytest.raises(InputError, match="changed during the compile"):
+        blockc.compile(write_spec(), weights=saved(state), progress=train)
+
+
+@pytest.mark.parametrize("layout", [None, "bert"])
+def test_roberta_is_not_taken_for_bert(load, layout):
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.RobertaConfig(**sizes, intermediate_size=128, max_position_embeddings=48)
+    transformers.RobertaModel(config).save_pretrained("roberta")
+    with pytest.raises(InputError, match="this is a `roberta` model"):
+        load("roberta", TOKENS, layout=layout)
+    assert load("roberta", TOKENS, layout={"base": "bert", "model_type": "roberta"})
+
+
+def test_a_bare_position_parameter_with_a_broadcast_axis(load, state):
+    table = torch.randn(1, 48, 32)
+    source = saved(state | {"pos": table, "head.weight": torch.ones(1)})
+    layout = {"base": "torch-encoder", "map": {"embeddings.position": "pos"}, "ignore": "head"}
+    assert torch.equal(
+        load(source, {"positions": TOKENS["positions"]}, layout=layout)["embeddings.position.weight"],
+        table[0],
+    )
+    with pytest.raises(InputError, match="only with `positions`"):
+        load(source, layout=layout)
+
+
+def test_a_shipped_layout_under_a_prefix_is_suggested(load, state):
+    with pytest.raises(InputError, match=r"layout: {base: torch-encoder, prefix: model.encoder.}"):
+        load(saved({f"model.encoder.{name}": tensor for name, tensor in state.items()}))

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from blockc.check.alternatives import Change, alternatives
 from blockc.check.budget import conclusive, measure
-from blockc.check.probes import rows_of, short_probes, window_probes
+from blockc.check.probes import longest_probes, rows_of, short_probes, window_probes
 from blockc.check.recordings import Recording, read_recording, record
 from blockc.check.truth import answer
 from blockc.errors import CheckError, InputError, Problem
@@ -33,15 +35,27 @@ def compare(
     """Raises `CheckError` on a mismatch, naming any single change to the spec that removes it."""
     progress("Comparing with your model", 0, 1)
     if isinstance(subject, str | os.PathLike):
-        recordings = [read_recording(Path(subject), signature)]
-    elif callable(subject):
-        recordings = list(
-            record(subject, rows_of(short_probes(file.spec) + window_probes(file.spec)), signature)
-        )
-    else:
+        return _compare(file, parameters, [read_recording(Path(subject), signature)], progress)
+    if isinstance(subject, type) or not callable(subject):
         raise InputError(
-            f"`against` is a {type(subject).__name__}", "give a module, a function or an .npz file"
+            f"`against` is a {type(subject).__name__}", "give a module instance, a function or an .npz file"
         )
+    spec = file.spec
+    # Short rows come first, because trying every alternative on a long one would take minutes.
+    short = _compare(file, parameters, record(subject, rows_of(short_probes(spec)), signature), progress)
+    try:
+        recordings = record(subject, rows_of(window_probes(spec) + longest_probes(spec)), signature)
+    except InputError as error:
+        remedy = "shorter inputs work, so set `limits.sequence` to the longest that your model takes"
+        raise InputError(error.problems[0].cause, remedy, file.place("limits.sequence")) from error
+    long = _compare(file, parameters, recordings, progress, only="window")
+    return short.model_copy(update={"longest": max(short.longest, long.longest)})
+
+
+def _compare(
+    file: SpecFile, parameters: Parameters, recordings: list[Recording], progress: Progress, only: str = ""
+) -> Comparison:
+    """On a mismatch, tries the changes to keys that end with `only`."""
 
     def judge(candidate: SpecFile) -> tuple[Recording, _Measures]:
         answers = answer(candidate.spec, parameters, recordings[0].rows)
@@ -50,14 +64,20 @@ def compare(
 
     recording, measures = judge(file)
     if _matches(measures):
-        return Comparison(subject=recording.subject, outputs=dict(measures))
+        return Comparison(subject=recording.subject, longest=recording.longest, outputs=dict(measures))
+    if not all(np.isfinite(row).all() for rows in recording.outputs.values() for row in rows):
+        raise CheckError(f"the output of {recording.subject} is not finite", "check its weights and masks")
     if all(result.passed for result in measures.values()):
         raise CheckError(
             f"the comparison with {recording.subject} is inconclusive: the model amplifies rounding too much",
             "record inputs like those that the model was trained on, and pass them as an .npz file",
         )
-    candidates = track(list(alternatives(file)), "Looking for the cause", progress)
-    trials = [(change, judge(candidate)[1]) for change, candidate in candidates]
+    candidates = [
+        pair for pair in alternatives(file, recording.longest) if next(iter(pair[0])).endswith(only)
+    ]
+    trials = [
+        (change, judge(other)[1]) for change, other in track(candidates, "Looking for the cause", progress)
+    ]
     raise CheckError(_explain(file, recording, measures, trials))
 
 
@@ -73,7 +93,8 @@ def _explain(
     file: SpecFile, recording: Recording, measures: _Measures, trials: list[tuple[Change, _Measures]]
 ) -> list[Problem]:
     name = max(measures, key=lambda name: measures[name].overall.error)
-    cause = f"the spec does not describe {recording.subject}: `{name}` has {describe(measures[name])}"
+    subject = f"{recording.subject} on up to {recording.longest} tokens"
+    cause = f"the spec does not describe {subject}: `{name}` has {describe(measures[name])}"
     trials.sort(key=lambda trial: (not _matches(trial[1]), _error(trial[1])))
     if not trials or not _matches(trials[0][1]):
         remedy = f"no single change to the spec removes the difference; {_OTHER_CAUSES}"

@@ -1,10 +1,12 @@
 """The spec's values that leave no trace in a checkpoint, and what else each could be."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from blockc.errors import InputError
+from blockc.runtime.manifest import Comparison
 from blockc.spec import SpecFile, parameter_shapes
 from blockc.spec.model import Activation, NormKind, Placement, Pooling
 from blockc.spec.resolve import divisors
@@ -16,27 +18,32 @@ Change = dict[str, object]
 _EPSILONS = (1e-12, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, float(np.finfo(np.float32).eps))
 
 
-def unconfirmed_values(file: SpecFile) -> dict[str, str]:
-    """The head count and the defaults that a checkpoint loads just as cleanly when they are wrong."""
-    block = file.written.block
-    defaults = {
-        "block.attention.causal": block.attention.causal,
-        "block.norm.placement": block.norm.placement,
-        "block.norm.eps": block.norm.eps,
-        "block.ffn.activation": block.ffn.activation,
-    }
-    if block.norm.bias is False:
-        defaults["block.norm.kind"] = block.norm.kind
-    values = {"heads": block.attention.heads} | {
-        key.rpartition(".")[2]: value for key, value in defaults.items() if not file.states(key)
-    }
-    return {key: str(value).lower() for key, value in values.items()}
+def unconfirmed_values(file: SpecFile, against: Comparison | None) -> dict[str, str]:
+    """The head count and the defaults that load just as cleanly when wrong, less what `against` showed."""
+    written, block = file.written, file.written.block
+    defaults: dict[str, object] = {}
+    if not against:
+        defaults |= {
+            "block.attention.causal": block.attention.causal,
+            "block.attention.window": None,
+            "block.attention.scale": "1/sqrt(head_size)",
+            "block.norm.placement": block.norm.placement,
+            "block.norm.eps": block.norm.eps,
+            "block.ffn.activation": block.ffn.activation,
+        }
+        defaults |= {"block.norm.kind": block.norm.kind} if block.norm.bias is False else {}
+        defaults |= {"embeddings.scale": 1} if written.embeddings else {}
+    values: dict[str, object] = {} if against else {"block.attention.heads": block.attention.heads}
+    values |= {key: value for key, value in defaults.items() if not file.states(key)}
+    if written.head and not (against and "sentence_embedding" in against.outputs):
+        values |= {"head.pool": written.head.pool, "head.normalize": written.head.normalize}
+    return {re.sub(r"^block\.\w+\.", "", key): str(value).lower() for key, value in values.items()}
 
 
-def alternatives(file: SpecFile) -> Iterator[tuple[Change, SpecFile]]:
+def alternatives(file: SpecFile, longest: int) -> Iterator[tuple[Change, SpecFile]]:
     """Each other spec that is one change away and fits the same checkpoint."""
     shapes, seen = parameter_shapes(file.spec), {file.spec}
-    for change in _changes(file):
+    for change in _changes(file, longest):
         try:
             changed = file.changed(change)
         except InputError:
@@ -46,9 +53,10 @@ def alternatives(file: SpecFile) -> Iterator[tuple[Change, SpecFile]]:
             yield change, changed
 
 
-def _changes(file: SpecFile) -> Iterator[Change]:
+def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
     spec, written = file.spec, file.written
     windows = {layer.attention.window for layer in spec.layers} - {None}
+    usual = [2**power + extra for power in range(1, (longest - 1).bit_length()) for extra in (0, 1)]
     sizes = {layer.attention.head_size for layer in spec.layers}
     in_block: dict[str, list[object]] = {
         "ffn.activation": [*Activation],
@@ -58,6 +66,7 @@ def _changes(file: SpecFile) -> Iterator[Change]:
         "norm.eps": [*_EPSILONS],
         "attention.window": [
             None,
+            *usual,
             *(near for w in windows if w for near in (w - 1, w + 1, w // 2, w // 2 + 1)),
         ],
         "attention.scale": [None, 1.0, spec.width**-0.5, *(1 / size for size in sizes)],

@@ -24,14 +24,14 @@ class Probe:
     def real(self) -> np.ndarray:
         return self.inputs[MASK].astype(bool)
 
-    def real_rows(self, tensor: np.ndarray) -> list[np.ndarray]:
-        """For each row that has real tokens, the tensor's [tokens, ...] or, if it is pooled, [1, width]."""
-        pooled = tensor.ndim == 2 and tensor.dtype.kind == "f"
-        return [
-            row[None] if pooled else row[real]
-            for row, real in zip(tensor, self.real, strict=True)
-            if real.any()
-        ]
+    def covered(self, per_token: bool) -> np.ndarray:
+        """Where a tensor holds a result: at the real tokens, or else at the rows that have any."""
+        return self.real if per_token else np.asarray(self.real.any(axis=1))
+
+    def real_rows(self, tensor: np.ndarray, per_token: bool = True) -> list[np.ndarray]:
+        """For each row that has real tokens, the tensor's [tokens, ...] or else its [1, width]."""
+        pairs = zip(tensor, self.covered(per_token), strict=True)
+        return [row[covered] for row, covered in pairs if covered.any()]
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,12 @@ def window_probes(spec: Spec) -> list[Probe]:
     return _Maker(spec, seed=1).make("longer than the window", ["1" * length, "0" * (length - 1) + "1"])
 
 
+def longest_probes(spec: Spec) -> list[Probe]:
+    return _Maker(spec, seed=2).make("longest", ["1" * _affordable_length(spec)])
+
+
 def make_probes(spec: Spec) -> list[Probe]:
-    longest = _Maker(spec, seed=2).make("longest", ["1" * _affordable_length(spec)])
-    return short_probes(spec) + window_probes(spec) + longest
+    return short_probes(spec) + window_probes(spec) + longest_probes(spec)
 
 
 def _affordable_length(spec: Spec) -> int:

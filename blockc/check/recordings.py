@@ -18,6 +18,7 @@ from blockc.errors import InputError, listing, suggest
 from blockc.runtime.inputs import MASK, PADDING_MASK, prepare_inputs
 from blockc.runtime.manifest import Signature
 
+_TYPES = "token_type_ids"
 _WRAP_IT = (
     "pass a function of a [1, sequence, ...] tensor instead, such as `against=lambda x: model.encode(x)`"
 )
@@ -29,11 +30,17 @@ class Recording:
     rows: Sequence[Row]
     outputs: Values
 
+    @property
+    def longest(self) -> int:
+        return max(len(tensor) for row in self.rows for tensor in row.inputs.values())
+
 
 def read_recording(path: Path, signature: Signature) -> Recording:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = dict(archive)
+        if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+            raise ValueError("it is another kind of archive")
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         remedy = "save plain arrays under their tensor names, with `numpy.savez(path, name=array, ...)`"
         raise InputError(f"cannot read {path} as an .npz file: {error}", remedy) from None
@@ -54,33 +61,50 @@ def read_recording(path: Path, signature: Signature) -> Recording:
             f"{path} has no row of two real tokens, so it cannot test attention", "record longer inputs"
         )
     for name, array in outputs.items():
-        _check_output(f"in {path}, `{name}`", array, signature.outputs[name].shape, probe.real.shape)
+        _check_output(f"in {path}, `{name}`", array, signature.outputs[name].sized(*probe.real.shape))
     return Recording(
-        str(path), rows_of([probe]), {name: probe.real_rows(array) for name, array in outputs.items()}
+        str(path),
+        rows_of([probe]),
+        {name: probe.real_rows(array, signature.outputs[name].per_token) for name, array in outputs.items()},
     )
 
 
-def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature) -> Iterator[Recording]:
+def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature) -> list[Recording]:
     """One recording for each order of axes that the model may take."""
+    subject = f"your {type(model).__name__}"
+    if _TYPES in signature.inputs and _TYPES not in _parameters(model):
+        subject += " with all token types 0"
+        rows = [Row(row.probe, {**row.inputs, _TYPES: np.zeros_like(row.inputs[_TYPES])}) for row in rows]
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     # Such a module may or may not transpose inside. Only the right order can match the reference.
     doubtful = any(getattr(module, "batch_first", True) is False for module in modules)
-    failures = []
+    recordings, failures = [], []
     with _evaluating(model) as evaluated:
         for sequence_first in (True, False) if doubtful else (False,):
             try:
-                results = [_call(evaluated, row, signature, sequence_first) for row in rows]
+                again, *results = (
+                    _call(evaluated, row, signature, sequence_first) for row in [rows[0], *rows]
+                )
             except InputError as error:
                 failures.append(error)
                 continue
-            subject = f"your {type(model).__name__}" + (
-                ", called as [sequence, batch]" if sequence_first else ""
+            if not all(
+                np.allclose(again[name], results[0][name], 1e-3, 1e-5, equal_nan=True) for name in again
+            ):
+                raise InputError(
+                    f"{subject} gives two results for one input", "turn dropout off with `model.eval()`"
+                )
+            label = subject + (", called as [sequence, batch]" if sequence_first else "")
+            recordings.append(
+                Recording(label, rows, {name: [result[name] for result in results] for name in again})
             )
-            yield Recording(
-                subject, rows, {name: [result[name] for result in results] for name in results[0]}
-            )
-    if len(failures) == 1 + doubtful:
+    if not recordings:
         raise failures[-1]
+    return recordings
+
+
+def _parameters(model: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(model, "forward", model)).parameters
 
 
 @contextmanager
@@ -109,9 +133,8 @@ def _call(
     offered = dict(zip(list(row.inputs)[1:], others, strict=True)) | {
         MASK: torch.ones(1, length, dtype=torch.int64)
     }
-    accepted = inspect.signature(getattr(model, "forward", model)).parameters
-    extras = {name: tensor for name, tensor in offered.items() if name in accepted}
-    for name, parameter in accepted.items():
+    extras = {name: tensor for name, tensor in offered.items() if name in _parameters(model)}
+    for name, parameter in _parameters(model).items():
         if name.endswith("padding_mask") and parameter.default is parameter.empty:
             extras[name] = torch.zeros(1, length, dtype=torch.bool)
     try:
@@ -124,16 +147,16 @@ def _call(
     for name, tensor in _named(result, signature).items():
         array = (tensor.transpose(0, batch_axis) if tensor.ndim == 3 else tensor).cpu()
         outputs[name] = (array if array.element_size() >= 4 else array.half()).numpy()
-        _check_output(f"your model's `{name}`", outputs[name], signature.outputs[name].shape, (1, length))
+        _check_output(f"your model's `{name}`", outputs[name], signature.outputs[name].sized(1, length))
     return {name: np.atleast_2d(array[0]) for name, array in outputs.items()}
 
 
 def _named(result: object, signature: Signature) -> dict[str, torch.Tensor]:
     if isinstance(result, tuple | list) and result:
         result = result[0]
-    if isinstance(result, torch.Tensor):
+    if isinstance(result, torch.Tensor | np.ndarray):
         pooled = result.ndim == 2 and "sentence_embedding" in signature.outputs
-        return {"sentence_embedding" if pooled else "last_hidden_state": result}
+        return {"sentence_embedding" if pooled else "last_hidden_state": torch.as_tensor(result)}
     if isinstance(result, Mapping) and (
         named := {name: result[name] for name in signature.outputs if name in result}
     ):
@@ -142,10 +165,7 @@ def _named(result: object, signature: Signature) -> dict[str, torch.Tensor]:
     raise InputError(cause, f"return a tensor, or a dict with one of: {listing(signature.outputs)}")
 
 
-def _check_output(
-    label: str, array: np.ndarray, axes: tuple[int | str, ...], leading: tuple[int, ...]
-) -> None:
-    wanted = (*leading[: len(axes) - 1], axes[-1])
+def _check_output(label: str, array: np.ndarray, wanted: tuple[int, ...]) -> None:
     if array.shape != wanted:
         remedy = f"the spec gives {list(wanted)}; compare the part of the model that the spec describes"
         raise InputError(f"{label} has shape {list(array.shape)}", remedy)

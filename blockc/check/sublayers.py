@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import onnx
 
 from blockc.check.budget import measure
@@ -10,7 +9,7 @@ from blockc.check.probes import Probe, rows_of
 from blockc.check.truth import STREAM, Values, as_inputs, stages
 from blockc.engines import Tensors, open_runner
 from blockc.runtime.bundle import GRAPH, Bundle
-from blockc.runtime.manifest import Measure
+from blockc.runtime.manifest import SLOTS, Measure
 from blockc.spec import Spec
 from blockc.weights import Parameters
 
@@ -33,25 +32,15 @@ def judge_sublayers(
 def _trace(bundle: Bundle, probes: Sequence[Probe]) -> Values:
     path, taps = bundle.path / GRAPH, set(bundle.manifest.taps.values())
     model = onnx.load(path, load_external_data=False)
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(taps))
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in [*sorted(taps), SLOTS])
     runner = open_runner(bundle.manifest.target, path, edited=model.SerializeToString())
     traced: Values = {}
     for probe in probes:
-        for name, tensor in runner.run(probe.inputs).items():
+        found = runner.run(probe.inputs)
+        for name in taps:
             traced.setdefault(name, []).extend(
-                _slot_rows(tensor, probe) if name in taps else probe.real_rows(tensor)
+                found[name][slots - 1] for slots in probe.real_rows(found[SLOTS])
             )
+        for name, output in bundle.manifest.signature.outputs.items():
+            traced.setdefault(name, []).extend(probe.real_rows(found[name], output.per_token))
     return traced
-
-
-def _slot_rows(slots: np.ndarray, probe: Probe) -> list[np.ndarray]:
-    """Each row's real tokens. A graph gives a row its padded length, or else its own and at least 1."""
-    counts = probe.real.sum(axis=1)
-    spans = (
-        np.full_like(counts, probe.real.shape[1]) if len(slots) == probe.real.size else np.maximum(counts, 1)
-    )
-    return [
-        slots[start : start + count]
-        for start, count in zip(np.cumsum(spans) - spans, counts, strict=True)
-        if count
-    ]

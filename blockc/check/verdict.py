@@ -14,7 +14,7 @@ from blockc.errors import CheckError, Problem
 from blockc.progress import Progress, track
 from blockc.runtime.bundle import GRAPH, Bundle
 from blockc.runtime.engine import Engine
-from blockc.runtime.manifest import CheckResult, Measure
+from blockc.runtime.manifest import CheckResult, Measure, Signature
 from blockc.runtime.replay import StoredProbe
 from blockc.runtime.summary import describe
 from blockc.spec import SpecFile
@@ -36,13 +36,13 @@ class Expectation:
     rows: list[Row]
     answers: Answers
 
-    def stored(self) -> list[StoredProbe]:
+    def stored(self, signature: Signature) -> list[StoredProbe]:
         stored, start = [], 0
         for probe in self.probes:
-            real, stop = probe.real, start + len(rows_of([probe]))
+            stop = start + len(rows_of([probe]))
             index, answers = {}, {}
             for name, truth in self.answers.truth.items():
-                places = np.argwhere(real if name == "last_hidden_state" else real.any(axis=1))
+                places = np.argwhere(probe.covered(signature.outputs[name].per_token))
                 sample = np.linspace(0, len(places) - 1, min(len(places), _MOST_STORED_ANSWERS), dtype=int)
                 index[name] = places[sample]
                 answers[name] = np.concatenate([truth[0][:0], *truth[start:stop]])[sample].astype(np.float32)
@@ -93,7 +93,7 @@ def _judge_outputs(
     runner = open_runner(bundle.manifest.target, bundle.path / GRAPH)
     engine = Engine(bundle, runner)
     for run in (runner.run, lambda inputs: engine.run(**inputs)):
-        found, problems = _run_probes(run, expected.probes, progress)
+        found, problems = _run_probes(run, engine.signature, expected.probes, progress)
         outputs = measure(found, expected.answers, expected.rows)
         problems += [
             Problem(
@@ -111,14 +111,15 @@ def _judge_outputs(
 
 
 def _run_probes(
-    run: Callable[[Tensors], Tensors], probes: Sequence[Probe], progress: Progress
+    run: Callable[[Tensors], Tensors], signature: Signature, probes: Sequence[Probe], progress: Progress
 ) -> tuple[Values, list[Problem]]:
     found: Values = {}
     leaks: dict[str, str] = {}
     for probe in track(probes, "Checking the engine", progress):
         for name, tensor in run(probe.inputs).items():
-            found.setdefault(name, []).extend(probe.real_rows(tensor))
-            if tensor[~probe.real if tensor.ndim == 3 else ~probe.real.any(axis=1)].any():
+            per_token = signature.outputs[name].per_token
+            found.setdefault(name, []).extend(probe.real_rows(tensor, per_token))
+            if tensor[~probe.covered(per_token)].any():
                 leaks.setdefault(name, probe.name)
     return found, [
         Problem(f'the engine\'s `{name}` is not zero at the padding of the probe "{probe}"', _REPORT_IT)

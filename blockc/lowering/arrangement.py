@@ -15,6 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from blockc.lowering.emitter import BOOL, FLOAT, INT64, Emitter, Value
+from blockc.runtime.manifest import SLOTS
 
 
 class Arrangement(ABC):
@@ -86,7 +87,9 @@ class Arrangement(ABC):
     @cached_property
     def _slots(self) -> Value:
         """[batch, sequence]: the slot of each of the caller's tokens counted from 1, and 0 for padding."""
-        return self.emit("Where", self._real, self.emit("Add", self._starts, self._seen), 0)
+        slots = self.emit("Where", self._real, self.emit("Add", self._starts, self._seen), 0)
+        slots.name = SLOTS
+        return slots
 
     def _gather_or_blank(self, x: Value, index: Value, blank: np.ndarray) -> Value:
         """Rows of x, where index 0 is the blank and index n is row n - 1."""

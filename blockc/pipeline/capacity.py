@@ -16,11 +16,11 @@ def require_capacity(file: SpecFile, destination: Path) -> None:
     spec = file.spec
     sizes = [math.prod(shape) for shape in parameter_shapes(spec).values()]
     engine = 4 * sum(sizes)
-    # The check must pass every window, and a kernel may hold that probe's scores for both of its rows.
+    # The check must outgrow every window, so it needs a square mask and, unless causal, square scores.
     windows = [
-        8 * attention.heads * attention.window**2
+        (16 + (0 if attention.causal else 8 * attention.heads)) * attention.window**2
         for attention in (layer.attention for layer in spec.layers)
-        if attention.window and attention.window < spec.limits.sequence and not attention.causal
+        if attention.window and attention.window < spec.limits.sequence
     ]
     # The reference holds one stage in fp32 and float64 at once, and is done before the engine starts.
     memory = max(engine + max(windows, default=0), 12 * max(sizes))

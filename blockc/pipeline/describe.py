@@ -65,7 +65,7 @@ def draft_manifest(
         | {name: version(name) for name in ("numpy", "onnx", "onnx-ir", "torch")},
         check=None,
         against=against,
-        unconfirmed=unconfirmed_values(file) if weights.source and not against else {},
+        unconfirmed=unconfirmed_values(file, against) if weights.source else {},
         fusions=tuple(fusions),
         taps=dict(graph.taps),
         spec=asdict(file.spec),

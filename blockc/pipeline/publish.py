@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from blockc.errors import InputError, MachineError, listing
-from blockc.runtime.bundle import MANIFEST
+from blockc.runtime.bundle import MANIFEST, sha256
 from blockc.runtime.manifest import Ownership
 
 _WORK_PREFIX = ".blockc-staging-"
@@ -53,8 +53,8 @@ def _require_replaceable(destination: Path) -> None:
         raise InputError(f"{destination} is a file, and a bundle is a folder", "choose another name with -o")
     if foreign := _foreign_files(destination):
         raise InputError(
-            f"{destination} holds files that blockc did not write: {listing(foreign)}",
-            "move them away, or choose another folder with -o",
+            f"{destination} holds files that blockc did not write, or that have changed: {listing(foreign)}",
+            "move or delete them, or choose another folder with -o",
         )
     if destination == Path.cwd() or os.path.ismount(destination):
         raise InputError(
@@ -64,14 +64,23 @@ def _require_replaceable(destination: Path) -> None:
 
 
 def _foreign_files(folder: Path) -> list[str]:
+    """A file counts as blockc's only while it has the content that the manifest lists."""
     while True:
-        identity, ours = folder.stat().st_ino, set[str]()
+        identity, digests = folder.stat().st_ino, None
         with suppress(FileNotFoundError, IsADirectoryError, ValidationError):
-            ours = {MANIFEST, *Ownership.model_validate_json((folder / MANIFEST).read_bytes()).files}
-        with os.scandir(folder) as entries:
-            foreign = [entry.name for entry in entries if entry.name not in ours or entry.is_dir()]
-        if folder.stat().st_ino == identity:  # else another compile has just swapped it
-            return sorted(foreign)
+            digests = Ownership.model_validate_json((folder / MANIFEST).read_bytes()).files
+        with suppress(FileNotFoundError):  # here and below: another compile has just swapped the folder
+            foreign = [
+                path.name for path in folder.iterdir() if digests is None or not _is_ours(path, digests)
+            ]
+            if folder.stat().st_ino == identity:
+                return sorted(foreign)
+
+
+def _is_ours(path: Path, digests: dict[str, str]) -> bool:
+    return path.name == MANIFEST or (
+        path.name in digests and path.is_file() and sha256(path) == digests[path.name]
+    )
 
 
 def _sweep(parent: Path) -> None:
@@ -89,6 +98,8 @@ def _flush(folder: Path) -> None:
 
 
 def _replace(new: Path, destination: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.copymode(destination, new)
     try:
         new.rename(destination)
         return

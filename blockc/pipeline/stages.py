@@ -67,11 +67,13 @@ def compile(
         lowered = lower(graph, backend)
         lowered.save(folder / GRAPH, progress)
         expected = expect(file, loaded.parameters, progress)
-        save_probes(folder / PROBES, expected.stored())
+        save_probes(folder / PROBES, expected.stored(signature))
         progress("Hashing the files", 0, 1)
         draft = draft_manifest(folder, file, loaded, graph, backend.name, dtype, lowered.fusions, comparison)
         write_manifest(folder, draft)
 
         manifest = draft.model_copy(update={"check": check_bundle(open_bundle(folder), expected, progress)})
         write_manifest(folder, manifest)
+        if loaded.source:
+            loaded.source.require_unchanged()
     return Bundle(destination, manifest)

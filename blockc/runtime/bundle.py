@@ -12,7 +12,7 @@ from blockc.runtime.summary import summarize
 
 MANIFEST, GRAPH, PROBES = "manifest.json", "model.onnx", "probes.npz"
 
-_REMEDY = "copy the whole bundle again, or recompile it"
+_REMEDY = "copy the whole bundle again, or delete it and recompile"
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +61,13 @@ def open_bundle(folder: Path) -> Bundle:
 def _read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
-        found = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        found = (
+            f"it has no {MANIFEST}"
+            if folder.is_dir()
+            else "it is a file"
+            if folder.exists()
+            else "there is no such folder"
+        )
         raise InputError(f"{folder} is not a bundle: {found}", "give the folder that `blockc compile` wrote")
     content = path.read_bytes()
     try:

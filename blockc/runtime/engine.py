@@ -21,7 +21,7 @@ class Engine:
         self.bundle = bundle
         self.signature = bundle.manifest.signature
         self._runner = runner
-        self._width = int(self.signature.outputs["last_hidden_state"].shape[-1])
+        self._width = int(bundle.manifest.spec["width"])
 
     def run(self, **inputs: ArrayLike | None) -> dict[str, np.ndarray]:
         """Compute the outputs, as float32 arrays by name.
@@ -39,9 +39,8 @@ class Engine:
         calls = plan_calls(tensors[MASK].sum(axis=1), self.signature.max_batch, self._width)
         if len(calls) == 1:
             return self._runner.run(tensors)
-        sizes: dict[int | str, int] = {"batch": batch, "sequence": sequence}
         outputs = {
-            name: np.empty([int(sizes.get(axis, axis)) for axis in spec.shape], spec.dtype)
+            name: np.empty(spec.sized(batch, sequence), spec.dtype)
             for name, spec in self.signature.outputs.items()
         }
         for rows in calls:

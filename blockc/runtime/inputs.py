@@ -18,8 +18,8 @@ _CONVENTIONS = (
 def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[str, np.ndarray]:
     """Values are checked at real tokens only: padding may hold anything."""
     known = [*signature.inputs, PADDING_MASK]
-    for name in given:
-        if name not in known:
+    for name, value in given.items():
+        if name not in known and value is not None:
             raise InputError(f"this model has no input `{name}`", suggest(name, known))
     arrays = {name: _array(name, value) for name, value in given.items() if value is not None}
     main = known[0]
@@ -45,7 +45,7 @@ def _array(name: str, value: object) -> np.ndarray:
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
             f"`{name}` cannot be read as an array: {error}",
-            f"pad rows to one length and pass `{MASK}`; for a PyTorch tensor, pass `x.detach().cpu()`",
+            f"pad rows to one length and pass `{MASK}`; for a tensor, pass `x.detach().cpu().float()`",
         ) from None
 
 
@@ -81,6 +81,8 @@ def _mask(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarra
         raise InputError(f"`{MASK}` is {mask.dtype}, so its meaning is unclear", _CONVENTIONS)
     if not (mask.dtype == np.int64 and _all_below(mask, 2)) and (odd := mask[(mask != 0) & (mask != 1)]).size:
         raise InputError(f"`{MASK}` holds {odd[0]}", _CONVENTIONS)
+    if mask.dtype.kind == "f" and mask.size and not mask.any():
+        raise InputError(f"`{MASK}` is all 0.0, like an additive mask that hides nothing", _CONVENTIONS)
     return np.ascontiguousarray(mask, np.int64)
 
 

@@ -6,6 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT_VERSION = 1
 
+SLOTS = "token_slots"
+"""The graph value that says, counting from 1, which row of a tap holds each of the caller's tokens."""
+
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
@@ -18,6 +21,14 @@ class TensorSpec(Record):
     shape: tuple[int | str, ...]
     below: int | None = None
     """For ids: real tokens hold values from 0 to one less than this."""
+
+    @property
+    def per_token(self) -> bool:
+        return "sequence" in self.shape
+
+    def sized(self, batch: int, sequence: int) -> tuple[int, ...]:
+        sizes: dict[int | str, int] = {"batch": batch, "sequence": sequence}
+        return tuple(int(sizes.get(axis, axis)) for axis in self.shape)
 
 
 class Signature(Record):
@@ -79,6 +90,7 @@ class Comparison(Record):
     """The reference against the user's own model."""
 
     subject: str
+    longest: int
     outputs: dict[str, Measure]
 
 

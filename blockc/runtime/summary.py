@@ -51,7 +51,7 @@ def _check(check: CheckResult) -> Iterator[str]:
 
 def _against(manifest: Manifest) -> Iterator[str]:
     if manifest.against:
-        yield f"the spec matches {manifest.against.subject}"
+        yield f"the spec matches {manifest.against.subject}, on up to {manifest.against.longest} tokens"
         yield from _measures(manifest.against.outputs)
     else:
         yield "the spec only" + (
@@ -59,7 +59,7 @@ def _against(manifest: Manifest) -> Iterator[str]:
         )
     if manifest.unconfirmed:
         values = ", ".join(f"{key}={value}" for key, value in manifest.unconfirmed.items())
-        yield f"not confirmed by the weights: {values}"
+        yield f"not confirmed: {values}"
 
 
 def _measures(measures: Mapping[str, Measure]) -> Iterator[str]:

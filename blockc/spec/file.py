@@ -11,7 +11,7 @@ from blockc.spec.document import Key, Node, parse_document, read_document
 from blockc.spec.model import Spec
 from blockc.spec.resolve import RIVALS, resolve
 from blockc.spec.schema import MOST_LAYERS, SpecSection
-from blockc.spec.validation import validate
+from blockc.spec.validation import is_key, validate
 
 Settings = Mapping[str, object] | Iterable[str]
 """Overrides of spec keys: `{"block.attention.heads": 4}` or `["block.attention.heads=4"]`."""
@@ -44,6 +44,8 @@ def read_spec(
 
     `weights` replaces the spec's source, along with the revision or seed that belonged to it.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the spec is a {type(path).__name__}", "give the path of a YAML file")
     path, problems = Path(path), list[Problem]()
     root = read_document(path, problems)
     if weights is not None:
@@ -91,9 +93,13 @@ def _assign(root: Node, assignment: str, problems: list[Problem]) -> Node:
     if not equals or not all(key) or len(key) > 8:
         raise InputError("a setting is KEY=VALUE", "for example, --set block.attention.heads=4", place)
     value = parse_document(text, place.file, problems)
-    if key[-1] in RIVALS:
+    # Inside an override, null is a value of its own. An unknown key stays, for the schema to refuse.
+    in_override = key[0] == "overrides" and len(key) > 2
+    if value.value is None and not in_override and (root.find(key) or is_key(key, SpecSection)):
+        return root.assign(key, None)
+    if key[-1] in RIVALS and value.value is not None:
         root = root.assign((*key[:-1], RIVALS[str(key[-1])]), None)
-    return root.assign(key, None if value.value is None and root.find(key) else Node(value.value, place))
+    return root.assign(key, Node(value.value, place))
 
 
 def _split(key: str) -> Key:

@@ -183,6 +183,8 @@ class LayoutSection(Section):
     """For each of blockc's parameters, its name in the checkpoint. `{i}` is the layer's index."""
     ignore: Names = []
     """Checkpoint tensors to leave out; `*` matches anything."""
+    model_type: str | None = None
+    """If a `config.json` lies beside the weights, the `model_type` that it must state."""
 
 
 class WeightsSection(Section):

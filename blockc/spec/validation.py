@@ -64,6 +64,10 @@ def validate(
             root = root.assign(key, None)
 
 
+def is_key(key: Key, section: type[Section]) -> bool:
+    return _pattern(key) in _keys(section)
+
+
 def _describe(breach: ErrorDetails, root: Node, section: type[Section]) -> Problem:
     key, kind, value = breach["loc"], breach["type"], breach["input"]
     name, place = f"`{dotted(key)}`" if key else "the file", root.locate(key)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from blockc.errors import InputError
 from blockc.spec import SpecFile
-from blockc.weights.binding import bind
+from blockc.weights.binding import bind, bind_any
 from blockc.weights.checkpoint import read_checkpoint
-from blockc.weights.layout import Layout, build_layout, shipped_layouts
+from blockc.weights.layout import Layout, build_layout
 from blockc.weights.seeded import seeded_weights
 from blockc.weights.sources import Source, find_source
 from blockc.weights.tensors import Weight
@@ -32,29 +32,30 @@ def load_weights(file: SpecFile) -> Weights:
     if written.source is None:
         seed = written.seed or 0
         return Weights(seeded_weights(file.spec, seed), seed=seed)
-    layouts = _layouts(file)
+    node = file.root.find(("weights", "layout"))
+    layout = build_layout(written.layout, node, file.path.parent) if written.layout and node else None
     try:
         source = find_source(written.source, written.revision, file.source_folder)
-        tensors = read_checkpoint(source.files, written.key)
+        tensors = read_checkpoint(source, written.key)
+        binding = bind(file.spec, layout, tensors) if layout else bind_any(file.spec, tensors)
+        _require_model_type(source, binding.layout)
     except OSError as error:
         cause = f"cannot read {error.filename or written.source}: {error.strerror or error}"
         raise InputError(cause, "check the path and its permissions", file.place("weights.source")) from None
     except InputError as error:
         raise _placed(error, file, "weights.source") from None
-    binding = max((bind(file.spec, layout, tensors) for layout in layouts), key=lambda b: len(b.used))
     if binding.problems:
-        raise _placed(
-            InputError(binding.problems), file, "weights.layout" if written.layout else "weights.source"
-        )
+        raise _placed(InputError(binding.problems), file, "weights.layout" if layout else "weights.source")
     return Weights(binding.weights, source, binding.layout)
 
 
-def _layouts(file: SpecFile) -> list[Layout]:
-    """The spec's layout, or else all that could fit. They share no names, so at most one does."""
-    written, node = file.written.weights.layout, file.root.find(("weights", "layout"))
-    if written and node:
-        return [build_layout(written, node, file.path.parent)]
-    return [Layout("blockc's own names"), *shipped_layouts()]
+def _require_model_type(source: Source, layout: Layout) -> None:
+    if layout.model_type and (found := source.model_type()) and found != layout.model_type:
+        raise InputError(
+            f"`config.json` says that this is a `{found}` model, and the layout is for `{layout.model_type}`",
+            "the same names can hide other mathematics, as with RoBERTa's positions. If it computes the "
+            f"same, write `layout: {{base: {layout.name}, model_type: {found}}}` and prove it with `against`",
+        )
 
 
 def _placed(error: InputError, file: SpecFile, key: str) -> InputError:

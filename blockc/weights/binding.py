@@ -5,14 +5,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from blockc.errors import Problem, listing, suggest
+from blockc.errors import InputError, Problem, listing, suggest
 from blockc.spec import Spec, parameter_shapes
 from blockc.spec.parameters import Shapes
 from blockc.weights.checkpoint import unwrapped
-from blockc.weights.layout import Layout
-from blockc.weights.tensors import Rows, Stored, Transposed, Weight
+from blockc.weights.layout import Layout, shipped_layouts
+from blockc.weights.tensors import Reshaped, Rows, Stored, Transposed, Weight
 
 _MOST_NAMES = 20
+_SWITCHES = {
+    "final_norm": "`final_norm: true`",
+    "embeddings.norm": "`embeddings.norm: true`",
+    "embeddings.token": "`embeddings.vocab`",
+    "embeddings.token_type": "`embeddings.token_types`",
+    "embeddings.position": "`positions`",
+    "layers.{i}.ffn.gate": "a gated activation",
+}
 
 
 @dataclass(frozen=True)
@@ -50,14 +58,44 @@ def bind(spec: Spec, layout: Layout, tensors: Mapping[str, Stored]) -> Binding:
         wanted = wanted[::-1] if flip else wanted
         if not tensor.is_float:
             misshapen.append(f"{name} is {tensor.dtype}, not 16-, 32- or 64-bit floating point")
-        elif tensor.shape != wanted:
+        elif _squeezed(tensor.shape) != _squeezed(wanted):
             misshapen.append(f"{name} is {list(tensor.shape)}, the spec needs {list(wanted)}")
         else:
-            parts = _split(Transposed(tensor) if flip else tensor, slot.parameters, shapes)
+            # Hand-written models keep axes of size 1 for broadcasting, as in a [1, size, width] table.
+            weight = tensor if tensor.shape == wanted else Reshaped(tensor, wanted)
+            parts = _split(Transposed(weight) if flip else weight, slot.parameters, shapes)
             binding.weights |= {part: weight for part, weight in parts.items() if slots[part] == slot}
     surplus = [name for name in tensors if name not in binding.used and not _ignored(name, layout)]
     binding.problems += _describe(missing, surplus, misshapen, layout)
     return binding
+
+
+def bind_any(spec: Spec, tensors: Mapping[str, Stored]) -> Binding:
+    """With blockc's own names or a shipped layout. They share no names, so at most one fits."""
+    layouts = [Layout("blockc's own names"), *shipped_layouts()]
+    best = max((bind(spec, layout, tensors) for layout in layouts), key=lambda binding: len(binding.used))
+    if best.used:
+        return best
+    cause = f"no shipped layout fits the checkpoint's names{_indented(tensors)}"
+    for layout in layouts[1:]:
+        known = {
+            name
+            for entry in layout.entries
+            for _, names in entry.expand(1)
+            for name in names
+            if ".0." in name
+        }
+        if prefix := next(
+            (name.removesuffix(end) for name in tensors for end in known if name.endswith(f".{end}")), None
+        ):
+            raise InputError(
+                cause, f"write `layout: {{base: {layout.name}, prefix: {prefix}}}` under `weights`"
+            )
+    raise InputError(cause, "map them to blockc's names in `weights.layout.map`")
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _slots(layout: Layout, shapes: Shapes, layers: int, problems: list[Problem]) -> dict[str, _Slot]:
@@ -72,6 +110,9 @@ def _slots(layout: Layout, shapes: Shapes, layers: int, problems: list[Problem])
             remedy = (
                 f"blockc's name goes left and the checkpoint's right; {suggest(entry.destination, modules)}"
             )
+            module = re.sub(r"\.(weight|bias)$", "", entry.destination)
+            if module in _SWITCHES and module not in modules:
+                remedy = f"the spec has it only with {_SWITCHES[module]}"
             problems.append(Problem(cause, remedy, entry.place))
     return slots
 
@@ -89,7 +130,7 @@ def _split(stacked: Weight, parameters: tuple[str, ...], shapes: Shapes) -> dict
 
 def _ignored(name: str, layout: Layout) -> bool:
     patterns = [unwrapped(prefix + pattern) for pattern in layout.ignore for prefix in ("", *layout.prefixes)]
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    return any(fnmatchcase(name, pattern + inside) for pattern in patterns for inside in ("", ".*"))
 
 
 def _describe(

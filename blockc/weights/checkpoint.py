@@ -1,6 +1,7 @@
 """Checkpoint files as one table of lazy tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from blockc.errors import InputError
 from blockc.weights.pickled import read_pickled
+from blockc.weights.sources import Source
 from blockc.weights.tensors import Stored
 
 # What DistributedDataParallel and torch.compile add to names.
@@ -21,17 +23,23 @@ def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def read_checkpoint(files: Iterable[Path], key: str | None) -> dict[str, Stored]:
+def read_checkpoint(source: Source, key: str | None) -> dict[str, Stored]:
     """The tensors by their unwrapped names."""
     tensors: dict[str, Stored] = {}
-    for path in files:
+    for path in source.files:
         for name, tensor in _read_file(path, key).items():
-            if (other := tensors.setdefault(unwrapped(name), tensor)) != tensor:
+            guarded = replace(tensor, read=partial(_read_unchanged, source, path, tensor.read))
+            if (other := tensors.setdefault(unwrapped(name), guarded)) != tensor:
                 raise InputError(
                     f"`{other.name}` in {other.file} and `{name}` in {path} are both `{unwrapped(name)}`",
                     "keep one of them in the checkpoint",
                 )
     return tensors
+
+
+def _read_unchanged(source: Source, path: Path, read: Callable[[], torch.Tensor]) -> torch.Tensor:
+    source.require_unchanged(path)
+    return read()
 
 
 def _read_file(path: Path, key: str | None) -> dict[str, Stored]:

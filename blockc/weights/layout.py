@@ -27,15 +27,16 @@ class Entry:
         """Pairs of the parameters that lie stacked in one tensor, and that tensor's possible names."""
         module, _, last = self.destination.rpartition(".")
         if last in ("weight", "bias"):
-            suffixes = {f".{last}": ""}
+            suffixes = {f".{last}": [""]}
         else:
-            module, suffixes = self.destination, {".weight": ".weight", ".bias": ".bias"}
+            # A table is often a bare nn.Parameter, whose name has no suffix.
+            module, suffixes = self.destination, {".weight": [".weight", ""], ".bias": [".bias"]}
         first, *others = module.split("+")
         modules = [first, *(re.sub(r"[^.]*$", "", first) + other for other in others)]
         return [
             (
                 tuple(name.replace("{i}", str(index)) + ours for name in modules),
-                tuple(name.replace("{i}", str(index)) + theirs for name in self.sources),
+                tuple(name.replace("{i}", str(index)) + end for name in self.sources for end in theirs),
             )
             for index in range(layers if "{i}" in module else 1)
             for ours, theirs in suffixes.items()
@@ -49,6 +50,7 @@ class Layout:
     entries: tuple[Entry, ...] = ()
     """Later entries win. A parameter with no entry is looked for under its own name."""
     ignore: tuple[str, ...] = ()
+    model_type: str | None = None
 
     def record(self) -> dict[str, object]:
         """Its name, and the keys of an inline layout that says the same with no base."""
@@ -84,6 +86,7 @@ def _extend(written: LayoutSection, node: Node, folder: Path, file: Path | None,
         prefixes=(*prefixes, *(outer + inner for outer in ("", *prefixes) for inner in base.prefixes)),
         entries=base.entries + entries,
         ignore=base.ignore + tuple(written.ignore),
+        model_type=written.model_type or base.model_type,
     )
 
 

@@ -3,10 +3,12 @@
 import pickle
 import re
 import shlex
+import threading
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,6 +17,8 @@ from blockc.weights.tensors import Stored
 
 _TOP_LEVEL = "."
 _DEEPEST = 8
+# PyTorch's list of allowed names belongs to the whole process.
+_LOADING = threading.Lock()
 _RESAVE = (
     "import sys, torch; "
     "f = lambda x: f(x.state_dict()) if hasattr(x, 'state_dict') "
@@ -22,6 +26,33 @@ _RESAVE = (
     "else x if torch.is_tensor(x) else None; "
     "torch.save(f(torch.load(sys.argv[1], 'cpu', weights_only=False)), sys.argv[2])"
 )
+
+
+class _Ignored:
+    """Takes the place of harmless objects that training scripts save beside the weights."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+_STAND_INS: list[Any] = [
+    (_Ignored, name)
+    for name in (
+        "argparse.Namespace",
+        "numpy.dtype",
+        "numpy.ndarray",
+        "torch.torch_version.TorchVersion",
+        *(
+            f"numpy.{core}.multiarray.{name}"
+            for core in ("core", "_core")
+            for name in ("_reconstruct", "scalar")
+        ),
+        *(f"pathlib{inner}.{name}" for inner in ("", "._local") for name in ("PosixPath", "WindowsPath")),
+    )
+]
 
 
 def read_pickled(path: Path, key: str | None) -> dict[str, Stored]:
@@ -53,7 +84,7 @@ def read_pickled(path: Path, key: str | None) -> dict[str, Stored]:
 
 def _unpickle(path: Path) -> object:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _LOADING, warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_STAND_INS):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except MemoryError:
         raise

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from blockc.errors import InputError, MachineError, listing
@@ -18,19 +17,44 @@ _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-@dataclass(frozen=True)
 class Source:
-    name: str
-    """An absolute path, or a Hugging Face id."""
-    revision: str | None
-    files: tuple[Path, ...]
+    """Checkpoint files, as they were when they were found."""
+
+    def __init__(
+        self, name: str, revision: str | None, entry: Path, fetch: Callable[[str], Path | None]
+    ) -> None:
+        self.name, self.revision = name, revision
+        """An absolute path, or a Hugging Face id with its commit."""
+        self.files = _shards(entry, fetch)
+        self._stamps = {path: _stamp(path) for path in self.files}
+        self._fetch = fetch
+
+    def require_unchanged(self, *files: Path) -> None:
+        """Tensors are read again at each stage, and a training run may save over its checkpoint meanwhile."""
+        for path in files or self.files:
+            if not path.exists() or _stamp(path) != self._stamps[path]:
+                raise InputError(f"{path} changed during the compile", "compile a copy of it")
+
+    def model_type(self) -> object:
+        """What a Hugging Face `config.json` beside the weights calls the model, if there is one."""
+        path = self._fetch("config.json")
+        try:
+            return json.loads(path.read_bytes()).get("model_type") if path and path.is_file() else None
+        except (ValueError, AttributeError, RecursionError):
+            raise InputError(f"{path} is not a JSON object", "repair it, or move it away") from None
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def find_source(source: str, revision: str | None, folder: Path) -> Source:
     """A local file or folder wins over a Hugging Face model of the same name."""
     path = (folder / Path(source).expanduser()).absolute()
     if not path.exists():
-        if _HUB_ID.fullmatch(source) and not source.endswith((*_SUFFIXES, ".json")):
+        in_local_folder = "/" in source and path.parent.is_dir()
+        if _HUB_ID.fullmatch(source) and not source.endswith((*_SUFFIXES, ".json")) and not in_local_folder:
             return _download(source, revision, path)
         raise InputError(
             f"there is no checkpoint at {path}",
@@ -39,7 +63,7 @@ def find_source(source: str, revision: str | None, folder: Path) -> Source:
     if revision:
         raise InputError(f"{path} is local, so it has no revision", "remove `weights.revision`")
     entry = _entry_in(path) if path.is_dir() else path
-    return Source(str(path), None, _shards(entry, lambda name: entry.parent / name))
+    return Source(str(path), None, entry, lambda name: entry.parent / name)
 
 
 def _entry_in(folder: Path) -> Path:
@@ -106,7 +130,7 @@ def _download(model: str, revision: str | None, tried: Path) -> Source:
         if entry := fetch(name):
             # The cache names the folder after the commit. Pinning it keeps all shards on that commit.
             revision = entry.parent.name
-            return Source(model, revision, _shards(entry, fetch))
+            return Source(model, revision, entry, fetch)
     raise InputError(
         f"`{model}` is not a local path ({tried}), and Hugging Face has no weights under that name",
         f"check the spelling; the model must hold one of {listing(_STANDARD_NAMES)}",

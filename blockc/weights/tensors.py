@@ -82,3 +82,12 @@ class Stacked:
 
     def load(self) -> torch.Tensor:
         return torch.cat([part.load() for part in self.parts])
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    source: Weight
+    shape: tuple[int, ...]
+
+    def load(self) -> torch.Tensor:
+        return self.source.load().reshape(self.shape)

@@ -1,4 +1,5 @@
 # BertModel from transformers, alone or inside a task model. Early checkpoints say gamma and beta.
+model_type: bert
 prefix: bert.
 map:
   embeddings.token: embeddings.word_embeddings
