@@ -81,9 +81,12 @@ def compile_with_padding(spec: str, folder: Path) -> None:
     """blockc without the pass that drops padding, to show what that pass costs and gains."""
     import blockc
     from blockc.ir.passes import drop_padding
-    from blockc.lowering.targets import CPU, TARGETS
+    from blockc.lowering.targets import TARGETS
 
-    TARGETS["cpu"] = replace(CPU, passes=tuple(step for step in CPU.passes if step is not drop_padding))
+    cpu = TARGETS["cpu"]["fp32"]
+    TARGETS["cpu"]["fp32"] = replace(
+        cpu, passes=tuple(step for step in cpu.passes if step is not drop_padding)
+    )
     blockc.compile(spec, folder / "padded", target="cpu")
 
 

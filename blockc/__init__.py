@@ -19,12 +19,14 @@ __all__ = [
     "InputError",
     "MachineError",
     "__version__",
+    "build",
     "compile",
     "load",
 ]
 
 if TYPE_CHECKING:
     from blockc.pipeline import compile
+    from blockc.runtime.finish import build
 else:
 
     def __getattr__(name: str) -> object:
@@ -33,4 +35,8 @@ else:
             from blockc.pipeline import compile
 
             return compile
+        if name == "build":
+            from blockc.runtime.finish import build
+
+            return build
         raise AttributeError(f"module 'blockc' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 from blockc.check.against import Subject, compare
 from blockc.check.alternatives import unconfirmed_values
-from blockc.check.verdict import Expectation, check_bundle, expect
+from blockc.check.expectation import Expectation, expect
+from blockc.check.verdict import check_engine, check_graph
 
-__all__ = ["Expectation", "Subject", "check_bundle", "compare", "expect", "unconfirmed_values"]
+__all__ = ["Expectation", "Subject", "check_engine", "check_graph", "compare", "expect", "unconfirmed_values"]

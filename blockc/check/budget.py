@@ -1,55 +1,48 @@
-"""The computed tolerance: an error may be a fixed multiple of the reference's own rounding noise."""
+"""Measures values against the reference's answers, and says when a budget is too loose to trust."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from blockc.check.probes import Row
 from blockc.check.truth import Answers, Values
-from blockc.runtime.manifest import Bound, Measure
-
-MULTIPLE = 4.0
-_EPSILON = float(np.finfo(np.float32).eps)
-FLOOR = 4 * _EPSILON
-TIGHT = 128 * _EPSILON
-"""Above this, the budget of a whole model could hide a small fault in one late sublayer."""
-LOOSEST = math.sqrt(_EPSILON)
-"""A budget above this has lost half its digits, and would let real faults through."""
+from blockc.runtime.budget import MANTISSA_BITS, judge, token_errors
+from blockc.runtime.manifest import Measure
 
 
-def measure(found: Values, answers: Answers, rows: Sequence[Row]) -> dict[str, Measure]:
+def loosest(precision: str) -> float:
+    """A budget above this has lost half its digits, and would let real faults through."""
+    return float(2 ** (-MANTISSA_BITS[precision] / 2))
+
+
+def conclusive(result: Measure, precision: str = "fp32") -> bool:
+    return result.overall.budget <= loosest(precision)
+
+
+def tight(result: Measure, precision: str) -> bool:
+    """Whether a whole model's budget is too small to hide a slight fault in one late sublayer."""
+    return result.overall.budget <= min(2 ** (7 - MANTISSA_BITS[precision]), loosest(precision))
+
+
+def measure(
+    found: Values, answers: Answers, rows: Sequence[Row], precision: str = "fp32"
+) -> dict[str, Measure]:
     """Judge each of the values found."""
-    return {name: _measure(found[name], answers.truth[name], answers.rounded[name], rows) for name in found}
+    measures = {}
+    for name in found:
+        by_row = errors_by_row(found[name], answers.truth[name])
+        noise = np.concatenate(errors_by_row(answers.rounded[precision][name], answers.truth[name]))
+        worst = rows[int(np.argmax([row.max() for row in by_row]))].probe
+        measures[name] = judge(np.concatenate(by_row), noise, noise.max(), worst)
+    return measures
 
 
-def conclusive(result: Measure) -> bool:
-    return result.overall.budget <= LOOSEST
+def errors_by_row(found: list[np.ndarray], truth: list[np.ndarray]) -> list[np.ndarray]:
+    return [token_errors(row, exact, token_sizes(exact)) for row, exact in zip(found, truth, strict=True)]
 
 
-def _measure(
-    found: list[np.ndarray], truth: list[np.ndarray], rounded: list[np.ndarray], rows: Sequence[Row]
-) -> Measure:
-    by_row = [_token_errors(*pair) for pair in zip(found, truth, strict=True)]
-    errors = np.concatenate(by_row)
-    noise = np.concatenate([_token_errors(*pair) for pair in zip(rounded, truth, strict=True)])
-    return Measure(
-        overall=_bound(np.sqrt(np.mean(errors**2)), np.sqrt(np.mean(noise**2))),
-        worst_token=_bound(errors.max(), noise.max()),
-        worst_probe=rows[int(np.argmax([row.max() for row in by_row]))].probe,
-    )
-
-
-def _bound(error: float, noise: float) -> Bound:
-    # Where the reference itself overflows there is no noise to go by, and nothing may pass on it.
-    return Bound(error=error, noise=noise, budget=MULTIPLE * noise + FLOOR if math.isfinite(noise) else 0)
-
-
-def _token_errors(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """Relative L2 error of each token; infinite where a value is not finite."""
+def token_sizes(row: np.ndarray) -> np.ndarray:
+    """A token that happens to lie near zero is measured against its row's typical size."""
     with np.errstate(all="ignore"):
-        sizes = np.linalg.norm(truth, axis=1)
-        # A token that happens to lie near zero is measured against its row's typical size.
-        sizes = np.maximum(sizes, np.sqrt(np.mean(sizes**2)) or 1.0)
-        errors = np.linalg.norm(found - truth, axis=1) / sizes
-    return np.where(np.isfinite(errors), errors, np.inf)
+        sizes = np.linalg.norm(row, axis=1)
+        return np.asarray(np.maximum(sizes, np.sqrt(np.mean(sizes**2)) or 1.0))

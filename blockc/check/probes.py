@@ -65,6 +65,10 @@ def short_probes(spec: Spec) -> list[Probe]:
     if not spec.embeddings:
         # At this size a norm's eps matters as much as its variance.
         probes += maker.make("small values", ["1" * 5], size=2**-10)
+        # Its square overflows fp16. Single tokens, so that no softmax turns it into noise.
+        for probe in maker.make("one large value", ["1", "1"]):
+            probe.inputs["hidden_states"][:, 0, -1] = 900
+            probes.append(probe)
     if spec.head:
         probes += maker.make("many rows", ["1" * (1 + row % 4) for row in range(24)])
     return probes

@@ -1,141 +1,137 @@
-"""The check of a saved bundle against the reference."""
+"""The check of a saved bundle against the reference. Each function raises `CheckError` unless it passes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
+import onnx_ir
 
-from blockc.check.budget import LOOSEST, TIGHT, conclusive, measure
-from blockc.check.probes import Probe, Row, make_probes, rows_of
+from blockc.check.budget import conclusive, loosest, measure, tight
+from blockc.check.expectation import CHECK_THE_SCALES, Expectation
+from blockc.check.hosts import Host, host_for
 from blockc.check.sublayers import judge_sublayers
-from blockc.check.truth import Answers, Values, answer
-from blockc.engines import Tensors, open_runner
-from blockc.errors import CheckError, Problem
+from blockc.check.truth import Values
+from blockc.engines import GPU_TARGETS, Runner, Tensors
+from blockc.errors import CheckError, Place, Problem
+from blockc.executor import Executor
 from blockc.progress import Progress, track
-from blockc.runtime.bundle import GRAPH, Bundle
+from blockc.runtime.bundle import Bundle
 from blockc.runtime.engine import Engine
-from blockc.runtime.manifest import CheckResult, Measure, Signature
-from blockc.runtime.replay import StoredProbe
+from blockc.runtime.manifest import CheckResult, Measure
+from blockc.runtime.start import start_runner
 from blockc.runtime.summary import describe
-from blockc.spec import SpecFile
-from blockc.weights import Parameters
 
-_MOST_STORED_ANSWERS = 32
+Measures = dict[str, Measure]
+
 _REPORT_IT = (
     "this is a fault in blockc or the runtime, not in the spec; --no-fuse or another --target may avoid it"
 )
 
 
-@dataclass(frozen=True)
-class Expectation:
-    """The probes, and what the reference makes of them."""
-
-    file: SpecFile
-    parameters: Parameters
-    probes: list[Probe]
-    rows: list[Row]
-    answers: Answers
-
-    def stored(self, signature: Signature) -> list[StoredProbe]:
-        stored, start = [], 0
-        for probe in self.probes:
-            stop = start + len(rows_of([probe]))
-            index, answers = {}, {}
-            for name, truth in self.answers.truth.items():
-                places = np.argwhere(probe.covered(signature.outputs[name].per_token))
-                sample = np.linspace(0, len(places) - 1, min(len(places), _MOST_STORED_ANSWERS), dtype=int)
-                index[name] = places[sample]
-                answers[name] = np.concatenate([truth[0][:0], *truth[start:stop]])[sample].astype(np.float32)
-            stored.append(StoredProbe(probe.inputs, index, answers))
-            start = stop
-        return stored
-
-
-def expect(file: SpecFile, parameters: Parameters, progress: Progress) -> Expectation:
-    probes = make_probes(file.spec)
-    rows = rows_of(probes)
-    answers = answer(file.spec, parameters, rows, progress)
-    if not all(np.isfinite(row).all() for rows_found in answers.rounded.values() for row in rows_found):
-        raise CheckError(
-            "the PyTorch reference itself overflows in fp32, so no engine can be checked",
-            "check the weights' magnitudes, and `scale` and `eps` in the spec",
-        )
-    return Expectation(file, parameters, probes, rows, answers)
-
-
-def check_bundle(bundle: Bundle, expected: Expectation, progress: Progress) -> CheckResult:
-    """Raises `CheckError` unless the engine is shown to be right."""
-    device, outputs, problems = _judge_outputs(bundle, expected, progress)
-    sublayers: dict[str, Measure] = {}
-    if problems or any(result.overall.budget > TIGHT for result in outputs.values()):
-        progress("Checking each sublayer", 0, 1)
-        for name, result in judge_sublayers(bundle, expected.file.spec, expected.parameters, expected.probes):
-            sublayers[name] = result
-            if not (result.passed and conclusive(result)):
-                problems.append(_blame(name, result, expected.file))
-                break
-    if problems:
-        raise CheckError(problems)
+def check_graph(
+    bundle: Bundle, twin: onnx_ir.Model | None, expected: Expectation, progress: Progress
+) -> CheckResult:
+    """On the CPU. Half precision hides wiring faults, so such a graph comes with a twin in fp32."""
+    judge, manifest = _Judge(bundle, expected, progress), bundle.manifest
+    structure = {} if twin is None else judge.graph(partial(Executor, twin), "fp32")[1]
+    device, outputs, sublayers = judge.graph(host_for(bundle), manifest.dtype)
     return CheckResult(
         device=device,
+        engine_has_run=manifest.target not in GPU_TARGETS,
         probes=tuple(probe.name for probe in expected.probes),
         longest=max(probe.real.shape[1] for probe in expected.probes),
         outputs=outputs,
         sublayers=sublayers,
+        structure=structure,
     )
 
 
-def _judge_outputs(
-    bundle: Bundle, expected: Expectation, progress: Progress
-) -> tuple[str, dict[str, Measure], list[Problem]]:
-    """Users run the graph both bare and through `Engine`, which regroups rows. Both must be right."""
+def check_engine(bundle: Bundle, expected: Expectation, progress: Progress) -> CheckResult:
+    """The bundle's real engine, once its graph has passed."""
     progress("Starting the engine", 0, 1)
-    runner = open_runner(bundle.manifest.target, bundle.path / GRAPH)
-    engine = Engine(bundle, runner)
-    for run in (runner.run, lambda inputs: engine.run(**inputs)):
-        found, problems = _run_probes(run, engine.signature, expected.probes, progress)
-        outputs = measure(found, expected.answers, expected.rows)
-        problems += [
-            Problem(
-                f"the engine's `{name}` differs from the reference, most on the probe "
-                f'"{result.worst_probe}": {describe(result)}',
-                _REPORT_IT,
+    runner, precision = start_runner(bundle), bundle.manifest.precision
+    outputs, problems = _Judge(bundle, expected, progress).outputs(runner, precision, strictly=True)
+    if problems:
+        raise CheckError([*problems, Problem(f"the graph passes on the CPU, and fails on {runner.device}")])
+    return bundle.passed_check().confirmed_on(runner.device, outputs)
+
+
+class _Judge:
+    def __init__(self, bundle: Bundle, expected: Expectation, progress: Progress) -> None:
+        self.bundle, self.expected, self.progress = bundle, expected, progress
+
+    def graph(self, host: Host, precision: str) -> tuple[str, Measures, Measures]:
+        """The device, the outputs' measures, and the sublayers' if they had to be judged."""
+        self.progress("Starting the engine", 0, 1)
+        runner = host([])
+        device, (outputs, problems) = runner.device, self.outputs(runner, precision, strictly=False)
+        if isinstance(runner, Executor) and runner.overflows:
+            scope = runner.overflows[0].rpartition("/")[0]
+            cause = f"`{scope}` overflows fp16, which ends at 65,504, in the node `{runner.overflows[0]}`"
+            raise CheckError(
+                cause, "compile with --dtype bf16, which has the range of fp32", self.place(scope)
             )
-            for name, result in outputs.items()
-            # An inconclusive comparison can neither pass nor fail a finite result: the sublayers decide.
-            if not result.passed and (conclusive(result) or np.isinf(result.overall.error))
-        ]
+        del runner  # tracing starts another
+        sublayers: Measures = {}
+        if problems or not all(tight(result, precision) for result in outputs.values()):
+            self.progress("Checking each sublayer", 0, 1)
+            for name, result in judge_sublayers(host, self.bundle.manifest, self.expected, precision):
+                sublayers[name] = result
+                if not (result.passed and conclusive(result, precision)):
+                    problems.append(self.blame(name, result, precision))
+                    break
         if problems:
-            break
-    return runner.device, outputs, problems
+            raise CheckError(problems)
+        return device, outputs, sublayers
 
+    def outputs(self, runner: Runner, precision: str, strictly: bool) -> tuple[Measures, list[Problem]]:
+        """Unless `strictly`, an inconclusive comparison fails no finite result: the sublayers decide."""
+        engine = Engine(self.bundle, runner)
+        # Users run the graph both bare and through `Engine`, which may regroup rows.
+        for run in [runner.run, lambda inputs: engine.run(**inputs)][: 1 + runner.groups_rows]:
+            found, problems = self.run_probes(run)
+            outputs = measure(found, self.expected.answers, self.expected.rows, precision)
+            for name, result in outputs.items():
+                if not result.passed and (
+                    strictly or conclusive(result, precision) or np.isinf(result.overall.error)
+                ):
+                    cause = f"in {precision}, the engine's `{name}` differs from the reference"
+                    problems.append(
+                        Problem(
+                            f'{cause}, most on the probe "{result.worst_probe}": {describe(result)}',
+                            _REPORT_IT,
+                        )
+                    )
+            if problems:
+                break
+        return outputs, problems
 
-def _run_probes(
-    run: Callable[[Tensors], Tensors], signature: Signature, probes: Sequence[Probe], progress: Progress
-) -> tuple[Values, list[Problem]]:
-    found: Values = {}
-    leaks: dict[str, str] = {}
-    for probe in track(probes, "Checking the engine", progress):
-        for name, tensor in run(probe.inputs).items():
-            per_token = signature.outputs[name].per_token
-            found.setdefault(name, []).extend(probe.real_rows(tensor, per_token))
-            if tensor[~probe.covered(per_token)].any():
-                leaks.setdefault(name, probe.name)
-    return found, [
-        Problem(f'the engine\'s `{name}` is not zero at the padding of the probe "{probe}"', _REPORT_IT)
-        for name, probe in leaks.items()
-    ]
+    def run_probes(self, run: Callable[[Tensors], Tensors]) -> tuple[Values, list[Problem]]:
+        found: Values = {}
+        leaks: dict[str, str] = {}
+        for probe in track(self.expected.probes, "Checking the engine", self.progress):
+            for name, tensor in run(probe.inputs).items():
+                per_token = self.bundle.manifest.signature.outputs[name].per_token
+                found.setdefault(name, []).extend(probe.real_rows(tensor, per_token))
+                if tensor[~probe.covered(per_token)].any():
+                    leaks.setdefault(name, probe.name)
+        return found, [
+            Problem(f'the engine\'s `{name}` is not zero at the padding of the probe "{probe}"', _REPORT_IT)
+            for name, probe in leaks.items()
+        ]
 
+    def blame(self, stage: str, result: Measure, precision: str) -> Problem:
+        if result.passed:
+            return Problem(
+                f"the check is inconclusive: in `{stage}`, rounding to {precision} alone gives a budget of "
+                f"{result.overall.budget:.1e}, and above {loosest(precision):.1e} it proves nothing",
+                CHECK_THE_SCALES if precision == "fp32" else "this model needs a more precise --dtype",
+                self.place(stage),
+            )
+        cause = f'the first stage that is wrong is `{stage}`, most on the probe "{result.worst_probe}"'
+        return Problem(f"{cause}: {describe(result)}", place=self.place(stage))
 
-def _blame(stage: str, result: Measure, file: SpecFile) -> Problem:
-    key = f"block.{stage.rpartition('.')[2]}" if stage.startswith("layers.") else stage
-    place = file.place("head" if stage == "sentence_embedding" else key)
-    if result.passed:
-        return Problem(
-            f"the check is inconclusive: in `{stage}`, rounding alone gives a budget of "
-            f"{result.overall.budget:.1e}, and above {LOOSEST:.1e} it proves nothing",
-            "check the weights' magnitudes, and `scale` and `eps` in the spec",
-            place,
-        )
-    cause = f'the first stage that is wrong is `{stage}`, most on the probe "{result.worst_probe}"'
-    return Problem(f"{cause}: {describe(result)}", place=place)
+    def place(self, scope: str) -> Place:
+        first, *rest = scope.split(".")
+        key = f"block.{rest[1]}" if first == "layers" else "head" if first == "sentence_embedding" else first
+        return self.expected.file.place(key)

@@ -45,9 +45,9 @@ def compile_spec(
     ] = None,
     target: Annotated[
         str | None,
-        typer.Option(metavar="T", help="cpu or onnx. Default: the best that runs on this machine."),
+        typer.Option(metavar="T", help="cpu, onnx, cuda, tensorrt or tensorrt-rtx. Default: the best here."),
     ] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="D", help="The precision to compute in: fp32.")] = None,
+    dtype: Annotated[str | None, typer.Option(metavar="D", help="fp32; on a GPU also fp16 or bf16.")] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Override a spec key. May be repeated."),
@@ -58,6 +58,18 @@ def compile_spec(
     ] = None,
     no_fuse: Annotated[
         bool, typer.Option("--no-fuse", help="Emit only plain operators, which older runtimes load.")
+    ] = False,
+    require_fused: Annotated[
+        bool, typer.Option("--require-fused", help="Make any unfused attention an error.")
+    ] = False,
+    tf32: Annotated[
+        bool, typer.Option("--tf32", help="Let an fp32 engine on a GPU use TF32 products.")
+    ] = False,
+    graph_only: Annotated[
+        bool, typer.Option("--graph-only", help="Leave the TensorRT plan to `blockc build`.")
+    ] = False,
+    require_device: Annotated[
+        bool, typer.Option("--require-device", help="Exit 3 if a GPU engine cannot be run here.")
     ] = False,
 ) -> None:
     """Build an engine, check it against PyTorch, and write it as a bundle."""
@@ -73,9 +85,21 @@ def compile_spec(
             set=settings or (),
             against=against,
             fuse=not no_fuse,
+            require_fused=require_fused,
+            tf32=tf32,
+            graph_only=graph_only,
+            require_device=require_device,
             progress=progress,
         )
     print(bundle.summary())
+
+
+@app.command()
+def build(bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")]) -> None:
+    """On the serving GPU: build the bundle's plan, and run all its probes."""
+    with showing_progress() as progress:
+        finished = blockc.build(bundle, progress=progress)
+    print(finished.summary())
 
 
 @app.command()

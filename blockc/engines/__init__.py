@@ -1,33 +1,39 @@
-"""Runs a graph: one module per runtime, behind one protocol."""
+"""Builds and runs a graph: one module per runtime, imported on demand, behind one protocol."""
 
 from collections.abc import Mapping
-from importlib import import_module
-from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from blockc.errors import MachineError
+from blockc.engines.dlpack import DeviceArray
 
 Tensors = Mapping[str, np.ndarray]
+Arrays = Mapping[str, np.ndarray | DeviceArray]
 
-# Imported on demand, so that a service needs only its own runtime's library.
-_MODULES = {"cpu": "ort_cpu", "onnx": "ort_cpu"}
+PLAN_TARGETS = ("tensorrt", "tensorrt-rtx")
+GPU_TARGETS = (*PLAN_TARGETS, "cuda")
+"""In order of preference."""
+INDEX_NODES = "blockc.index_nodes"
+"""The key of the graph's metadata that lists, a line each, the nodes that compute only integers and masks."""
 
 
 class Runner(Protocol):
     device: str
+    groups_rows: bool
+    """Whether rows of like length are worth a call of their own."""
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         """Trusts its inputs, returns fresh arrays, and may be called from many threads."""
         ...
 
 
-def open_runner(target: str, graph: Path, threads: int | None = None, edited: bytes | None = None) -> Runner:
-    """`edited` stands in for the graph file's own content, and uses the weights beside it."""
-    if target not in _MODULES:
-        raise MachineError(
-            f"this version of blockc has no engine for the target `{target}`", "upgrade blockc"
-        )
-    runner: Runner = import_module(f"{__name__}.{_MODULES[target]}").Session(graph, threads, edited)
-    return runner
+@runtime_checkable
+class DeviceRunner(Protocol):
+    """A runner whose inputs and outputs may stay in GPU memory."""
+
+    def empty(self, shape: tuple[int, ...]) -> DeviceArray: ...
+
+    def borrow(self, name: str, tensor: object) -> np.ndarray | DeviceArray: ...
+
+    def run_into(self, inputs: Arrays, outputs: Arrays) -> None:
+        """Any of the arrays may be on the host or the GPU. All are contiguous."""

@@ -171,6 +171,8 @@ class Attention(Op):
     scale: float
     causal: bool
     window: int | None
+    padded_from: int | None = None
+    """The model's own head size, if the projections pad each head with zeros."""
 
     @property
     def widths(self) -> tuple[int, int, int]:

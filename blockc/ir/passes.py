@@ -7,7 +7,7 @@ from dataclasses import replace
 from blockc.errors import CompilerBug
 from blockc.ir import ops
 from blockc.ir.graph import Graph, Node
-from blockc.weights.tensors import Stacked
+from blockc.weights.tensors import PaddedBlocks, Stacked
 
 Pass = Callable[[Graph], Graph]
 
@@ -44,6 +44,44 @@ def pack_projections(graph: Graph) -> Graph:
             replacements |= {part: [] for part in parts}
             replacements[node] = [packed, replace(node, inputs=(arrangement, name))]
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in replacements.get(node, [node])))
+
+
+def pad_heads(smallest: int, largest: int) -> Pass:
+    """Bring head sizes up to a multiple of 8 within these bounds, where fused kernels need that.
+
+    Zeros change neither scores nor results, and they go into the weights, so no copy is added.
+    """
+
+    def pad_heads(graph: Graph) -> Graph:
+        changed: dict[Node, ops.Op] = {}
+        for node in graph.nodes:
+            op = node.op
+            if not isinstance(op, ops.Attention):
+                continue
+            size = max(smallest, -(-op.head_size // 8) * 8)
+            if op.head_size < size <= largest:
+                changed[node] = replace(op, head_size=size, padded_from=op.head_size)
+                for other in graph.nodes:
+                    if other.outputs[0] in node.inputs[1:] or node.outputs[0] in other.inputs:
+                        changed[other] = _padded(
+                            other, op.head_size, size, feeds=other.outputs[0] in node.inputs
+                        )
+        return replace(
+            graph, nodes=tuple(replace(node, op=changed.get(node, node.op)) for node in graph.nodes)
+        )
+
+    return pad_heads
+
+
+def _padded(node: Node, old: int, new: int, feeds: bool) -> ops.Linear:
+    if not isinstance(node.op, ops.Linear):
+        raise CompilerBug(f"{node.scope}: heads can be padded only between projections")
+    weight, bias = node.op.weight, node.op.bias
+    if feeds:
+        return ops.Linear(
+            PaddedBlocks(weight, 0, old, new), PaddedBlocks(bias, 0, old, new) if bias else None
+        )
+    return ops.Linear(PaddedBlocks(weight, 1, old, new), bias)
 
 
 def fuse_add_norm(graph: Graph) -> Graph:

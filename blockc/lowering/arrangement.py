@@ -12,9 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
-import numpy as np
-
-from blockc.lowering.emitter import BOOL, FLOAT, INT64, Emitter, Value
+from blockc.lowering.emitter import BOOL, FLOAT, INT32, INT64, Emitter, Value
 from blockc.runtime.manifest import SLOTS
 
 
@@ -54,7 +52,7 @@ class Arrangement(ABC):
         return [self.to_rows(x, width) for x, width in zip(projections, widths, strict=True)]
 
     def unpack(self, x: Value, width: int) -> Value:
-        return self._gather_or_blank(x, self._slots, np.zeros((1, width), np.float32))
+        return self._gather_or_blank(x, self._slots, (width,))
 
     def end_token(self, x: Value, last: bool) -> Value:
         """[batch, width]: each row's first or last real token, or its blank slot."""
@@ -81,6 +79,12 @@ class Arrangement(ABC):
         return self.emit("Reshape", self.lengths, [-1])
 
     @cached_property
+    def last_keys_and_length(self) -> tuple[Value, Value]:
+        """In int32: each row's last position, and `row_length`."""
+        last_keys = self.emit("Sub", self.flat_lengths, 1)
+        return self.emit("Cast", last_keys, to=INT32), self.emit("Cast", self.row_length, to=INT32)
+
+    @cached_property
     def _columns(self) -> Value:
         return self.emit("Range", 0, self.row_length, 1)
 
@@ -91,9 +95,11 @@ class Arrangement(ABC):
         slots.name = SLOTS
         return slots
 
-    def _gather_or_blank(self, x: Value, index: Value, blank: np.ndarray) -> Value:
+    def _gather_or_blank(self, x: Value, index: Value, token_shape: tuple[int, ...]) -> Value:
         """Rows of x, where index 0 is the blank and index n is row n - 1."""
-        return self.emit("Gather", self.emit("Concat", self.emit.constant(blank), x, axis=0), index)
+        return self.emit(
+            "Gather", self.emit("Concat", self.emit.zeros((1, *token_shape), like=x), x, axis=0), index
+        )
 
 
 class PackedArrangement(Arrangement):
@@ -106,13 +112,16 @@ class PackedArrangement(Arrangement):
         self._starts = emit("CumSum", self.lengths, 0, exclusive=1)
         # An empty row takes its blank from a column of zeros that `pack` appends.
         self._sources = self._coordinates(emit("Concat", real, emit("Equal", self.counts, 0), axis=1))
-        self._places = self._coordinates(emit("Less", self._columns, self.lengths))
-        # A short row is filled up with its own last token, so that no other row can reach it.
-        self._row_slots = emit("Add", self._starts, emit("Min", self._columns, emit("Sub", self.lengths, 1)))
+        self._occupied = emit("Less", self._columns, self.lengths)
 
     def pack(self, x: Value, width: int | None) -> Value:
-        one_more_column = [0, 0, 0, 1] if width is None else [0, 0, 0, 0, 1, 0]
-        return self.emit("GatherND", self.emit("Pad", x, one_more_column), self._sources)
+        # The CUDA provider cannot Pad integers.
+        longer = (
+            self.emit("Pad", x, [0, 0, 0, 0, 1, 0])
+            if width
+            else self.emit("Concat", x, self._zero_column, axis=1)
+        )
+        return self.emit("GatherND", longer, self._sources)
 
     def to_rows(self, x: Value, width: int) -> Value:
         return self.emit("Gather", x, self._row_slots)
@@ -129,6 +138,32 @@ class PackedArrangement(Arrangement):
         # One copy both parts the three and lays them out, so it costs no more than a Split.
         interleaved = self.emit("Reshape", projections[0], [-1, widths[0]])
         return [self.emit("Gather", interleaved, slots) for slots in self._interleaved_row_slots]
+
+    @cached_property
+    def offsets_and_boundaries(self) -> tuple[Value, Value]:
+        """In int32: each slot's and then each gap's place in flattened rows, and each row's start."""
+        emit, occupied = self.emit, self._occupied
+        both = emit("Reshape", emit("Concat", occupied, emit("Not", occupied), axis=0), [-1])
+        offsets = emit(
+            "Reshape", emit("Mod", emit("NonZero", both), emit("Size", occupied)), emit("Shape", occupied)
+        )
+        boundaries = emit("Concat", [0], emit("CumSum", self.flat_lengths, 0), axis=0)
+        return emit("Cast", offsets, to=INT32), emit("Cast", boundaries, to=INT32)
+
+    @cached_property
+    def _places(self) -> Value:
+        return self._coordinates(self._occupied)
+
+    @cached_property
+    def _row_slots(self) -> Value:
+        """A short row is filled up with its own last token, so that no other row can reach it."""
+        return self.emit(
+            "Add", self._starts, self.emit("Min", self._columns, self.emit("Sub", self.lengths, 1))
+        )
+
+    @cached_property
+    def _zero_column(self) -> Value:
+        return self.emit("Min", self.counts, 0)
 
     @cached_property
     def _interleaved_row_slots(self) -> list[Value]:
@@ -158,8 +193,8 @@ class PaddedArrangement(Arrangement):
         self._sources = emit("Reshape", emit("ScatterElements", tokens, destinations, tokens, axis=1), [-1])
 
     def pack(self, x: Value, width: int | None) -> Value:
-        blank = np.zeros(1, np.int64) if width is None else np.zeros((1, width), np.float32)
-        return self._gather_or_blank(self.emit("Reshape", x, [-1, *blank.shape[1:]]), self._sources, blank)
+        token_shape = () if width is None else (width,)
+        return self._gather_or_blank(self.emit("Reshape", x, [-1, *token_shape]), self._sources, token_shape)
 
     def to_rows(self, x: Value, width: int) -> Value:
         return self.emit("Reshape", x, self.emit("Concat", self._shape, [width], axis=0))

@@ -5,42 +5,66 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from blockc.weights import Weight
 
 Value = ir.Value
 Operand = Value | Weight | int | float | list[int] | None
-"""A Python int or list becomes an int64 constant, a float an fp32 one, and None an omitted input."""
+"""An int or list becomes an int64 constant, and None an omitted input. A float or a weight takes the
+type of the node's first floating-point value, or else the graph's."""
 
 BOOL, FLOAT, INT32, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 MICROSOFT = "com.microsoft"
 
+_FLOATS = {FLOAT: torch.float32, ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
+_RESULTS = {
+    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], BOOL),
+    **dict.fromkeys(["NonZero", "Shape", "Size"], INT64),
+}
+
+
+def is_float(value: Value) -> bool:
+    return value.dtype in _FLOATS
+
 
 class Emitter:
-    def __init__(self, name: str, opset: int) -> None:
+    def __init__(self, name: str, opset: int, dtype: ir.DataType) -> None:
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=name)
-        self.opset = opset
+        self.opset, self.dtype = opset, dtype
         self.scope = ""
         self._names: Counter[str] = Counter()
         self._initializers: dict[object, Value] = {}
 
     def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> Value:
-        """Emit a standard operator with one output."""
+        """Emit an operator with one output."""
         return self.node(op_type, *inputs, **attributes)[0]
 
     def node(
         self, op_type: str, *inputs: Operand, domain: str = "", outputs: int = 1, **attributes: Any
     ) -> list[Value]:
         name = self._unique(op_type)
-        values = [None if operand is None else self._value(operand) for operand in inputs]
+        floats = next((x.dtype for x in inputs if isinstance(x, Value) and is_float(x)), None) or self.dtype
+        values = [None if operand is None else self._value(operand, floats) for operand in inputs]
         while values and values[-1] is None:
             values.pop()
         node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=name)
+        typed_like = values[1 if op_type == "Where" else 0]
+        dtype = attributes.get("to") or _RESULTS.get(op_type) or (typed_like.dtype if typed_like else None)
+        assert dtype is not None
         for index, value in enumerate(node.outputs):
-            value.name = f"{name}:{index}"
+            value.name, value.dtype = f"{name}:{index}", dtype
         self.graph.append(node)
         self.graph.opset_imports.setdefault(domain, 1)
         return list(node.outputs)
+
+    def wide(self, x: Value) -> Value:
+        """In fp32, for arithmetic that half precision would overflow or round away."""
+        return x if x.dtype is FLOAT else self("Cast", x, to=FLOAT)
+
+    def narrow(self, x: Value) -> Value:
+        """In the graph's type."""
+        return x if x.dtype is self.dtype else self("Cast", x, to=self.dtype)
 
     def reduce(self, op_type: str, x: Value, axis: int, keepdims: bool) -> Value:
         # Axes became an input in opset 13 for ReduceSum, and in opset 18 for the other reductions.
@@ -48,31 +72,36 @@ class Emitter:
             return self(op_type, x, [axis], keepdims=int(keepdims))
         return self(op_type, x, axes=[axis], keepdims=int(keepdims))
 
-    def constant(self, array: np.ndarray) -> Value:
+    def zeros(self, shape: tuple[int, ...], like: Value) -> Value:
+        assert like.dtype is not None
+        return self._constant(np.zeros(shape, like.dtype.numpy()))
+
+    def _constant(self, array: np.ndarray) -> Value:
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self._initializers:
             self._register(key, "constant", ir.tensor(array))
         return self._initializers[key]
 
-    def _value(self, operand: Value | Weight | int | float | list[int]) -> Value:
+    def _value(self, operand: Value | Weight | int | float | list[int], floats: ir.DataType) -> Value:
         if isinstance(operand, Value):
             return operand
         if isinstance(operand, int | float | list):
-            return self.constant(np.array(operand, np.float32 if isinstance(operand, float) else np.int64))
-        if operand not in self._initializers:
-            lazy = ir.LazyTensor(
-                lambda: ir.tensor(operand.load().contiguous().numpy()), FLOAT, ir.Shape(operand.shape)
+            return self._constant(
+                np.array(operand, floats.numpy() if isinstance(operand, float) else np.int64)
             )
-            self._register(operand, "weight", lazy)
-        return self._initializers[operand]
+        if (operand, floats) not in self._initializers:
+            lazy = ir.LazyTensor(
+                lambda: ir.tensor(operand.load().to(_FLOATS[floats]).contiguous()),
+                floats,
+                ir.Shape(operand.shape),
+            )
+            self._register((operand, floats), "weight", lazy)
+        return self._initializers[operand, floats]
 
     def _register(self, key: object, kind: str, tensor: ir.TensorProtocol) -> None:
-        name = self._unique(kind)
+        shape = ir.Shape(tensor.shape.numpy())
         value = ir.Value(
-            name=name,
-            type=ir.TensorType(tensor.dtype),
-            shape=ir.Shape(tensor.shape.numpy()),
-            const_value=tensor,
+            name=self._unique(kind), type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor
         )
         self.graph.register_initializer(value)
         self._initializers[key] = value

@@ -1,8 +1,8 @@
 """Rules for ONNX Runtime's own fused operators, the domain com.microsoft."""
 
 from blockc.ir import ops
-from blockc.lowering.arrangement import Arrangement
-from blockc.lowering.emitter import INT32, MICROSOFT, Value
+from blockc.lowering.arrangement import Arrangement, PackedArrangement
+from blockc.lowering.emitter import MICROSOFT, Value
 from blockc.lowering.rules import Lowering, rule
 from blockc.spec.model import Nonlinearity, NormKind
 
@@ -14,14 +14,12 @@ from blockc.spec.model import Nonlinearity, NormKind
 )
 def group_query_attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
     emit = to.emit
-    last_keys = emit("Cast", emit("Sub", rows.flat_lengths, 1), to=INT32)
     mixed, _, _ = emit.node(
         "GroupQueryAttention",
         *rows.projections_to_rows(projections, op.widths),
         None,
         None,
-        last_keys,
-        emit("Cast", rows.row_length, to=INT32),
+        *rows.last_keys_and_length,
         domain=MICROSOFT,
         outputs=3,
         num_heads=op.heads,
@@ -32,11 +30,25 @@ def group_query_attention(to: Lowering, op: ops.Attention, rows: Arrangement, *p
     return rows.from_rows(mixed, op.widths[0])
 
 
+@rule(
+    "PackedMultiHeadAttention",
+    lambda op: None if op.heads == op.kv_heads else "has no grouped heads",
+    when=lambda op: not op.causal and not op.window,
+)
+def packed_attention(
+    to: Lowering, op: ops.Attention, rows: PackedArrangement, query: Value, key: Value, value: Value
+) -> Value:
+    """Tokens stay packed. Separate query, key and value reach its flash kernel without a copy."""
+    inputs = query, key, value, None, *rows.offsets_and_boundaries
+    return to.emit("PackedMultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=op.heads, scale=op.scale)
+
+
 def _skip_norm(to: Lowering, kernel: str, norm: ops.Norm, x: Value, y: Value) -> tuple[Value, Value]:
     normed, mean, deviation, total = to.emit.node(
         kernel, x, y, norm.gain, norm.bias, domain=MICROSOFT, outputs=4, epsilon=norm.eps
     )
-    mean.name = deviation.name = ""  # outputs for training only
+    for unused in (mean, deviation):  # outputs for training only
+        unused.name, unused.type = "", None
     return total, normed
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from blockc.engines import INDEX_NODES
+from blockc.errors import CompilerBug
 from blockc.ir import Graph, ops
 from blockc.lowering import plain
-from blockc.lowering.emitter import FLOAT, INT64, Emitter, Value
+from blockc.lowering.emitter import FLOAT, INT64, Emitter, Value, is_float
 from blockc.lowering.rules import Choice, Lowering
 from blockc.lowering.targets import Target
 from blockc.progress import Progress
@@ -17,6 +19,7 @@ from blockc.version import __version__
 
 # The oldest IR version that each opset allows, so that the oldest runtimes load the file.
 _IR_VERSIONS = {17: 8, 23: 11, 24: 12}
+_DTYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _ELEMENTS = {ops.Element.FLOAT: FLOAT, ops.Element.INDEX: INT64}
 _FUSIBLE: dict[type[ops.Op], str] = {
     ops.Attention: "attention",
@@ -43,11 +46,11 @@ class Lowered:
         )
 
 
-def lower(graph: Graph, target: Target) -> Lowered:
-    """Each IR value keeps its name in the ONNX graph."""
+def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
+    """Inputs and outputs are float32 whatever the dtype. Each IR value keeps its name in the ONNX graph."""
     types = graph.verify()
-    emit = Emitter(graph.name, target.opset)
-    lowering = Lowering(emit, target.rules + plain.RULES)
+    emit = Emitter(graph.name, target.opset, _DTYPES[dtype])
+    lowering = Lowering(emit, target.rules + target.precautions + plain.RULES)
     values: dict[str, Any] = {name: _typed(ir.Value(name=name), types[name]) for name in graph.inputs}
     emit.graph.inputs.extend(values.values())
     for node in graph.nodes:
@@ -65,6 +68,9 @@ def lower(graph: Graph, target: Target) -> Lowered:
         ir_version=_IR_VERSIONS[target.opset],
         producer_name="blockc",
         producer_version=__version__,
+        metadata_props={
+            INDEX_NODES: "\n".join(str(node.name) for node in emit.graph if not is_float(node.outputs[0]))
+        },
     )
     return Lowered(
         model, [_report(choice, target) for choice in lowering.choices if type(choice.op) in _FUSIBLE]
@@ -72,12 +78,22 @@ def lower(graph: Graph, target: Target) -> Lowered:
 
 
 def _typed(value: Value, kind: ops.Type) -> Value:
+    if value.dtype not in (None, _ELEMENTS[kind.element]):
+        raise CompilerBug(f"{value.name} is {value.dtype}")
     value.type, value.shape = ir.TensorType(_ELEMENTS[kind.element]), ir.Shape(kind.shape)
     return value
 
 
 def _report(choice: Choice, target: Target) -> Fusion:
     reasons = choice.reasons or (() if choice.kernel else (target.why_unfused,))
+    if isinstance(choice.op, ops.Attention) and choice.op.padded_from:
+        note = f"heads padded from {choice.op.padded_from} to {choice.op.head_size}"
+    else:
+        note = None
     return Fusion(
-        scope=choice.scope, pattern=_FUSIBLE[type(choice.op)], kernel=choice.kernel, reasons=reasons
+        scope=choice.scope,
+        pattern=_FUSIBLE[type(choice.op)],
+        kernel=choice.kernel,
+        reasons=reasons,
+        note=note,
     )

@@ -4,7 +4,7 @@ import math
 
 from blockc.ir import ops
 from blockc.lowering.arrangement import Arrangement, PackedArrangement, PaddedArrangement
-from blockc.lowering.emitter import FLOAT, Value
+from blockc.lowering.emitter import FLOAT, Emitter, Value, is_float
 from blockc.lowering.rules import Lowering, Rule, rule
 from blockc.spec.model import Nonlinearity, NormKind, Pooling
 
@@ -16,12 +16,12 @@ def arrange(to: Lowering, op: ops.Arrange, mask: Value) -> Arrangement:
 
 @rule()
 def pack(to: Lowering, op: ops.Pack, x: Value, arrangement: Arrangement) -> Value:
-    return arrangement.pack(x, to.width() if to.types[0].element is ops.Element.FLOAT else None)
+    return to.emit.narrow(arrangement.pack(x, to.width())) if is_float(x) else arrangement.pack(x, None)
 
 
 @rule()
 def unpack(to: Lowering, op: ops.Unpack, x: Value, arrangement: Arrangement) -> Value:
-    return arrangement.unpack(x, to.width())
+    return to.emit.wide(arrangement.unpack(x, to.width()))
 
 
 @rule()
@@ -42,6 +42,8 @@ def linear(to: Lowering, op: ops.Linear, x: Value) -> Value:
 @rule()
 def activate(to: Lowering, op: ops.Activate, x: Value) -> Value:
     emit = to.emit
+    if op.kind in (Nonlinearity.GELU, Nonlinearity.GELU_TANH):
+        x = emit.wide(x)  # the cube overflows fp16, and 1 + curve cancels
     match op.kind:
         case Nonlinearity.RELU:
             return emit("Relu", x)
@@ -54,7 +56,7 @@ def activate(to: Lowering, op: ops.Activate, x: Value) -> Value:
         case Nonlinearity.GELU_TANH:
             cubic = emit("Add", x, emit("Mul", emit("Mul", emit("Mul", x, x), x), 0.044715))
             curve = emit("Tanh", emit("Mul", cubic, math.sqrt(2 / math.pi)))
-    return emit("Mul", emit("Mul", x, emit("Add", curve, 1.0)), 0.5)
+    return emit.narrow(emit("Mul", emit("Mul", x, emit("Add", curve, 1.0)), 0.5))
 
 
 @rule()
@@ -69,7 +71,7 @@ def multiply(to: Lowering, op: ops.Multiply, x: Value, y: Value) -> Value:
 
 @rule()
 def scale(to: Lowering, op: ops.Scale, x: Value) -> Value:
-    return to.emit("Mul", x, op.factor)
+    return to.emit.narrow(to.emit("Mul", to.emit.wide(x), op.factor))
 
 
 @rule()
@@ -83,8 +85,9 @@ def norm(to: Lowering, op: ops.Norm, x: Value) -> Value:
     emit = to.emit
     if op.kind is NormKind.LAYER:
         return emit("LayerNormalization", x, op.gain, op.bias, epsilon=op.eps)
+    x = emit.wide(x)
     mean_square = emit.reduce("ReduceMean", emit("Mul", x, x), 1, keepdims=True)
-    return emit("Mul", emit("Div", x, emit("Sqrt", emit("Add", mean_square, op.eps))), op.gain)
+    return emit.narrow(emit("Mul", emit("Div", x, emit("Sqrt", emit("Add", mean_square, op.eps))), op.gain))
 
 
 @rule()
@@ -98,20 +101,27 @@ def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: 
             x = emit("Gather", x, [head * count // op.heads for head in range(op.heads)], axis=2)
         return emit("Transpose", x, perm=order)
 
+    query, key = emit.wide(query), emit.wide(key)
     scores = emit("MatMul", heads(query, op.heads, [0, 2, 1, 3]), heads(key, op.kv_heads, [0, 2, 3, 1]))
     scores = emit("Where", rows.visible(op.causal, op.window), emit("Mul", scores, op.scale), -math.inf)
-    mixed = emit("MatMul", emit("Softmax", scores, axis=-1), heads(value, op.kv_heads, [0, 2, 1, 3]))
-    merged = emit("Reshape", emit("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, op.widths[0]])
-    return rows.from_rows(merged, op.widths[0])
+    mixed = emit(
+        "MatMul", emit.narrow(emit("Softmax", scores, axis=-1)), heads(value, op.kv_heads, [0, 2, 1, 3])
+    )
+    return merge_heads(emit, rows, mixed, op.widths[0])
+
+
+def merge_heads(emit: Emitter, rows: Arrangement, x: Value, width: int) -> Value:
+    """From [batch, heads, length, head size] to slots."""
+    return rows.from_rows(emit("Reshape", emit("Transpose", x, perm=[0, 2, 1, 3]), [0, 0, width]), width)
 
 
 @rule()
 def pool(to: Lowering, op: ops.Pool, x: Value, arrangement: Arrangement) -> Value:
     emit = to.emit
     if op.kind is Pooling.MEAN:
-        total = emit.reduce("ReduceSum", arrangement.unpack(x, to.width()), 1, keepdims=False)
+        total = emit.reduce("ReduceSum", emit.wide(arrangement.unpack(x, to.width())), 1, keepdims=False)
         return emit("Div", total, emit("Cast", arrangement.lengths, to=FLOAT))
-    token = arrangement.end_token(x, last=op.kind is Pooling.LAST)
+    token = emit.wide(arrangement.end_token(x, last=op.kind is Pooling.LAST))
     return emit("Where", emit("Greater", arrangement.counts, 0), token, 0.0)
 
 

@@ -26,7 +26,11 @@ class Rule:
 
     def unless(self, guard: Guard) -> "Rule":
         """The same rule with a further guard, for a limit of one target's kernel."""
-        return replace(self, guards=(*self.guards, guard))
+        return replace(self, guards=(guard, *self.guards))
+
+    def never(self, reason: str) -> "Rule":
+        """The same rule, listed only so that the fusion report can say why it is not used."""
+        return self.unless(lambda _: reason)
 
 
 def rule(

@@ -23,13 +23,15 @@ def _attention(
     return rows.from_rows(mixed, op.widths[0])
 
 
+def mask_for(op: ops.Attention, rows: Arrangement) -> Value | None:
+    """None where causality is enough: padding lies to the right of every real query."""
+    return None if op.causal and not op.window else rows.visible(op.causal, op.window)
+
+
 @rule("Attention")
 def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
-    inputs = rows.projections_to_rows(projections, op.widths)
-    if op.causal and not op.window:
-        # Padding lies to the right of every real query, so causality alone hides it.
-        return _attention(to.emit, op, rows, *inputs, causal=True)
-    return _attention(to.emit, op, rows, *inputs, rows.visible(op.causal, op.window))
+    inputs, mask = rows.projections_to_rows(projections, op.widths), mask_for(op, rows)
+    return _attention(to.emit, op, rows, *inputs, mask, causal=mask is None)
 
 
 @rule("Attention", when=lambda op: not op.causal and not op.window)

@@ -1,44 +1,41 @@
-"""What each target supports, as data."""
+"""What each target supports in each dtype, as data."""
 
 from dataclasses import dataclass, replace
 
 from blockc.errors import InputError, listing, suggest
 from blockc.ir import passes
-from blockc.lowering import microsoft, standard
+from blockc.lowering import microsoft, standard, tensorrt
 from blockc.lowering.rules import Rule
 
 
 @dataclass(frozen=True)
 class Target:
-    name: str
-    dtypes: tuple[str, ...]
-    """The first is the default."""
     opset: int
     passes: tuple[passes.Pass, ...]
     rules: tuple[Rule, ...]
     """Tried in order, before the plain rules."""
     why_unfused: str
     """The report's reason where no rule objected, because none was a candidate."""
+    precautions: tuple[Rule, ...] = ()
+    """Rules that keep the result right, and so apply even without fusion."""
 
     def unfused(self) -> "Target":
         """Opset 17, with no shape that depends on the data: what older runtimes load."""
-        kept = tuple(step for step in self.passes if step is not passes.drop_padding)
+        kept = tuple(step for step in self.passes if step in (passes.pack_projections, *_GROUPING))
         return replace(self, opset=17, passes=kept, rules=(), why_unfused="fusion is turned off")
 
 
-_PASSES = (passes.drop_padding, passes.pack_projections, passes.fuse_add_norm, passes.fuse_linear_activation)
+_GROUPING = (passes.fuse_add_norm, passes.fuse_linear_activation)
 
-CPU = Target(
-    name="cpu",
-    dtypes=("fp32",),
+_CPU = Target(
     opset=24,
-    passes=_PASSES,
+    passes=(passes.drop_padding, passes.pack_projections, *_GROUPING),
     rules=(
         microsoft.group_query_attention,
         standard.attention_by_lengths,
         standard.attention,
         # 1.3 ms against 0.3 ms for 1024 x 384, in ONNX Runtime 1.30 and 1.32, and with more rounding error.
-        microsoft.skip_layer_norm.unless(lambda _: "4 times slower on a CPU than Add and LayerNormalization"),
+        microsoft.skip_layer_norm.never("4 times slower on a CPU than Add and LayerNormalization"),
         microsoft.skip_rms_norm,
         standard.rms_norm,
         microsoft.bias_gelu,
@@ -50,25 +47,76 @@ CPU = Target(
     why_unfused="ONNX Runtime has no such kernel",
 )
 
-ONNX = Target(
-    name="onnx",
-    dtypes=("fp32",),
+_ONNX = Target(
     opset=23,
-    passes=_PASSES,
+    passes=_CPU.passes,
     rules=(standard.attention, standard.rms_norm, standard.gelu),
     why_unfused="standard ONNX has no such operator",
 )
 
-TARGETS = {target.name: target for target in (CPU, ONNX)}
+
+def _cuda(dtype: str) -> Target:
+    """Every choice of attention takes lengths where it can, because any mask rules out flash attention."""
+    packed, grouped = microsoft.packed_attention, microsoft.group_query_attention
+    return Target(
+        opset=24,
+        passes=(passes.drop_padding, *([] if dtype == "fp32" else [passes.pad_heads(8, 256)]), *_GROUPING),
+        rules=(
+            packed.never("has no bf16 kernel") if dtype == "bf16" else packed,
+            grouped.never("has no fp32 kernel for CUDA")
+            if dtype == "fp32"
+            else grouped.unless(lambda op: "takes heads of up to 256" if op.head_size > 256 else None),
+            standard.attention_by_lengths,
+            standard.attention,
+            microsoft.skip_layer_norm,
+            microsoft.skip_rms_norm,
+            standard.rms_norm,
+            microsoft.bias_gelu,
+            microsoft.fast_gelu,
+            microsoft.silu,
+            standard.gelu,
+        ),
+        why_unfused="the CUDA provider has no such kernel",
+    )
 
 
-def choose_target(name: str | None, dtype: str | None, fuse: bool) -> tuple[Target, str]:
-    """The target and dtype as named, or the defaults. Neither is ever swapped for another."""
-    if name is not None and name not in TARGETS:
+def _tensorrt(dtype: str) -> Target:
+    """Padding stays in the graph, because TensorRT-RTX has no NonZero."""
+    pad_heads = passes.pad_heads(tensorrt.SMALLEST_HEAD, tensorrt.LARGEST_HEAD)
+    attention = tensorrt.attention
+    return Target(
+        opset=23,
+        passes=_GROUPING if dtype == "fp32" else (pad_heads, *_GROUPING),
+        rules=(
+            attention.never("TensorRT has no fused kernel in fp32") if dtype == "fp32" else attention,
+            tensorrt.wide_rms_norm,
+            standard.gelu,
+        ),
+        why_unfused="left to TensorRT's own fusion",
+        precautions=(tensorrt.wide_layer_norm,),
+    )
+
+
+_GPU_DTYPES = ("fp16", "bf16", "fp32")
+TARGETS = {
+    "cpu": {"fp32": _CPU},
+    "onnx": {"fp32": _ONNX},
+    "cuda": {dtype: _cuda(dtype) for dtype in _GPU_DTYPES},
+    "tensorrt": {dtype: _tensorrt(dtype) for dtype in _GPU_DTYPES},
+    "tensorrt-rtx": {dtype: _tensorrt(dtype) for dtype in _GPU_DTYPES},
+}
+
+
+def require_supported(name: str, dtype: str | None) -> None:
+    """A named target or dtype is never swapped for another."""
+    if name not in TARGETS:
         raise InputError(f"there is no target `{name}`", suggest(name, TARGETS))
-    target = TARGETS[name or "cpu"]
-    if dtype is not None and dtype not in target.dtypes:
-        raise InputError(
-            f"the target `{target.name}` cannot compute in `{dtype}`", f"use {listing(target.dtypes)}"
-        )
-    return target if fuse else target.unfused(), dtype or target.dtypes[0]
+    if dtype is not None and dtype not in TARGETS[name]:
+        others = listing(other for other in TARGETS if dtype in TARGETS[other])
+        remedy = f"use {listing(TARGETS[name])}" + (f", or one of the targets {others}" if others else "")
+        raise InputError(f"the target `{name}` cannot compute in `{dtype}`", remedy)
+
+
+def default_dtype(name: str, checkpoint_is_bf16: bool) -> str:
+    """A bf16 model may hold values that fp16 cannot."""
+    return "bf16" if checkpoint_is_bf16 and "bf16" in TARGETS[name] else next(iter(TARGETS[name]))

@@ -47,6 +47,7 @@ def draft_manifest(
     graph: Graph,
     target: str,
     dtype: str,
+    tf32: bool,
     fusions: Sequence[Fusion],
     against: Comparison | None,
 ) -> Manifest:
@@ -58,6 +59,8 @@ def draft_manifest(
         name=file.spec.name,
         target=target,
         dtype=dtype,
+        tf32=tf32,
+        plan=None,
         parameters=parameter_count(file.spec),
         signature=signature_of(file.spec, graph),
         weights=_provenance(file, weights),

@@ -1,19 +1,25 @@
 """From a spec file to a checked bundle."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from blockc.check import Subject, check_bundle, compare, expect
-from blockc.errors import InputError
+from blockc.check import Subject, check_engine, check_graph, compare, expect
+from blockc.engines import GPU_TARGETS
+from blockc.engines.availability import best_target
+from blockc.errors import InputError, Problem, listing
 from blockc.ir import build_graph, run_passes
-from blockc.lowering import choose_target, lower
+from blockc.lowering import TARGETS, default_dtype, lower, require_supported
 from blockc.pipeline.capacity import require_capacity
 from blockc.pipeline.describe import draft_manifest, signature_of
-from blockc.pipeline.publish import staged
+from blockc.pipeline.machine import survey
 from blockc.progress import Progress, silent
 from blockc.runtime.bundle import GRAPH, PROBES, Bundle, open_bundle, write_manifest
+from blockc.runtime.finish import add_plan
+from blockc.runtime.manifest import Fusion
+from blockc.runtime.publish import staged
 from blockc.runtime.replay import save_probes
-from blockc.spec import Settings, read_spec
+from blockc.spec import Settings, SpecFile, read_spec
 from blockc.weights import load_weights
 
 
@@ -27,6 +33,10 @@ def compile(
     set: Settings = (),
     against: Subject | None = None,
     fuse: bool = True,
+    require_fused: bool = False,
+    tf32: bool = False,
+    graph_only: bool = False,
+    require_device: bool = False,
     progress: Progress = silent,
 ) -> Bundle:
     """Build an engine from a spec, check it against the PyTorch reference, and write it as a bundle.
@@ -35,11 +45,15 @@ def compile(
         spec: The YAML file.
         output: The bundle's folder. Default: `build/NAME`. It changes only if the check passes.
         weights: A checkpoint file, folder or Hugging Face id, in place of `weights.source`.
-        target: `cpu` or `onnx`. Default: the best that runs on this machine.
-        dtype: The precision to compute in. Default: the target's.
+        target: `cpu`, `onnx`, `cuda`, `tensorrt` or `tensorrt-rtx`. Default: the best that runs here.
+        dtype: `fp32`, or on a GPU `fp16` or `bf16`. Default there: bf16 for a bf16 checkpoint, else fp16.
         set: Overrides of spec keys, such as `{"block.attention.heads": 4}`.
         against: Your own module or function, or an `.npz` file of its inputs and outputs.
         fuse: If False, emit only plain operators that older runtimes load.
+        require_fused: Make any unfused attention an error.
+        tf32: Let an fp32 engine on a GPU use TF32 products, which are faster and coarser.
+        graph_only: Leave a TensorRT plan for `build` to make on the serving GPU.
+        require_device: Fail if a GPU engine cannot be run here, rather than check its graph on the CPU.
         progress: Called with the stage's name, the steps done and the steps in all.
 
     Raises:
@@ -48,32 +62,71 @@ def compile(
         MachineError: This machine lacks something that the build needs.
     """
     file = read_spec(spec, set, weights)
-    backend, dtype = choose_target(target, dtype, fuse)
+    target = best_target() if target is None else target
+    require_supported(target, dtype)
     destination = Path("build", file.spec.name) if output is None else Path(output)
+    if tf32 and (dtype != "fp32" or target not in GPU_TARGETS):
+        raise InputError(
+            "TF32 applies only to fp32 on a GPU", "give a GPU target and --dtype fp32, or remove --tf32"
+        )
     if against is not None and file.written.weights.source is None:
         remedy = "save your model's state dict, and give it as `weights.source` or `--weights`"
         raise InputError("the spec has random weights, so it cannot match your model", remedy)
     require_capacity(file, destination)
+    machine = survey(target, graph_only, require_device)
 
     with staged(destination) as folder:
         progress("Reading the weights", 0, 1)
         loaded = load_weights(file)
-        graph = run_passes(build_graph(file.spec, loaded.parameters), backend.passes)
+        dtype = dtype or default_dtype(target, loaded.is_bf16)
+        backend = TARGETS[target][dtype] if fuse else TARGETS[target][dtype].unfused()
+        parameters = loaded.rounded(dtype)
+        graph = run_passes(build_graph(file.spec, parameters), backend.passes)
         signature = signature_of(file.spec, graph)
+        lowered = lower(graph, backend, dtype)
+        if require_fused:
+            _require_fused(lowered.fusions, file)
         comparison = (
             None if against is None else compare(file, loaded.parameters, signature, against, progress)
         )
 
-        lowered = lower(graph, backend)
         lowered.save(folder / GRAPH, progress)
-        expected = expect(file, loaded.parameters, progress)
-        save_probes(folder / PROBES, expected.stored(signature))
+        precision = "tf32" if tf32 else dtype
+        expected = expect(file, parameters, [precision], progress)
+        save_probes(folder / PROBES, expected.stored(signature, precision))
         progress("Hashing the files", 0, 1)
-        draft = draft_manifest(folder, file, loaded, graph, backend.name, dtype, lowered.fusions, comparison)
-        write_manifest(folder, draft)
+        manifest = draft_manifest(
+            folder, file, loaded, graph, target, dtype, tf32, lowered.fusions, comparison
+        )
+        write_manifest(folder, manifest)
 
-        manifest = draft.model_copy(update={"check": check_bundle(open_bundle(folder), expected, progress)})
+        twin = None if dtype == "fp32" else lower(graph, backend, "fp32").model
+        check = check_graph(open_bundle(folder), twin, expected, progress)
+        manifest = manifest.model_copy(
+            update={"check": check.model_copy(update={"why_not_run": machine.why_not_run})}
+        )
+        if machine.builds_plan:
+            manifest = add_plan(folder, manifest, machine.architecture, progress)
+        if machine.architecture:
+            manifest = manifest.model_copy(
+                update={"check": check_engine(Bundle(folder, manifest), expected, progress)}
+            )
         write_manifest(folder, manifest)
         if loaded.source:
             loaded.source.require_unchanged()
     return Bundle(destination, manifest)
+
+
+def _require_fused(fusions: Sequence[Fusion], file: SpecFile) -> None:
+    remedy, place = "change what the reason names, or remove --require-fused", file.place("block.attention")
+    unfused: dict[str, list[str]] = {}
+    for site in fusions:
+        if site.pattern == "attention" and not site.kernel:
+            unfused.setdefault("; ".join(site.reasons), []).append(f"`{site.scope}`")
+    if unfused:
+        raise InputError(
+            [
+                Problem(f"not fused: {listing(scopes)}. {why}", remedy, place)
+                for why, scopes in unfused.items()
+            ]
+        )

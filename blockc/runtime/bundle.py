@@ -7,10 +7,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from blockc.errors import InputError, listing
-from blockc.runtime.manifest import FORMAT_VERSION, Manifest, Ownership
+from blockc.runtime.manifest import FORMAT_VERSION, CheckResult, Manifest, Ownership
 from blockc.runtime.summary import summarize
 
-MANIFEST, GRAPH, PROBES = "manifest.json", "model.onnx", "probes.npz"
+MANIFEST, GRAPH, PLAN, PROBES = "manifest.json", "model.onnx", "model.plan", "probes.npz"
 
 _REMEDY = "copy the whole bundle again, or delete it and recompile"
 
@@ -27,6 +27,13 @@ class Bundle:
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
+
+    def passed_check(self) -> CheckResult:
+        if self.manifest.check is None:
+            raise InputError(
+                f"{self.path} is from a compile that did not finish its check", "compile it again"
+            )
+        return self.manifest.check
 
     def summary(self) -> str:
         return summarize(self.manifest, self.path)
@@ -47,9 +54,11 @@ def open_bundle(folder: Path) -> Bundle:
         manifest = _read_manifest(folder)
         if unlisted := {GRAPH, PROBES} - manifest.files.keys():
             raise InputError(f"{folder / MANIFEST} is damaged: it does not list {listing(unlisted)}", _REMEDY)
-        if missing := [name for name in manifest.files if not (folder / name).is_file()]:
+        # A plan can be built again from the rest.
+        needed = [name for name in manifest.files if name != PLAN or (folder / PLAN).exists()]
+        if missing := [name for name in needed if not (folder / name).is_file()]:
             raise InputError(f"the bundle {folder} lacks {listing(missing)}", _REMEDY)
-        if changed := [name for name, digest in manifest.files.items() if sha256(folder / name) != digest]:
+        if changed := [name for name in needed if sha256(folder / name) != manifest.files[name]]:
             raise InputError(
                 f"the bundle {folder} is damaged: {listing(changed)} changed since the check", _REMEDY
             )

@@ -1,17 +1,21 @@
 """The `Engine`: a loaded bundle."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import Runner, open_runner
-from blockc.errors import BlockcError, InputError
+from blockc.engines import DeviceRunner, Runner
+from blockc.engines.dlpack import DeviceArray, is_on_gpu
+from blockc.errors import BlockcError, CheckError, InputError
 from blockc.runtime.batching import plan_calls
-from blockc.runtime.bundle import GRAPH, MANIFEST, PROBES, Bundle, open_bundle
+from blockc.runtime.bundle import MANIFEST, PROBES, Bundle, open_bundle
 from blockc.runtime.inputs import MASK, prepare_inputs
-from blockc.runtime.replay import read_probe, replay
+from blockc.runtime.replay import replay
+from blockc.runtime.start import start_runner
 
 
 class Engine:
@@ -21,6 +25,7 @@ class Engine:
         self.bundle = bundle
         self.signature = bundle.manifest.signature
         self._runner = runner
+        self._on_device = runner if isinstance(runner, DeviceRunner) else None
         self._width = int(bundle.manifest.spec["width"])
 
     def run(self, **inputs: ArrayLike | None) -> dict[str, np.ndarray]:
@@ -31,28 +36,58 @@ class Engine:
 
         Raises:
             InputError: An input is unknown, missing, misshapen, too long or out of range.
+            CheckError: The input overflows an fp16 engine.
         """
-        tensors = prepare_inputs(self.signature, inputs)
-        batch, sequence = tensors[MASK].shape
-        if batch == 1:
-            return self._runner.run(tensors)
-        calls = plan_calls(tensors[MASK].sum(axis=1), self.signature.max_batch, self._width)
+        tensors = self._prepare(inputs)
+        calls = self._calls(tensors[MASK])
         if len(calls) == 1:
-            return self._runner.run(tensors)
-        outputs = {
-            name: np.empty(spec.sized(batch, sequence), spec.dtype)
-            for name, spec in self.signature.outputs.items()
-        }
-        for rows in calls:
-            for name, part in self._runner.run(
-                {name: tensor[rows] for name, tensor in tensors.items()}
-            ).items():
-                outputs[name][rows] = part
+            outputs = self._runner.run(tensors)
+        else:
+            outputs = {name: np.empty(shape, np.float32) for name, shape in self._shapes(tensors).items()}
+            for rows in calls:
+                for name, part in self._runner.run(_select(tensors, rows)).items():
+                    outputs[name][rows] = part
+        if self.bundle.manifest.dtype == "fp16" and not all(np.isfinite(x).all() for x in outputs.values()):
+            raise CheckError("this input overflows fp16 inside the model", "compile with --dtype bf16")
         return outputs
+
+    def run_on_device(self, **inputs: Any) -> dict[str, DeviceArray]:
+        """Like `run`, but the outputs stay on the GPU, to be read through DLPack. TensorRT only."""
+        if self._on_device is None:
+            raise InputError(
+                f"a `{self.bundle.manifest.target}` engine returns host arrays only", "call `run`"
+            )
+        tensors = self._prepare(inputs)
+        outputs = {name: self._on_device.empty(shape) for name, shape in self._shapes(tensors).items()}
+        for rows in self._calls(tensors[MASK]):
+            self._on_device.run_into(_select(tensors, rows), _select(outputs, rows))
+        return outputs
+
+    def _prepare(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if self._on_device:
+            inputs = {
+                name: self._on_device.borrow(name, x) if is_on_gpu(x) else x for name, x in inputs.items()
+            }
+        return prepare_inputs(self.signature, inputs)
+
+    def _calls(self, mask: np.ndarray) -> Sequence[slice | np.ndarray]:
+        limit = self.signature.max_batch
+        if self._runner.groups_rows and len(mask) > 1:
+            return plan_calls(mask.sum(axis=1), limit, self._width)
+        return [slice(start, start + limit) for start in range(0, len(mask), limit)]
+
+    def _shapes(self, tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        return {name: spec.sized(*tensors[MASK].shape) for name, spec in self.signature.outputs.items()}
+
+
+def _select(tensors: Mapping[str, Any], rows: slice | np.ndarray) -> dict[str, Any]:
+    return {name: tensor[rows] for name, tensor in tensors.items()}
 
 
 def load(bundle: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
     """Verify a bundle's files, start its engine, and replay one of its probes.
+
+    If its engine has never run on a GPU, all of them are replayed.
 
     Args:
         bundle: The folder that `blockc compile` wrote.
@@ -89,8 +124,7 @@ def _identity(folder: Path) -> tuple[int, int] | None:
 
 def _load(folder: Path, threads: int | None) -> Engine:
     bundle = open_bundle(folder)
-    if bundle.manifest.check is None:
-        raise InputError(f"{folder} is from a compile that did not finish its check", "compile it again")
-    engine = Engine(bundle, open_runner(bundle.manifest.target, folder / GRAPH, threads))
-    replay(engine.run, read_probe(folder / PROBES, 0), bundle.manifest.check)
+    check = bundle.passed_check()
+    engine = Engine(bundle, start_runner(bundle, threads))
+    replay(engine.run, folder / PROBES, check, everything=not check.engine_has_run)
     return engine

@@ -1,9 +1,11 @@
 """Whatever a caller passes, as the exact tensors that the graph takes, or an error that says why not."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from blockc.engines.dlpack import DeviceArray
 from blockc.errors import InputError, suggest
 from blockc.runtime.manifest import Signature, TensorSpec
 
@@ -39,9 +41,9 @@ def _all_below(integers: np.ndarray, bound: int) -> bool:
     return bool(integers.view(np.uint64).max(initial=0) < bound)
 
 
-def _array(name: str, value: object) -> np.ndarray:
+def _array(name: str, value: object) -> Any:
     try:
-        return np.asarray(value)
+        return value if isinstance(value, DeviceArray) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
             f"`{name}` cannot be read as an array: {error}",
@@ -86,9 +88,13 @@ def _mask(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarra
     return np.ascontiguousarray(mask, np.int64)
 
 
-def _converted(name: str, spec: TensorSpec, array: np.ndarray | None, mask: np.ndarray) -> np.ndarray:
+def _converted(name: str, spec: TensorSpec, array: np.ndarray | DeviceArray | None, mask: np.ndarray) -> Any:
     if array is None:
         return np.zeros_like(mask)
+    if isinstance(array, DeviceArray):
+        if array.dtype != np.float32:
+            raise InputError(f"`{name}` is {array.dtype}", "on the GPU it must be float32")
+        return array
     kinds, needed = ("iuf", "real numbers") if spec.below is None else ("iu", "integers")
     if array.dtype.kind not in kinds:
         raise InputError(f"`{name}` is {array.dtype}", f"it must hold {needed}")

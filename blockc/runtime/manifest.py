@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from blockc.engines.trt_library import PlanInfo
+
 FORMAT_VERSION = 1
 
 SLOTS = "token_slots"
@@ -57,6 +59,7 @@ class Fusion(Record):
     """The fused operator, or None if the pattern was written as separate ones."""
     reasons: tuple[str, ...]
     """Why each kernel that comes earlier in the target's list was not taken."""
+    note: str | None = None
 
 
 class Bound(Record):
@@ -66,6 +69,10 @@ class Bound(Record):
     noise: float
     budget: float
 
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.budget
+
 
 class Measure(Record):
     overall: Bound
@@ -74,16 +81,27 @@ class Measure(Record):
 
     @property
     def passed(self) -> bool:
-        return all(bound.error <= bound.budget for bound in (self.overall, self.worst_token))
+        return self.overall.passed and self.worst_token.passed
 
 
 class CheckResult(Record):
     device: str
+    """Where `outputs` was measured."""
+    engine_has_run: bool
+    """False while a GPU target's graph has been checked only on the CPU."""
+    why_not_run: str | None = None
     probes: tuple[str, ...]
     longest: int
     outputs: dict[str, Measure]
     sublayers: dict[str, Measure] = {}
     """Each stage judged on its own input. Filled only for a model that amplifies rounding."""
+    structure: dict[str, Measure] = {}
+    """For half precision: the same nodes with fp32 types, which shows faults that rounding would hide."""
+
+    def confirmed_on(self, device: str, outputs: dict[str, Measure]) -> "CheckResult":
+        return self.model_copy(
+            update={"device": device, "engine_has_run": True, "why_not_run": None, "outputs": outputs}
+        )
 
 
 class Comparison(Record):
@@ -107,6 +125,8 @@ class Manifest(Ownership):
     name: str
     target: str
     dtype: str
+    tf32: bool
+    plan: PlanInfo | None
     parameters: int
     signature: Signature
     weights: Provenance
@@ -120,3 +140,8 @@ class Manifest(Ownership):
     taps: dict[str, str]
     """For each stage of the model, the graph value that holds the residual stream after it."""
     spec: dict[str, Any]
+
+    @property
+    def precision(self) -> str:
+        """The coarsest rounding that the real engine may use."""
+        return "tf32" if self.tf32 else self.dtype

@@ -1,5 +1,6 @@
 """A bundle in a few lines of text."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,10 +11,11 @@ from blockc.runtime.manifest import CheckResult, Fusion, Manifest, Measure, Prov
 
 def summarize(manifest: Manifest, path: Path) -> str:
     rows = {
-        "target": [f"{manifest.target}, {manifest.dtype}"],
+        "target": [f"{manifest.target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
+        "plan": [f"{plan.library}, for {', '.join(plan.architectures)}"] if (plan := manifest.plan) else [],
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
         "fused": list(_fusions(manifest.fusions)),
-        "check": list(_check(manifest.check)) if manifest.check else ["not run"],
+        "check": list(_check(manifest.check, path)) if manifest.check else ["not run"],
         "against": list(_against(manifest)),
         "bundle": [str(path)],
     }
@@ -38,15 +40,22 @@ def _fusions(fusions: tuple[Fusion, ...]) -> Iterator[str]:
     ):
         sites = [fusion for fusion in fusions if fusion.pattern == pattern]
         kernels = Counter(site.kernel for site in sites if site.kernel)
+        notes = dict.fromkeys(site.note for site in sites if site.note)
         reasons = dict.fromkeys(reason for site in sites if not site.kernel for reason in site.reasons)
-        yield f"{pattern} {kernels.total()}/{len(sites)} ({'; '.join([*kernels, *reasons])})"
+        yield f"{pattern} {kernels.total()}/{len(sites)} ({'; '.join([*kernels, *notes, *reasons])})"
 
 
-def _check(check: CheckResult) -> Iterator[str]:
-    yield f"passed on {check.device}: {len(check.probes)} probes, up to {check.longest} tokens"
+def _check(check: CheckResult, path: Path) -> Iterator[str]:
+    verdict = "passed" if check.engine_has_run else "the graph passed"
+    yield f"{verdict} on {check.device}: {len(check.probes)} probes, up to {check.longest} tokens"
     yield from _measures(check.outputs)
+    for name, measure in check.structure.items():
+        yield f"{name}, with the same nodes in fp32: {describe(measure)}"
     if check.sublayers:
         yield "this model amplifies rounding, so each sublayer was judged on its own input too"
+    if not check.engine_has_run:
+        yield f"THE ENGINE HAS NOT RUN ON A GPU: {check.why_not_run}"
+        yield f"on the serving GPU, run `blockc build {shlex.quote(str(path))}`"
 
 
 def _against(manifest: Manifest) -> Iterator[str]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import torch
+
 from blockc.errors import InputError
 from blockc.spec import SpecFile
 from blockc.weights.binding import bind, bind_any
@@ -10,7 +12,7 @@ from blockc.weights.checkpoint import read_checkpoint
 from blockc.weights.layout import Layout, build_layout
 from blockc.weights.seeded import seeded_weights
 from blockc.weights.sources import Source, find_source
-from blockc.weights.tensors import Weight
+from blockc.weights.tensors import Rounded, Weight
 
 __all__ = ["Parameters", "Weight", "Weights", "load_weights"]
 
@@ -24,6 +26,15 @@ class Weights:
     source: Source | None = None
     layout: Layout | None = None
     seed: int | None = None
+    is_bf16: bool = False
+    """Whether the checkpoint's holds bf16 tensors."""
+
+    def rounded(self, dtype: str) -> Parameters:
+        """The parameters as an engine of this dtype holds them. The reference is given the same."""
+        if dtype == "fp32":
+            return self.parameters
+        half = {"fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
+        return {name: Rounded(weight, half, name) for name, weight in self.parameters.items()}
 
 
 def load_weights(file: SpecFile) -> Weights:
@@ -46,7 +57,8 @@ def load_weights(file: SpecFile) -> Weights:
         raise _placed(error, file, "weights.source") from None
     if binding.problems:
         raise _placed(InputError(binding.problems), file, "weights.layout" if layout else "weights.source")
-    return Weights(binding.weights, source, binding.layout)
+    is_bf16 = any(tensors[name].dtype == "bfloat16" for name in binding.used)
+    return Weights(binding.weights, source, binding.layout, is_bf16=is_bf16)
 
 
 def _require_model_type(source: Source, layout: Layout) -> None:

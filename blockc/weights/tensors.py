@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from blockc.errors import InputError
+from blockc.errors import CheckError, InputError
 
 
 class Weight(Protocol):
@@ -37,8 +37,7 @@ class Stored:
 
     def load(self) -> torch.Tensor:
         values = self.read().to(torch.float32)
-        # The extremes show any NaN or infinity without a temporary of the tensor's size.
-        if not all(extreme.isfinite() for extreme in values.aminmax()):
+        if not _is_finite(values):
             raise InputError(
                 f"`{self.name}` in {self.file} holds NaN or infinity",
                 "use a checkpoint from before training diverged",
@@ -91,3 +90,46 @@ class Reshaped:
 
     def load(self) -> torch.Tensor:
         return self.source.load().reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class PaddedBlocks:
+    """Along the axis, each block of `old` elements is filled up to `new` with zeros."""
+
+    source: Weight
+    axis: int
+    old: int
+    new: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = enumerate(self.source.shape)
+        return tuple(size // self.old * self.new if axis == self.axis else size for axis, size in sizes)
+
+    def load(self) -> torch.Tensor:
+        blocks = torch.unflatten(self.source.load().movedim(self.axis, -1), -1, (-1, self.old))
+        return torch.nn.functional.pad(blocks, (0, self.new - self.old)).flatten(-2).movedim(-1, self.axis)
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """The nearest values that a half-precision type holds."""
+
+    source: Weight
+    dtype: torch.dtype
+    name: str = field(compare=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def load(self) -> torch.Tensor:
+        values = self.source.load().to(self.dtype)
+        if not _is_finite(values):
+            raise CheckError(f"`{self.name}` holds a value beyond fp16's 65,504", "compile with --dtype bf16")
+        return values.float()
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    # The extremes show any NaN or infinity without a temporary of the tensor's size.
+    return all(extreme.isfinite() for extreme in values.aminmax())

@@ -1,0 +1,27 @@
+"""Makes fp32 arithmetic as coarse as a narrower type, without that type's limited range."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from blockc.runtime.budget import MANTISSA_BITS
+
+
+class Rounding(TorchFunctionMode):
+    """Rounds the fp32 result of every PyTorch function."""
+
+    def __init__(self, precision: str) -> None:
+        super().__init__()
+        self._dropped = MANTISSA_BITS["fp32"] - MANTISSA_BITS[precision]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not (isinstance(result, torch.Tensor) and result.dtype == torch.float32):
+            return result
+        bits, half = result.view(torch.int32), 1 << (self._dropped - 1)
+        to_even = (bits >> self._dropped) & 1
+        return ((bits + (half - 1) + to_even) & -(2 * half)).view(torch.float32)

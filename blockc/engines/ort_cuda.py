@@ -1,0 +1,71 @@
+"""ONNX Runtime's CUDA provider."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockc.engines import INDEX_NODES, Tensors
+from blockc.engines.ort_library import NAME, new_options, onnxruntime, open_session
+from blockc.errors import MachineError, listing
+
+PROVIDER = "CUDAExecutionProvider"
+_INSTALL = "run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, with no `onnxruntime` installed beside it"
+
+
+@cache
+def require_provider() -> None:
+    """The GPU wheel lists CUDA even where it cannot start, so only a session proves that it can."""
+    if PROVIDER not in onnxruntime.get_available_providers():
+        raise MachineError(f"this build of {NAME} has no CUDA provider", _INSTALL)
+    onnxruntime.preload_dlls()
+    sample = Path(onnxruntime.__file__).with_name("datasets") / "sigmoid.onnx"
+    open_session(sample, new_options(), PROVIDER, {}, _INSTALL)
+
+
+def cuda_options() -> Any:
+    options = new_options()
+    # What runs is then what was checked: no pass moves a cast or renames a node.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    return options
+
+
+def provider_settings(tf32: bool) -> dict[str, str]:
+    return {"use_tf32": str(int(tf32))}
+
+
+def require_placement(session: Any) -> None:
+    """ONNX Runtime moves a node to the CPU if it lacks a kernel. Only index arithmetic may go there."""
+    allowed = set(session.get_modelmeta().custom_metadata_map[INDEX_NODES].splitlines())
+    parts = session.get_provider_graph_assignment_info()
+    elsewhere = [node for part in parts if part.ep_name != PROVIDER for node in part.get_nodes()]
+    if stray := [node.name for node in elsewhere if node.name not in allowed]:
+        raise MachineError(
+            f"{NAME} would compute {listing(stray, 5)} on the CPU", "use version 1.30 or later"
+        )
+
+
+class Session:
+    groups_rows = False
+
+    def __init__(self, graph: Path, tf32: bool, gpu: str) -> None:
+        self._session = open_session(graph, cuda_options(), PROVIDER, provider_settings(tf32), _INSTALL)
+        require_placement(self._session)
+        self.device = f"{gpu} ({NAME})"
+
+    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
+        return run_bound(self._session, inputs, "cuda")
+
+
+def run_bound(session: Any, inputs: Tensors, device: str) -> dict[str, np.ndarray]:
+    """Each call has a binding of its own, so threads share no buffer."""
+    binding, names = session.io_binding(), [output.name for output in session.get_outputs()]
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
+    for name in names:
+        binding.bind_output(name, device)
+    session.run_with_iobinding(binding)
+    binding.synchronize_outputs()
+    return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))

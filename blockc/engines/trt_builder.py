@@ -1,0 +1,128 @@
+"""Builds a plan, with either TensorRT package."""
+
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from blockc.engines.trt_library import SYSTEM, Library, PlanInfo, library
+from blockc.errors import MachineError
+from blockc.progress import Progress
+
+# A TensorRT-RTX plan serves all of these. Turing needs one of its own.
+_PORTABLE = ("SM80", "SM86", "SM89", "SM120", "SM121")
+_TUNED_BATCH, _TUNED_SEQUENCE = 8, 128
+_REMEDY = "lower `limits` if it is out of memory, or compile with --no-fuse if a kernel is missing"
+
+
+def build_plan(
+    target: str,
+    graph: Path,
+    plan: Path,
+    limits: tuple[int, int],
+    tf32: bool,
+    architecture: str | None,
+    progress: Progress,
+) -> PlanInfo:
+    """`limits` is the largest batch and sequence. `architecture` is the current GPU's, if there is one."""
+    lib = library(target)
+    trt = lib.trt
+    with lib.building:
+        lib.messages()
+        progress("Parsing the graph", 0, 1)
+        builder = trt.Builder(lib.logger)
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser = trt.OnnxParser(network, lib.logger)
+        if not parser.parse_from_file(str(graph)):
+            errors = " ".join(parser.get_error(index).desc() for index in range(parser.num_errors))
+            raise MachineError(
+                f"{lib.name} could not parse the graph: {errors}", "upgrade it, or use --no-fuse"
+            )
+
+        config = builder.create_builder_config()
+        (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+        config.add_optimization_profile(_profile(builder, network, limits))
+        config.progress_monitor = monitor = _monitor(trt, progress)
+        if lib.is_rtx:
+            architectures = _choose_architectures(lib, config, architecture)
+            built = builder.build_serialized_network(network, config)
+        else:
+            architectures = (str(architecture),)
+            built = _build_with_timing_cache(lib, builder, network, config, architectures[0])
+        if monitor.interruption:
+            raise monitor.interruption
+        lib.require(built, "build the plan", _REMEDY)
+        if unused := [message for message in lib.messages() if "unused input" in message.lower()]:
+            cause = f"{lib.name} would ignore an input of the graph: {' '.join(unused)}"
+            raise MachineError(cause, "use another version of it, or compile with --no-fuse")
+    plan.write_bytes(built)
+    return PlanInfo(lib.name, SYSTEM, architectures)
+
+
+def _profile(builder: Any, network: Any, limits: tuple[int, int]) -> Any:
+    profile, tuned = (
+        builder.create_optimization_profile(),
+        tuple(map(min, limits, (_TUNED_BATCH, _TUNED_SEQUENCE))),
+    )
+    # An axis that can only be 1 is dropped, and attention then finds no kernel.
+    largest = [max(limit, 2) for limit in limits]
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        rest = tuple(tensor.shape)[2:]
+        profile.set_shape(tensor.name, (1, 1, *rest), (*tuned, *rest), (*largest, *rest))
+    return profile
+
+
+def _choose_architectures(lib: Library, config: Any, current: str | None) -> tuple[str, ...]:
+    chosen = _PORTABLE if current is None or current in _PORTABLE else (current,)
+    config.num_compute_capabilities = len(chosen)
+    for index, name in enumerate(chosen):
+        lib.require(
+            config.set_compute_capability(getattr(lib.trt.ComputeCapability, name), index), f"target {name}"
+        )
+    return chosen
+
+
+def _build_with_timing_cache(lib: Library, builder: Any, network: Any, config: Any, architecture: str) -> Any:
+    """The cache only saves time, so one that cannot be read, used or written is no error."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "blockc")
+    path, stored = folder / f"{lib.name.replace(' ', '-')}-{architecture}.timing", b""
+    with suppress(OSError):
+        stored = path.read_bytes()
+    cache = config.create_timing_cache(stored)
+    if cache is None or not config.set_timing_cache(cache, False):
+        cache = config.create_timing_cache(b"")
+        lib.require(config.set_timing_cache(cache, False), "start a timing cache")
+    built = builder.build_serialized_network(network, config)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(config.get_timing_cache().serialize())
+        Path(file.name).replace(path)
+    return built
+
+
+def _monitor(trt: Any, progress: Progress) -> Any:
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.steps: dict[str, int] = {}
+            self.interruption: BaseException | None = None
+
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            self.steps[phase] = steps
+            self.step_complete(phase, -1)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            try:
+                progress(f"TensorRT: {phase}", step + 1, self.steps[phase])
+            except (
+                BaseException
+            ) as error:  # it cannot cross TensorRT's C++ frames, so it is raised afterwards
+                self.interruption = error
+            return self.interruption is None
+
+        def phase_finish(self, phase: str) -> None:
+            self.steps.pop(phase, None)
+
+    return Monitor()

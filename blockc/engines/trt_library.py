@@ -1,0 +1,80 @@
+"""The two TensorRT packages, and whether a plan suits this machine."""
+
+import platform
+import threading
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from blockc.errors import MachineError
+
+RTX = "tensorrt-rtx"
+# Earlier parsers lack Attention or RMSNormalization.
+_OLDEST = {"tensorrt": (10, 15), RTX: (1, 7)}
+SYSTEM = f"{platform.system()} {platform.machine()}"
+
+
+@dataclass(frozen=True)
+class PlanInfo:
+    """What a plan is tied to."""
+
+    library: str
+    system: str
+    architectures: tuple[str, ...]
+
+    def mismatches(self, library: str, system: str, architecture: str | None) -> list[str]:
+        """With no architecture, only the software is compared."""
+        found = [
+            f"it was built {word} {built}, and this machine has {here}"
+            for word, built, here in (("with", self.library, library), ("on", self.system, system))
+            if built != here
+        ]
+        if architecture and architecture not in self.architectures:
+            found.append(f"it was built for {', '.join(self.architectures)}, and this GPU is {architecture}")
+        return found
+
+
+class Library:
+    def __init__(self, target: str) -> None:
+        try:
+            self.trt: Any = import_module(target.replace("-", "_"))
+        except ImportError as error:
+            raise MachineError(f"{target} does not import: {error}", f"run `pip install {target}`") from None
+        self.is_rtx, self.name = target == RTX, f"{target} {self.trt.__version__}"
+        if tuple(map(int, self.trt.__version__.split(".")[:2])) < _OLDEST[target]:
+            oldest = ".".join(map(str, _OLDEST[target]))
+            raise MachineError(f"{self.name} is older than {oldest}", f"run `pip install --upgrade {target}`")
+        self._messages: list[str] = []
+        self.logger = self._logger()
+        self.building = threading.Lock()
+        """Builds take turns, because their warnings all arrive at the one logger."""
+
+    def messages(self) -> list[str]:
+        """The warnings and errors since the last call."""
+        taken, self._messages[:] = self._messages[:], []
+        return taken
+
+    def require(self, succeeded: Any, action: str, remedy: str = "see TensorRT's message") -> Any:
+        """TensorRT reports failure with None or False, and gives the cause to the logger."""
+        if succeeded is None or succeeded is False:
+            raise MachineError(f"{self.name} could not {action}: {' '.join(self.messages()[-2:])}", remedy)
+        return succeeded
+
+    def _logger(self) -> Any:
+        trt, messages = self.trt, self._messages
+
+        class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
+            def log(self, severity: Any, message: str) -> None:
+                if "has Int64 binding" in message:  # said of every graph that takes ids or a mask
+                    return
+                if int(severity) <= int(trt.ILogger.WARNING) and message not in messages:
+                    messages[:] = [*messages[-999:], message]
+
+        return Logger()
+
+
+@cache
+def library(target: str) -> Library:
+    """One for each process, because TensorRT keeps the first logger that it is given."""
+    return Library(target)

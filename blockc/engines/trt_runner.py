@@ -1,0 +1,118 @@
+"""Runs a TensorRT plan."""
+
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockc.engines import Arrays, Tensors
+from blockc.engines.dlpack import address_of
+from blockc.engines.driver import Memory, Recording, Stream, find_gpu
+from blockc.engines.repeats import Repeats
+from blockc.engines.trt_library import Library, library
+
+_SCRATCH = ""
+
+
+class Session:
+    groups_rows = False
+
+    def __init__(self, target: str, plan: Path, remedy: str) -> None:
+        self._library, self._gpu = library(target), find_gpu()
+        self.device = f"{self._gpu.name} ({self._gpu.architecture}, {self._library.name})"
+        trt = self._library.trt
+        with self._gpu.current():
+            self._runtime = trt.Runtime(self._library.logger)  # it must outlive the engine
+            engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
+        self._engine = self._library.require(engine, f"load {plan}", remedy)
+        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+        self._outputs = {
+            name: tuple(engine.get_tensor_shape(name))
+            for name in names
+            if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT
+        }
+        self.empty, self.borrow = self._gpu.empty, self._gpu.borrow
+        self._idle: deque[_Lane] = deque()
+
+    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
+        leading = inputs["attention_mask"].shape
+        shapes = {name: (*leading[: len(shape) - 1], shape[-1]) for name, shape in self._outputs.items()}
+        outputs = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
+        self.run_into(inputs, outputs)
+        return outputs
+
+    def run_into(self, inputs: Arrays, outputs: Arrays) -> None:
+        with self._gpu.current():
+            try:
+                lane = self._idle.pop()
+            except IndexError:
+                lane = _Lane(self._library, self._engine)
+            lane.run(inputs, outputs)
+            self._idle.append(lane)  # a lane that raised is dropped, with whatever state it was left in
+
+
+class _Lane:
+    """What one call at a time needs: a stream, an execution context, and buffers that only grow."""
+
+    def __init__(self, lib: Library, engine: Any) -> None:
+        self._library, self._engine, self._stream = lib, engine, Stream(find_gpu())
+        self._configuration = engine.create_runtime_config()
+        self._configuration.set_execution_context_allocation_strategy(
+            lib.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
+        if lib.is_rtx:
+            # It swaps in faster kernels as it compiles them, so only it knows when to capture.
+            self._configuration.cuda_graph_strategy = lib.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        self._context = self._new_context()
+        self._buffers: dict[str, Memory] = {}
+        # A CUDA graph holds its context's state, so each one has a context that no other shape uses.
+        self._recorded = Repeats[tuple[Any, Recording]]()
+
+    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+        for name, array in {**inputs, **outputs}.items():
+            self._reserve(name, array.nbytes)
+        try:
+            for name, array in inputs.items():
+                self._stream.copy(self._buffers[name].address, address_of(array), array.nbytes)
+            self._launch(inputs)
+            for name, array in outputs.items():
+                self._stream.copy(address_of(array), self._buffers[name].address, array.nbytes)
+        finally:
+            self._stream.wait()
+
+    def _launch(self, inputs: Arrays) -> None:
+        shape = inputs["attention_mask"].shape
+        if recorded := self._recorded.get(shape):
+            recorded[1].launch()
+            return
+        capture = not self._library.is_rtx and self._recorded.is_worth_keeping(shape)
+        context = self._new_context() if capture else self._context
+        self._bind(context, inputs)
+        self._enqueue(context)  # also what TensorRT requires between a change of shape and a capture
+        if capture:
+            self._recorded.keep(shape, (context, self._stream.capture(lambda: self._enqueue(context))))
+
+    def _bind(self, context: Any, inputs: Arrays) -> None:
+        for name, array in inputs.items():
+            self._library.require(context.set_input_shape(name, array.shape), f"take `{name}` {array.shape}")
+        self._reserve(_SCRATCH, context.update_device_memory_size_for_shapes())
+        for name, memory in self._buffers.items():
+            if name == _SCRATCH:
+                context.set_device_memory(memory.address, memory.size)
+            else:
+                self._library.require(context.set_tensor_address(name, memory.address), f"bind `{name}`")
+
+    def _enqueue(self, context: Any) -> None:
+        self._library.require(context.execute_async_v3(self._stream.handle), "run the plan")
+
+    def _new_context(self) -> Any:
+        return self._library.require(
+            self._engine.create_execution_context(self._configuration), "create a context"
+        )
+
+    def _reserve(self, name: str, size: int) -> None:
+        if name not in self._buffers or self._buffers[name].size < size:
+            self._recorded.clear()  # they hold the old addresses
+            self._buffers.pop(name, None)
+            self._buffers[name] = Memory(find_gpu(), size + size // 4)

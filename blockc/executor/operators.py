@@ -1,0 +1,221 @@
+"""Every operator except attention.
+
+Products and fused kernels compute in fp32 and round once, as GPU kernels do. That is also far
+faster than half-precision products on a CPU.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from blockc.executor.table import DTYPES, MICROSOFT, common_type, operator, require
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": torch.abs,
+    "Erf": torch.erf,
+    "Not": torch.logical_not,
+    "Relu": torch.relu,
+    "Sigmoid": torch.sigmoid,
+    "Sqrt": torch.sqrt,
+    "Tanh": torch.tanh,
+    "NonZero": lambda x: x.nonzero().t(),
+    "Shape": lambda x: torch.tensor(x.shape),
+    "Size": lambda x: torch.tensor(x.numel()),
+}
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": torch.add,
+    "And": torch.logical_and,
+    "Div": lambda x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
+    "Equal": torch.eq,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "MatMul": lambda x, y: (x.float() @ y.float()).to(x.dtype),
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+    "Mod": torch.remainder,
+    "Mul": torch.mul,
+    "Or": torch.logical_or,
+    "Sub": torch.sub,
+}
+# These stay in the input's type: ONNX promises no wider accumulator, so a graph must not count on one.
+_REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
+    "ReduceL2": lambda x, axes: (x * x).sum(axes, keepdim=True).sqrt(),
+    "ReduceMax": lambda x, axes: x.amax(axes, keepdim=True),
+    "ReduceMean": lambda x, axes: x.sum(axes, keepdim=True) / (x.numel() // x.amax(axes).numel()),
+    "ReduceSum": lambda x, axes: x.sum(axes, keepdim=True, dtype=x.dtype),
+}
+
+
+def _unary(compute: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda x, /: compute(x)
+
+
+def _binary(compute: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def entry(x: Tensor, y: Tensor, /) -> Tensor:
+        common_type(x, y)
+        return compute(x, y)
+
+    return entry
+
+
+def _reduction(compute: Callable[[Tensor, list[int]], Tensor]) -> Callable[..., Tensor]:
+    def entry(
+        x: Tensor, over: Tensor | None = None, /, *, axes: Sequence[int] = (), keepdims: int = 1
+    ) -> Tensor:
+        chosen = list(axes if over is None else over.tolist()) or list(range(x.ndim))
+        return compute(x, chosen) if keepdims else compute(x, chosen).squeeze(chosen)
+
+    return entry
+
+
+for _name in _UNARY:
+    operator(_name)(_unary(_UNARY[_name]))
+for _name in _BINARY:
+    operator(_name)(_binary(_BINARY[_name]))
+for _name in _REDUCTIONS:
+    operator(_name)(_reduction(_REDUCTIONS[_name]))
+
+
+@operator("Cast")
+def cast(x: Tensor, /, *, to: int) -> Tensor:
+    require(ir.DataType(to) in DTYPES, f"a cast to {ir.DataType(to)}")
+    return x.to(DTYPES[ir.DataType(to)])
+
+
+@operator("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    common_type(*parts)
+    return torch.cat(parts, axis)
+
+
+@operator("CumSum")
+def cumulative_sum(x: Tensor, axis: Tensor, /, *, exclusive: int = 0) -> Tensor:
+    total = x.cumsum(int(axis), dtype=x.dtype)
+    return total - x if exclusive else total
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Tensor, /) -> Tensor:
+    return x.expand(np.broadcast_shapes(x.shape, shape.tolist()))
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor, /, *, axis: int = 0) -> Tensor:
+    return x[(slice(None),) * (axis % x.ndim) + (indices,)]
+
+
+@operator("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, /) -> Tensor:
+    return x[indices.unbind(-1)]
+
+
+@operator("Pad")
+def pad(x: Tensor, pads: Tensor, /) -> Tensor:
+    return functional.pad(x, pads.reshape(2, -1).t().flip(0).flatten().tolist())
+
+
+@operator("Range")
+def arange(start: Tensor, limit: Tensor, step: Tensor, /) -> Tensor:
+    return torch.arange(start.item(), limit.item(), step.item(), dtype=common_type(start, limit, step))
+
+
+@operator("Reshape")
+def reshape(x: Tensor, shape: Tensor, /) -> Tensor:
+    return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
+@operator("ScatterElements")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, /, *, axis: int = 0) -> Tensor:
+    return x.scatter(axis, indices, updates)
+
+
+@operator("Split")
+def split(x: Tensor, sizes: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    return tuple(x.split_with_sizes(sizes.tolist(), axis))
+
+
+@operator("Transpose")
+def transpose(x: Tensor, /, *, perm: Sequence[int] = ()) -> Tensor:
+    return x.permute(list(perm or reversed(range(x.ndim))))
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Tensor, /) -> Tensor:
+    rank = x.ndim + len(axes)
+    for axis in sorted(axis % rank for axis in axes.tolist()):
+        x = x.unsqueeze(axis)
+    return x
+
+
+@operator("Where")
+def where(condition: Tensor, x: Tensor, y: Tensor, /) -> Tensor:
+    common_type(x, y)
+    return torch.where(condition, x, y)
+
+
+@operator("Softmax")
+def softmax(x: Tensor, /, *, axis: int = -1) -> Tensor:
+    return x.softmax(axis)
+
+
+@operator("Gemm")
+def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, /, *, transB: int = 0) -> Tensor:
+    product = x.float() @ (weight.float().t() if transB else weight.float())
+    return _plus(product, bias).to(common_type(x, weight, bias))
+
+
+@operator("Gelu")
+def gelu(x: Tensor, /, *, approximate: str = "none") -> Tensor:
+    return functional.gelu(x.float(), approximate=approximate).to(x.dtype)
+
+
+@operator("BiasGelu", MICROSOFT)
+def bias_gelu(x: Tensor, bias: Tensor, /) -> Tensor:
+    common_type(x, bias)
+    return gelu(x + bias)
+
+
+@operator("FastGelu", MICROSOFT)
+def fast_gelu(x: Tensor, bias: Tensor | None = None, /) -> Tensor:
+    common_type(x, bias)
+    return gelu(_plus(x, bias), approximate="tanh")
+
+
+@operator("QuickGelu", MICROSOFT)
+def quick_gelu(x: Tensor, /, *, alpha: float = 1.702) -> Tensor:
+    return x * torch.sigmoid(alpha * x)
+
+
+@operator("LayerNormalization")
+def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None = None, /, *, epsilon: float = 1e-5) -> Tensor:
+    normed = functional.layer_norm(x.float(), x.shape[-1:], eps=epsilon)
+    return _plus(normed * gain, bias).to(common_type(x, gain, bias))
+
+
+@operator("RMSNormalization")
+def rms_norm(x: Tensor, gain: Tensor, /, *, epsilon: float = 1e-5) -> Tensor:
+    return (functional.rms_norm(x.float(), x.shape[-1:], eps=epsilon) * gain).to(common_type(x, gain))
+
+
+@operator("SkipLayerNormalization", MICROSOFT)
+def skip_layer_norm(
+    x: Tensor, skip: Tensor, gain: Tensor, bias: Tensor | None = None, /, *, epsilon: float
+) -> tuple[Tensor | None, ...]:
+    common_type(x, skip)
+    return layer_norm(x + skip, gain, bias, epsilon=epsilon), None, None, x + skip
+
+
+@operator("SkipSimplifiedLayerNormalization", MICROSOFT)
+def skip_rms_norm(x: Tensor, skip: Tensor, gain: Tensor, /, *, epsilon: float) -> tuple[Tensor | None, ...]:
+    common_type(x, skip)
+    return rms_norm(x + skip, gain, epsilon=epsilon), None, None, x + skip
+
+
+def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias

@@ -1,0 +1,52 @@
+"""Finishes a bundle on the machine that will serve it, with neither torch nor the checkpoint."""
+
+import os
+import shutil
+from pathlib import Path
+
+from blockc.engines import GPU_TARGETS, PLAN_TARGETS
+from blockc.engines.availability import require_gpu
+from blockc.engines.trt_builder import build_plan
+from blockc.progress import Progress, silent
+from blockc.runtime.bundle import GRAPH, PLAN, PROBES, Bundle, open_bundle, sha256, write_manifest
+from blockc.runtime.engine import Engine
+from blockc.runtime.manifest import Manifest
+from blockc.runtime.publish import staged
+from blockc.runtime.replay import replay
+from blockc.runtime.start import start_runner
+
+
+def build(bundle: str | os.PathLike[str], *, progress: Progress = silent) -> Bundle:
+    """Build the bundle's plan if its target has one, and run all its probes on this machine's engine.
+
+    The bundle changes only if they pass, and then records the device on which they did.
+
+    Raises:
+        InputError: The folder is not a whole, unchanged bundle.
+        MachineError: This machine lacks the target's library, driver or GPU.
+        CheckError: The engine gives wrong numbers here.
+    """
+    source = open_bundle(Path(bundle))
+    manifest, check = source.manifest, source.passed_check()
+    architecture = require_gpu(manifest.target).architecture if manifest.target in GPU_TARGETS else None
+    with staged(source.path) as folder:
+        for name in manifest.files.keys() - {PLAN}:
+            shutil.copyfile(source.path / name, folder / name)
+        if manifest.target in PLAN_TARGETS:
+            manifest = add_plan(folder, manifest, architecture, progress)
+        write_manifest(folder, manifest)
+        progress("Running the probes", 0, 1)
+        candidate = open_bundle(folder)
+        runner = start_runner(candidate)
+        outputs = replay(Engine(candidate, runner).run, folder / PROBES, check, everything=True)
+        manifest = manifest.model_copy(update={"check": check.confirmed_on(runner.device, outputs)})
+        write_manifest(folder, manifest)
+    return Bundle(source.path, manifest)
+
+
+def add_plan(folder: Path, manifest: Manifest, architecture: str | None, progress: Progress) -> Manifest:
+    limits = manifest.signature.max_batch, manifest.signature.max_sequence
+    plan = build_plan(
+        manifest.target, folder / GRAPH, folder / PLAN, limits, manifest.tf32, architecture, progress
+    )
+    return manifest.model_copy(update={"plan": plan, "files": manifest.files | {PLAN: sha256(folder / PLAN)}})
