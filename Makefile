@@ -4,7 +4,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint bench schema
+.PHONY: demo test test-slow test-gpu lint bench schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
@@ -15,6 +15,10 @@ test: lint
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow
+
+# Install the extras for the targets to test: .venv/bin/pip install -e '.[cuda,tensorrt]'
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu -rs
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -1,5 +1,6 @@
 import itertools
 import os
+from dataclasses import replace
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -8,6 +9,8 @@ import torch
 import yaml
 
 import blockc
+from blockc.ir import run_passes
+from blockc.pipeline import stages
 from tests.support import TINY, TOKENS, merged
 
 
@@ -15,6 +18,8 @@ from tests.support import TINY, TOKENS, merged
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    # Tests that name no target are about the CPU, on any machine.
+    monkeypatch.setattr(stages, "best_target", lambda: "cpu")
 
 
 @pytest.fixture
@@ -45,4 +50,21 @@ def options(request):
 def token_bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokens")
     (folder / "tokens.yaml").write_text(yaml.safe_dump(merged(TINY, TOKENS)))
-    return blockc.compile(folder / "tokens.yaml", folder / "bundle")
+    return blockc.compile(folder / "tokens.yaml", folder / "bundle", target="cpu")
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Plant a compiler fault in every target: a first pass that rewrites the nodes under one scope."""
+
+    def plant(scope, rewrite):
+        def fault(graph):
+            nodes = {node.scope: node for node in graph.nodes}
+            changed = (
+                replace(n, op=rewrite(n, nodes)) if n.scope.startswith(scope) else n for n in graph.nodes
+            )
+            return replace(graph, nodes=tuple(changed))
+
+        monkeypatch.setattr(stages, "run_passes", lambda graph, passes: run_passes(graph, (fault, *passes)))
+
+    return plant

@@ -1,5 +1,8 @@
+import os
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -89,9 +92,13 @@ def graph_of(bundle):
     return onnx.load(bundle.path / "model.onnx", load_external_data=False)
 
 
-def cli(*arguments):
+def cli(*arguments, gpu=False):
+    hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     return subprocess.run(
-        [sys.executable, "-m", "blockc", *map(str, arguments)], capture_output=True, text=True
+        [sys.executable, "-m", "blockc", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | hidden,
     )
 
 
@@ -99,3 +106,25 @@ def contents(folder):
     return {
         str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
     }
+
+
+def changing(kind, /, **changes):
+    """For the fixture `plant`."""
+    return lambda node, _: replace(node.op, **changes) if isinstance(node.op, kind) else node.op
+
+
+@torch.no_grad()
+def only_norms(kind, eps):
+    """A post-norm layer with silent branches; zero, tiny and outlying rows; and their answers."""
+    model = torch_encoder(layers=1, bias=False, norm_first=False)
+    layer = model.layers[0]
+    norm = torch.nn.RMSNorm if kind == "rms" else partial(torch.nn.LayerNorm, bias=False)
+    layer.norm1, layer.norm2 = norm(32, eps), norm(32, eps)
+    layer.self_attn.out_proj.weight.zero_()
+    layer.linear2.weight.zero_()
+    block = {"norm": {"kind": kind, "eps": eps, "placement": "post"}}
+    block = merged(block, {name: {"bias": False} for name in ("norm", "attention", "ffn")})
+    changes = {"layers": 1, "block": block, "weights": {"source": saved(model)}}
+    x = states(4, 1, 32)
+    x[0], x[1], x[2, 0, 5], x[3, 0, 5] = 0, x[1] * 1e-3, 900, 8000
+    return changes, x, layer.double().norm2(layer.norm1(torch.from_numpy(x).double())).numpy()

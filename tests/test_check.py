@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import yaml
@@ -11,10 +10,10 @@ import yaml
 import blockc
 from blockc import CheckError
 from blockc.ir import ops
-from blockc.lowering import arrangement, targets
+from blockc.lowering import arrangement
 from blockc.spec.model import Nonlinearity
 from tests.random_specs import random_spec
-from tests.support import TOKENS, saved, torch_encoder
+from tests.support import TOKENS, changing, saved, torch_encoder
 
 
 def compile_random(write_spec, spec, options):
@@ -37,30 +36,6 @@ def test_deep_random_specs_pass(write_spec, options, seed):
 @pytest.mark.parametrize("seed", range(100, 400))
 def test_many_more_random_specs_pass(write_spec, options, seed):
     compile_random(write_spec, random_spec(seed, layers=24 if seed % 10 == 0 else None), options)
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    """Plant a compiler fault: a last pass that rewrites the nodes under one scope."""
-
-    def plant(scope, rewrite):
-        def fault(graph):
-            nodes = {node.scope: node for node in graph.nodes}
-            return replace(
-                graph,
-                nodes=tuple(
-                    replace(n, op=rewrite(n, nodes)) if n.scope.startswith(scope) else n for n in graph.nodes
-                ),
-            )
-
-        for name, target in targets.TARGETS.items():
-            monkeypatch.setitem(targets.TARGETS, name, replace(target, passes=(fault, *target.passes)))
-
-    return plant
-
-
-def changing(kind, /, **changes):
-    return lambda node, _: replace(node.op, **changes) if isinstance(node.op, kind) else node.op
 
 
 def swap_gate_and_up(node, nodes):
@@ -148,8 +123,9 @@ def test_a_dropped_mask_fails(write_spec, monkeypatch, options):
 
 def test_padding_that_is_not_cleared_fails(write_spec, monkeypatch):
     def leaky(self, x, width):
-        return self._gather_or_blank(x, self._slots, np.full((1, width), 1e-30, np.float32))
+        return self.emit("Add", unpack(self, x, width), 1e-30)
 
+    unpack = arrangement.Arrangement.unpack
     monkeypatch.setattr(arrangement.Arrangement, "unpack", leaky)
     with pytest.raises(CheckError, match="not zero at the padding"):
         blockc.compile(write_spec())

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnx.reference
 import pytest
-import torch
 
 import blockc
 from blockc.errors import CompilerBug
@@ -21,10 +20,8 @@ from tests.support import (
     assert_close,
     bare_session,
     graph_of,
-    merged,
-    saved,
+    only_norms,
     states,
-    torch_encoder,
 )
 
 
@@ -115,23 +112,9 @@ def test_shipped_specs(options, name):
 
 @pytest.mark.parametrize("kind", ["layer", "rms"])
 @pytest.mark.parametrize("eps", [1e-12, 1e-6, 1e-2])
-@torch.no_grad()
 def test_norms_on_zero_tiny_and_outlying_rows(build, options, kind, eps):
-    """With both branches silenced, a post-norm layer is its two norms."""
-    model = torch_encoder(layers=1, bias=False, norm_first=False)
-    layer, norm = (
-        model.layers[0],
-        torch.nn.RMSNorm if kind == "rms" else lambda *a: torch.nn.LayerNorm(*a, bias=False),
-    )
-    layer.norm1, layer.norm2 = norm(32, eps), norm(32, eps)
-    layer.self_attn.out_proj.weight.zero_()
-    layer.linear2.weight.zero_()
-    block = {"norm": {"kind": kind, "eps": eps, "placement": "post"}}
-    block = merged(block, {name: {"bias": False} for name in ("norm", "attention", "ffn")})
-    engine = build(options, layers=1, block=block, weights={"source": saved(model)})
-    x = states(4, 1, 32)
-    x[0], x[1], x[2, 0, 5], x[3, 0, 5] = 0, x[1] * 1e-3, 900, 8000
-    expected = layer.double().norm2(layer.norm1(torch.from_numpy(x).double()))
+    changes, x, expected = only_norms(kind, eps)
+    engine = build(options, **changes)
     for found, row in zip(engine.run(hidden_states=x)["last_hidden_state"], expected, strict=True):
         assert_close(found, row)
 

@@ -12,7 +12,7 @@ import pytest
 
 import blockc
 from blockc import InputError, MachineError
-from blockc.pipeline import publish
+from blockc.runtime import publish
 from tests.support import contents
 
 STAGES = ["Reading the weights", "Writing the graph", "Running the reference", "Checking the engine"]

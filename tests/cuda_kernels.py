@@ -1,0 +1,30 @@
+"""The types that ONNX Runtime's CUDA provider has a kernel for, at opsets 17 and 24.
+
+From docs/OperatorKernels.md in its repository, at commit f216d452. The type is that of the first
+input, or for Where of the second.
+"""
+
+FLOATS = {"FLOAT", "FLOAT16", "BFLOAT16"}
+INTEGERS = {"INT32", "INT64"}
+
+_GROUPS = {
+    "Cast Concat Expand Gather Reshape ScatterElements Shape Size Split Transpose Unsqueeze": FLOATS
+    | INTEGERS
+    | {"BOOL"},
+    "Abs Add Div Max Min Mod Mul ReduceSum Sub Where": FLOATS | INTEGERS,
+    "CumSum Equal Greater GreaterOrEqual Less LessOrEqual ReduceMax": {"FLOAT", "FLOAT16"} | INTEGERS,
+    "Attention Gemm LayerNormalization MatMul RMSNormalization Softmax": FLOATS,
+    "Erf Gelu Relu Sigmoid Sqrt Tanh": FLOATS,
+    "BiasGelu FastGelu QuickGelu SkipLayerNormalization SkipSimplifiedLayerNormalization": FLOATS,
+    "And Not Or": {"BOOL"},
+    "GatherND": FLOATS | {"BOOL", "INT64"},
+    "NonZero": {"FLOAT", "FLOAT16", "BOOL"} | INTEGERS,
+    "Pad": {"FLOAT", "FLOAT16", "BOOL"},
+    "Range": {"FLOAT"} | INTEGERS,
+    "ReduceL2": {"FLOAT", "FLOAT16", "INT32"},
+    "ReduceMean": FLOATS | {"INT32"},
+    "GroupQueryAttention": {"FLOAT16", "BFLOAT16"},
+    "PackedMultiHeadAttention": {"FLOAT", "FLOAT16"},
+}
+KERNELS = {name: types for names, types in _GROUPS.items() for name in names.split()}
+OPSETS = (17, 24)
