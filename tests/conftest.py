@@ -19,7 +19,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     # Tests that name no target are about the CPU, on any machine.
-    monkeypatch.setattr(stages, "best_target", lambda: "cpu")
+    monkeypatch.setattr(stages, "best_target", lambda _: "cpu")
 
 
 @pytest.fixture

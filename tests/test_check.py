@@ -151,7 +151,7 @@ def test_a_chaotic_model_is_judged_a_sublayer_at_a_time(chaotic):
     bundle = blockc.compile(chaotic)
     assert bundle.manifest.check.outputs["last_hidden_state"].overall.budget > 1e-4
     assert len(bundle.manifest.check.sublayers) == 50
-    assert "each sublayer was judged" in bundle.summary()
+    assert "each sublayer was also judged" in bundle.summary()
     assert blockc.load(bundle).signature.max_sequence == 48
 
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import weakref
@@ -55,6 +56,7 @@ def test_without_a_gpu_the_bundle_says_so_and_does_not_load(write_spec, target):
     [
         (["--target", "cuda", "--require-device"], 3, "NVIDIA"),
         (["--target", "tensorrt"], 3, "--graph-only"),
+        (["--require-device"], 3, "NVIDIA"),
         ([], 0, "cpu, fp32"),
     ],
 )
@@ -67,7 +69,7 @@ def test_what_a_machine_without_a_gpu_answers(write_spec, arguments, status, wor
 def test_options_that_do_not_combine(write_spec):
     with pytest.raises(InputError, match="has no plan"):
         blockc.compile(write_spec(), target="cuda", graph_only=True)
-    with pytest.raises(MachineError, match="no engine to run"):
+    with pytest.raises(InputError, match="no engine to run"):
         blockc.compile(write_spec(), target="tensorrt", graph_only=True, require_device=True)
 
 
@@ -115,8 +117,15 @@ def test_build_needs_neither_torch_nor_onnx_and_runs_every_probe(write_spec, mon
     )
     assert "passed on cpu" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
+    Path("out/tokenizer.json").touch()
+    assert blockc.load(blockc.build("out", "elsewhere")).bundle.path == Path("elsewhere")
+    Path("out/tokenizer.json").unlink()
+
     def wrong_when_long(self, inputs):
-        return {k: v * (1.001 if v.shape[1] == 48 else 1) for k, v in run(self, inputs).items()}
+        return {
+            k: v * (1.001 if inputs["attention_mask"].shape == (1, 48) else 1)
+            for k, v in run(self, inputs).items()
+        }
 
     run, before = Session.run, contents("out")
     monkeypatch.setattr(Session, "run", wrong_when_long)
@@ -158,11 +167,16 @@ def test_tf32_is_off_unless_asked_for(write_spec, monkeypatch, tf32):
 
 
 @needs_rtx
-def test_an_interrupted_build_leaves_nothing(write_spec):
+@pytest.mark.parametrize("where", ["progress", "logger"])
+def test_an_interrupted_build_leaves_nothing(write_spec, monkeypatch, where):
     def interrupt(stage, *_):
-        if stage.startswith("TensorRT"):
+        if where == "progress" and stage.startswith("TensorRT"):
             raise KeyboardInterrupt
 
+    if where == "logger":
+        monkeypatch.setattr(
+            type(library("tensorrt-rtx").logger), "log", lambda *_: signal.raise_signal(signal.SIGINT)
+        )
     with pytest.raises(KeyboardInterrupt):
         blockc.compile(write_spec(), "out/x", target="tensorrt-rtx", progress=interrupt)
     assert not contents("out")
@@ -254,3 +268,12 @@ def test_only_recurring_shapes_are_kept_and_stale_ones_make_room():
     for _ in range(200):
         call("new")
     assert kept[8:] == ["new"]
+
+
+def test_a_gpu_tensor_is_asked_to_order_its_work(monkeypatch):
+    streams, export = [], DeviceArray.__dlpack__
+    monkeypatch.setattr(
+        DeviceArray, "__dlpack__", lambda self, stream: streams.append(stream) or export(self)
+    )
+    DeviceArray.borrow(DeviceArray.over(256, None, (2,), (CUDA, 0)))
+    assert streams == [1]

@@ -131,3 +131,13 @@ def test_dlpack_with_pytorch(build, plan_target):
     assert_near(
         found.cpu().numpy(), engine.run(hidden_states=x, attention_mask=MASK)["last_hidden_state"], "fp32"
     )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no CUDA device")
+def test_an_input_still_being_written_on_a_side_stream(build, plan_target):
+    engine, x = build({"target": plan_target, "dtype": "fp32"}), states(2, 5, 32)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        source, late = torch.from_numpy(x).cuda(), torch.zeros(x.shape, device="cuda")
+        torch.cuda._sleep(10**9)
+        found = engine.run(hidden_states=late.copy_(source))["last_hidden_state"]
+    assert_near(found, engine.run(hidden_states=x)["last_hidden_state"], "fp32")

@@ -165,3 +165,13 @@ def test_tf32_loosens_only_what_the_device_is_held_to(write_spec):
     for options in ({"target": "cpu", "dtype": "fp32"}, {"target": "cuda"}):
         with pytest.raises(InputError, match="TF32 applies only"):
             blockc.compile(write_spec(), tf32=True, **options)
+
+
+def test_a_dtype_whose_budget_would_admit_anything_is_refused(write_spec):
+    model = torch_encoder(layers=12, norm_first=False)
+    for layer in model.layers:
+        layer.self_attn.in_proj_weight.data *= 4.2
+    spec = write_spec(layers=12, block={"norm": {"placement": "post"}}, weights={"source": saved(model)})
+    with pytest.raises(CheckError, match=r"(?s)inconclusive: rounding to bf16.*more precise --dtype"):
+        blockc.compile(spec, target="cuda", dtype="bf16")
+    assert blockc.compile(spec, target="cuda", dtype="fp32").manifest.check.sublayers

@@ -11,7 +11,7 @@ from blockc.check.expectation import CHECK_THE_SCALES, Expectation
 from blockc.check.hosts import Host, host_for
 from blockc.check.sublayers import judge_sublayers
 from blockc.check.truth import Values
-from blockc.engines import GPU_TARGETS, Runner, Tensors
+from blockc.engines import DEVICE_PASSES, GPU_TARGETS, Runner, Tensors
 from blockc.errors import CheckError, Place, Problem
 from blockc.executor import Executor
 from blockc.progress import Progress, track
@@ -23,6 +23,8 @@ from blockc.runtime.summary import describe
 
 Measures = dict[str, Measure]
 
+# An output of zeros has an error of 1.
+_ADMITS_ANYTHING = 0.5
 _REPORT_IT = (
     "this is a fault in blockc or the runtime, not in the spec; --no-fuse or another --target may avoid it"
 )
@@ -33,6 +35,8 @@ def check_graph(
 ) -> CheckResult:
     """On the CPU. Half precision hides wiring faults, so such a graph comes with a twin in fp32."""
     judge, manifest = _Judge(bundle, expected, progress), bundle.manifest
+    if manifest.target in GPU_TARGETS:
+        _require_checkable_on_device(expected, manifest.precision)
     structure = {} if twin is None else judge.graph(partial(Executor, twin), "fp32")[1]
     device, outputs, sublayers = judge.graph(host_for(bundle), manifest.dtype)
     return CheckResult(
@@ -50,10 +54,27 @@ def check_engine(bundle: Bundle, expected: Expectation, progress: Progress) -> C
     """The bundle's real engine, once its graph has passed."""
     progress("Starting the engine", 0, 1)
     runner, precision = start_runner(bundle), bundle.manifest.precision
-    outputs, problems = _Judge(bundle, expected, progress).outputs(runner, precision, strictly=True)
-    if problems:
-        raise CheckError([*problems, Problem(f"the graph passes on the CPU, and fails on {runner.device}")])
+    for _ in range(DEVICE_PASSES):
+        outputs, problems = _Judge(bundle, expected, progress).outputs(runner, precision, strictly=True)
+        if problems:
+            raise CheckError(
+                [*problems, Problem(f"the graph passes on the CPU, and fails on {runner.device}")]
+            )
     return bundle.passed_check().confirmed_on(runner.device, outputs)
+
+
+def _require_checkable_on_device(expected: Expectation, precision: str) -> None:
+    """A GPU engine shows only its outputs, so no sublayer can make up for a budget that admits anything."""
+    noise = measure(expected.answers.rounded[precision], expected.answers, expected.rows, precision)
+    for name, result in noise.items():
+        if not result.overall.budget < _ADMITS_ANYTHING:
+            raise CheckError(
+                f"the check is inconclusive: rounding to {precision} alone moves `{name}` by "
+                f"{result.overall.noise:.0%}, so a right GPU engine could not be told from a wrong one",
+                "use --target cpu, whose sublayers can be judged one by one"
+                if precision == "fp32"
+                else "this model needs a more precise --dtype",
+            )
 
 
 class _Judge:

@@ -95,10 +95,16 @@ def compile_spec(
 
 
 @app.command()
-def build(bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")]) -> None:
+def build(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="Write here. Default: replace BUNDLE."),
+    ] = None,
+) -> None:
     """On the serving GPU: build the bundle's plan, and run all its probes."""
     with showing_progress() as progress:
-        finished = blockc.build(bundle, progress=progress)
+        finished = blockc.build(bundle, output, progress=progress)
     print(finished.summary())
 
 

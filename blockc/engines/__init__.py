@@ -13,6 +13,8 @@ Arrays = Mapping[str, np.ndarray | DeviceArray]
 PLAN_TARGETS = ("tensorrt", "tensorrt-rtx")
 GPU_TARGETS = (*PLAN_TARGETS, "cuda")
 """In order of preference."""
+DEVICE_PASSES = 5
+"""How often a check runs its probes on a GPU. A shape must recur before a CUDA graph replays it."""
 INDEX_NODES = "blockc.index_nodes"
 """The key of the graph's metadata that lists, a line each, the nodes that compute only integers and masks."""
 

@@ -1,6 +1,5 @@
 """Which targets can run on this machine."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from blockc.engines import GPU_TARGETS, PLAN_TARGETS
@@ -35,16 +34,21 @@ def require_gpu(target: str) -> "Gpu":
     return gpu
 
 
-def best_target() -> str:
+def best_target(require_device: bool) -> str:
+    problems: list[Problem] = []
     try:
         _find_gpu()  # first, so that a machine without one imports no GPU runtime
+        for target in GPU_TARGETS:
+            try:
+                require_gpu(target)
+                return target
+            except MachineError as error:
+                problems += error.problems
+        raise MachineError(problems)
     except MachineError:
+        if require_device:
+            raise
         return "cpu"
-    for target in GPU_TARGETS:
-        with suppress(MachineError):
-            require_gpu(target)
-            return target
-    return "cpu"
 
 
 def _find_gpu() -> "Gpu":

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 CPU, CUDA = 1, 2
+_LEGACY_STREAM = 1
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -39,8 +40,9 @@ class DeviceArray:
 
     @classmethod
     def borrow(cls, tensor: Any) -> "DeviceArray":
-        """The producer orders its pending work before the default stream."""
-        capsule = _relabel(tensor.__dlpack__(), (CPU, 0))
+        """The tensor is complete once the legacy default stream has been waited for."""
+        # Named explicitly, because PyTorch's own default is not to order its work at all.
+        capsule = _relabel(tensor.__dlpack__(stream=_LEGACY_STREAM if is_on_gpu(tensor) else None), (CPU, 0))
         producer = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (CPU, 0))
         kind, index = tensor.__dlpack_device__()
         return cls(np.from_dlpack(producer), (int(kind), index))

@@ -66,6 +66,11 @@ def run_bound(session: Any, inputs: Tensors, device: str) -> dict[str, np.ndarra
         binding.bind_cpu_input(name, array)
     for name in names:
         binding.bind_output(name, device)
-    session.run_with_iobinding(binding)
+    try:
+        session.run_with_iobinding(binding)
+    except Exception as error:  # its exception types share no other base
+        raise MachineError(
+            f"{NAME} could not run the graph: {error}", "if memory ran out, lower `limits`"
+        ) from error
     binding.synchronize_outputs()
     return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))

@@ -1,9 +1,13 @@
 """Builds a plan, with either TensorRT package."""
 
 import os
+import signal
 import tempfile
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from blockc.engines.trt_library import SYSTEM, Library, PlanInfo, library
@@ -28,7 +32,7 @@ def build_plan(
     """`limits` is the largest batch and sequence. `architecture` is the current GPU's, if there is one."""
     lib = library(target)
     trt = lib.trt
-    with lib.building:
+    with lib.building, _deferred_interruptions() as interruptions:
         lib.messages()
         progress("Parsing the graph", 0, 1)
         builder = trt.Builder(lib.logger)
@@ -43,15 +47,14 @@ def build_plan(
         config = builder.create_builder_config()
         (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
         config.add_optimization_profile(_profile(builder, network, limits))
-        config.progress_monitor = monitor = _monitor(trt, progress)
+        monitor = _monitor(trt, progress, interruptions)  # named, so that it outlives the build
+        config.progress_monitor = monitor
         if lib.is_rtx:
             architectures = _choose_architectures(lib, config, architecture)
             built = builder.build_serialized_network(network, config)
         else:
             architectures = (str(architecture),)
             built = _build_with_timing_cache(lib, builder, network, config, architectures[0])
-        if monitor.interruption:
-            raise monitor.interruption
         lib.require(built, "build the plan", _REMEDY)
         if unused := [message for message in lib.messages() if "unused input" in message.lower()]:
             cause = f"{lib.name} would ignore an input of the graph: {' '.join(unused)}"
@@ -102,12 +105,33 @@ def _build_with_timing_cache(lib: Library, builder: Any, network: Any, config: A
     return built
 
 
-def _monitor(trt: Any, progress: Progress) -> Any:
+@contextmanager
+def _deferred_interruptions() -> Iterator[list[BaseException]]:
+    """TensorRT swallows an exception that arises in its callbacks, Ctrl-C included. Raise it afterwards."""
+    interruptions: list[BaseException] = []
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        try:
+            handlers[number](number, frame)
+        except BaseException as error:
+            interruptions.append(error)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers: dict[int, Any] = {n: signal.signal(n, defer) for n in numbers if callable(signal.getsignal(n))}
+    try:
+        yield interruptions
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if interruptions:
+            raise interruptions[0] from None
+
+
+def _monitor(trt: Any, progress: Progress, interruptions: list[BaseException]) -> Any:
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
             self.steps: dict[str, int] = {}
-            self.interruption: BaseException | None = None
 
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             self.steps[phase] = steps
@@ -116,11 +140,9 @@ def _monitor(trt: Any, progress: Progress) -> Any:
         def step_complete(self, phase: str, step: int) -> bool:
             try:
                 progress(f"TensorRT: {phase}", step + 1, self.steps[phase])
-            except (
-                BaseException
-            ) as error:  # it cannot cross TensorRT's C++ frames, so it is raised afterwards
-                self.interruption = error
-            return self.interruption is None
+            except BaseException as error:
+                interruptions.append(error)
+            return not interruptions
 
         def phase_finish(self, phase: str) -> None:
             self.steps.pop(phase, None)

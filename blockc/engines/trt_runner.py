@@ -1,5 +1,6 @@
 """Runs a TensorRT plan."""
 
+import logging
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from blockc.engines.dlpack import address_of
 from blockc.engines.driver import Memory, Recording, Stream, find_gpu
 from blockc.engines.repeats import Repeats
 from blockc.engines.trt_library import Library, library
+from blockc.errors import MachineError
 
 _SCRATCH = ""
 
@@ -32,6 +34,15 @@ class Session:
             for name in names
             if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT
         }
+        self._configuration = configuration = engine.create_runtime_config()
+        configuration.set_execution_context_allocation_strategy(
+            trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
+        if self._library.is_rtx:
+            # It compiles kernels as shapes arrive, so contexts share them and it chooses when to capture.
+            self._kernels = configuration.create_runtime_cache()
+            self._library.require(configuration.set_runtime_cache(self._kernels), "share its kernels")
+            configuration.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         self.empty, self.borrow = self._gpu.empty, self._gpu.borrow
         self._idle: deque[_Lane] = deque()
 
@@ -47,7 +58,7 @@ class Session:
             try:
                 lane = self._idle.pop()
             except IndexError:
-                lane = _Lane(self._library, self._engine)
+                lane = _Lane(self._library, self._engine, self._configuration)
             lane.run(inputs, outputs)
             self._idle.append(lane)  # a lane that raised is dropped, with whatever state it was left in
 
@@ -55,16 +66,10 @@ class Session:
 class _Lane:
     """What one call at a time needs: a stream, an execution context, and buffers that only grow."""
 
-    def __init__(self, lib: Library, engine: Any) -> None:
+    def __init__(self, lib: Library, engine: Any, configuration: Any) -> None:
         self._library, self._engine, self._stream = lib, engine, Stream(find_gpu())
-        self._configuration = engine.create_runtime_config()
-        self._configuration.set_execution_context_allocation_strategy(
-            lib.trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        )
-        if lib.is_rtx:
-            # It swaps in faster kernels as it compiles them, so only it knows when to capture.
-            self._configuration.cuda_graph_strategy = lib.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        self._context = self._new_context()
+        self._configuration = configuration
+        self._context, self._captures = self._new_context(), not lib.is_rtx
         self._buffers: dict[str, Memory] = {}
         # A CUDA graph holds its context's state, so each one has a context that no other shape uses.
         self._recorded = Repeats[tuple[Any, Recording]]()
@@ -86,12 +91,18 @@ class _Lane:
         if recorded := self._recorded.get(shape):
             recorded[1].launch()
             return
-        capture = not self._library.is_rtx and self._recorded.is_worth_keeping(shape)
+        capture = self._captures and self._recorded.is_worth_keeping(shape)
         context = self._new_context() if capture else self._context
         self._bind(context, inputs)
         self._enqueue(context)  # also what TensorRT requires between a change of shape and a capture
-        if capture:
+        if not capture:
+            return
+        try:
             self._recorded.keep(shape, (context, self._stream.capture(lambda: self._enqueue(context))))
+        except MachineError as error:  # this call's result is already on its way, and is right
+            self._captures = False
+            self._stream.wait()  # before its context is dropped
+            logging.getLogger("blockc").warning("CUDA graphs are off for one stream: %s", error)
 
     def _bind(self, context: Any, inputs: Arrays) -> None:
         for name, array in inputs.items():

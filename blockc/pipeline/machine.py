@@ -24,7 +24,7 @@ def survey(target: str, graph_only: bool, require_device: bool) -> Abilities:
                 "name a TensorRT target, or remove it",
             )
         if require_device:
-            raise MachineError(
+            raise InputError(
                 "with --graph-only there is no engine to run on a device", "remove it or --require-device"
             )
         return Abilities(why_not_run="its plan is not built")

@@ -62,7 +62,7 @@ def compile(
         MachineError: This machine lacks something that the build needs.
     """
     file = read_spec(spec, set, weights)
-    target = best_target() if target is None else target
+    target = best_target(require_device) if target is None else target
     require_supported(target, dtype)
     destination = Path("build", file.spec.name) if output is None else Path(output)
     if tf32 and (dtype != "fp32" or target not in GPU_TARGETS):
@@ -118,7 +118,10 @@ def compile(
 
 
 def _require_fused(fusions: Sequence[Fusion], file: SpecFile) -> None:
-    remedy, place = "change what the reason names, or remove --require-fused", file.place("block.attention")
+    remedy, place = (
+        "change the heads, --dtype or --no-fuse, as the reason says; or remove --require-fused",
+        file.place("block.attention"),
+    )
     unfused: dict[str, list[str]] = {}
     for site in fusions:
         if site.pattern == "attention" and not site.kernel:

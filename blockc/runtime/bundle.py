@@ -60,7 +60,8 @@ def open_bundle(folder: Path) -> Bundle:
             raise InputError(f"the bundle {folder} lacks {listing(missing)}", _REMEDY)
         if changed := [name for name in needed if sha256(folder / name) != manifest.files[name]]:
             raise InputError(
-                f"the bundle {folder} is damaged: {listing(changed)} changed since the check", _REMEDY
+                f"the bundle {folder} is damaged: {listing(changed)} changed since the check",
+                f"delete {PLAN} and run `blockc build`" if changed == [PLAN] else _REMEDY,
             )
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}", "check its permissions") from None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import DeviceRunner, Runner
+from blockc.engines import GPU_TARGETS, DeviceRunner, Runner
 from blockc.engines.dlpack import DeviceArray, is_on_gpu
 from blockc.errors import BlockcError, CheckError, InputError
 from blockc.runtime.batching import plan_calls
@@ -48,7 +48,9 @@ class Engine:
                 for name, part in self._runner.run(_select(tensors, rows)).items():
                     outputs[name][rows] = part
         if self.bundle.manifest.dtype == "fp16" and not all(np.isfinite(x).all() for x in outputs.values()):
-            raise CheckError("this input overflows fp16 inside the model", "compile with --dtype bf16")
+            raise CheckError(
+                "the output is not finite", "if the input is, it overflows fp16: compile with --dtype bf16"
+            )
         return outputs
 
     def run_on_device(self, **inputs: Any) -> dict[str, DeviceArray]:
@@ -87,7 +89,7 @@ def _select(tensors: Mapping[str, Any], rows: slice | np.ndarray) -> dict[str, A
 def load(bundle: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
     """Verify a bundle's files, start its engine, and replay one of its probes.
 
-    If its engine has never run on a GPU, all of them are replayed.
+    If a GPU engine was not checked on this model of GPU with this library, all of them are replayed.
 
     Args:
         bundle: The folder that `blockc compile` wrote.
@@ -125,6 +127,10 @@ def _identity(folder: Path) -> tuple[int, int] | None:
 def _load(folder: Path, threads: int | None) -> Engine:
     bundle = open_bundle(folder)
     check = bundle.passed_check()
-    engine = Engine(bundle, start_runner(bundle, threads))
-    replay(engine.run, folder / PROBES, check, everything=not check.engine_has_run)
+    runner = start_runner(bundle, threads)
+    engine, is_new_here = (
+        Engine(bundle, runner),
+        bundle.manifest.target in GPU_TARGETS and runner.device != check.device,
+    )
+    replay(engine.run, folder / PROBES, check, everything=is_new_here)
     return engine

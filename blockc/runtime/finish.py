@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from blockc.engines import GPU_TARGETS, PLAN_TARGETS
+from blockc.engines import DEVICE_PASSES, GPU_TARGETS, PLAN_TARGETS
 from blockc.engines.availability import require_gpu
 from blockc.engines.trt_builder import build_plan
 from blockc.progress import Progress, silent
@@ -16,10 +16,15 @@ from blockc.runtime.replay import replay
 from blockc.runtime.start import start_runner
 
 
-def build(bundle: str | os.PathLike[str], *, progress: Progress = silent) -> Bundle:
+def build(
+    bundle: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    progress: Progress = silent,
+) -> Bundle:
     """Build the bundle's plan if its target has one, and run all its probes on this machine's engine.
 
-    The bundle changes only if they pass, and then records the device on which they did.
+    If they pass, the result records the device, and replaces the bundle or else is written to `output`.
 
     Raises:
         InputError: The folder is not a whole, unchanged bundle.
@@ -29,7 +34,8 @@ def build(bundle: str | os.PathLike[str], *, progress: Progress = silent) -> Bun
     source = open_bundle(Path(bundle))
     manifest, check = source.manifest, source.passed_check()
     architecture = require_gpu(manifest.target).architecture if manifest.target in GPU_TARGETS else None
-    with staged(source.path) as folder:
+    destination = source.path if output is None else Path(output)
+    with staged(destination) as folder:
         for name in manifest.files.keys() - {PLAN}:
             shutil.copyfile(source.path / name, folder / name)
         if manifest.target in PLAN_TARGETS:
@@ -38,10 +44,11 @@ def build(bundle: str | os.PathLike[str], *, progress: Progress = silent) -> Bun
         progress("Running the probes", 0, 1)
         candidate = open_bundle(folder)
         runner = start_runner(candidate)
-        outputs = replay(Engine(candidate, runner).run, folder / PROBES, check, everything=True)
+        for _ in range(DEVICE_PASSES if architecture else 1):
+            outputs = replay(Engine(candidate, runner).run, folder / PROBES, check, everything=True)
         manifest = manifest.model_copy(update={"check": check.confirmed_on(runner.device, outputs)})
         write_manifest(folder, manifest)
-    return Bundle(source.path, manifest)
+    return Bundle(destination, manifest)
 
 
 def add_plan(folder: Path, manifest: Manifest, architecture: str | None, progress: Progress) -> Manifest:

@@ -59,7 +59,7 @@ def _require_replaceable(destination: Path) -> None:
     if destination == Path.cwd() or os.path.ismount(destination):
         raise InputError(
             f"{destination} is the current folder or a mount point, so it cannot be replaced in one step",
-            "choose a folder inside it with -o",
+            "choose another folder with -o",
         )
 
 

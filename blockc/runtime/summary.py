@@ -15,7 +15,7 @@ def summarize(manifest: Manifest, path: Path) -> str:
         "plan": [f"{plan.library}, for {', '.join(plan.architectures)}"] if (plan := manifest.plan) else [],
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
         "fused": list(_fusions(manifest.fusions)),
-        "check": list(_check(manifest.check, path)) if manifest.check else ["not run"],
+        "check": list(_check(manifest.check, manifest.tf32, path)) if manifest.check else ["not run"],
         "against": list(_against(manifest)),
         "bundle": [str(path)],
     }
@@ -45,14 +45,16 @@ def _fusions(fusions: tuple[Fusion, ...]) -> Iterator[str]:
         yield f"{pattern} {kernels.total()}/{len(sites)} ({'; '.join([*kernels, *notes, *reasons])})"
 
 
-def _check(check: CheckResult, path: Path) -> Iterator[str]:
+def _check(check: CheckResult, tf32: bool, path: Path) -> Iterator[str]:
     verdict = "passed" if check.engine_has_run else "the graph passed"
     yield f"{verdict} on {check.device}: {len(check.probes)} probes, up to {check.longest} tokens"
     yield from _measures(check.outputs)
     for name, measure in check.structure.items():
         yield f"{name}, with the same nodes in fp32: {describe(measure)}"
     if check.sublayers:
-        yield "this model amplifies rounding, so each sublayer was judged on its own input too"
+        yield "this model amplifies rounding, so each sublayer was also judged on its own input, on the CPU"
+    if tf32 and not check.engine_has_run:
+        yield "TF32 was not simulated: on a GPU, the engine is held to its wider budget"
     if not check.engine_has_run:
         yield f"THE ENGINE HAS NOT RUN ON A GPU: {check.why_not_run}"
         yield f"on the serving GPU, run `blockc build {shlex.quote(str(path))}`"
