@@ -130,7 +130,7 @@ def test_build_needs_neither_torch_nor_onnx_and_runs_every_probe(write_spec, mon
     run, before = Session.run, contents("out")
     monkeypatch.setattr(Session, "run", wrong_when_long)
     blockc.load(bundle)
-    with pytest.raises(CheckError, match='probe "longest"'):
+    with pytest.raises(CheckError, match=r'probe "(longest|padded, with long rows)"'):
         blockc.build(bundle)
     assert contents("out") == before
 

@@ -91,7 +91,7 @@ def make_probes(spec: Spec) -> list[Probe]:
     # Runtimes pick other kernels for a batch like a service's than for small or single rows.
     length = min(128, _affordable_length(spec))
     batch = _Maker(spec, seed=3).make(
-        "a typical batch", ["1" * -(-length // part) for part in (1, 2, 5, 9, 16, 30, 64, 99)]
+        "padded, with long rows", ["1" * -(-length // part) for part in (1, 2, 5, 9, 16, 30, 64, 99)]
     )
     return short_probes(spec) + window_probes(spec) + batch + longest_probes(spec)
 

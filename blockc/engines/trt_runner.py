@@ -21,6 +21,8 @@ class Session:
     groups_rows = False
 
     def __init__(self, target: str, plan: Path, remedy: str) -> None:
+        # First, because attributes are released in order, and contexts must go before what they use.
+        self._idle: deque[_Lane] = deque()
         self._library, self._gpu = library(target), find_gpu()
         self.device = f"{self._gpu.name} ({self._gpu.architecture}, {self._library.name})"
         trt = self._library.trt
@@ -44,7 +46,6 @@ class Session:
             self._library.require(configuration.set_runtime_cache(self._kernels), "share its kernels")
             configuration.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         self.empty, self.borrow = self._gpu.empty, self._gpu.borrow
-        self._idle: deque[_Lane] = deque()
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         leading = inputs["attention_mask"].shape
