@@ -8,23 +8,27 @@ outputs = engine.run(input_ids=ids, attention_mask=mask)
 from typing import TYPE_CHECKING
 
 from blockc.errors import BlockcError, CheckError, InputError, MachineError
-from blockc.runtime import Bundle, Engine, load
+from blockc.runtime import Bundle, Cache, Engine, Token, load
 from blockc.version import __version__
 
 __all__ = [
     "BlockcError",
     "Bundle",
+    "Cache",
     "CheckError",
     "Engine",
     "InputError",
     "MachineError",
+    "Token",
     "__version__",
     "build",
     "compile",
+    "import_model",
     "load",
 ]
 
 if TYPE_CHECKING:
+    from blockc.importer import import_model
     from blockc.pipeline import compile
     from blockc.runtime.finish import build
 else:
@@ -39,4 +43,8 @@ else:
             from blockc.runtime.finish import build
 
             return build
+        if name == "import_model":
+            from blockc.importer import import_model
+
+            return import_model
         raise AttributeError(f"module 'blockc' has no attribute {name!r}")

@@ -10,8 +10,9 @@ block:
   attention: {heads: 12, causal: false}
   ffn: {activation: gelu, hidden: 1536}
 head: {kind: pooling, pool: mean, normalize: true}
+text:
+  source: &model sentence-transformers/all-MiniLM-L6-v2
+  revision: &commit 1110a243fdf4706b3f48f1d95db1a4f5529b4d41
+  truncate: 256
 limits: {batch: 64, sequence: 512}
-weights:
-  source: sentence-transformers/all-MiniLM-L6-v2
-  revision: 1110a243fdf4706b3f48f1d95db1a4f5529b4d41
-  layout: bert
+weights: {source: *model, revision: *commit, layout: bert}

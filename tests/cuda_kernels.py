@@ -13,7 +13,7 @@ _GROUPS = {
     | {"BOOL"},
     "Abs Add Div Max Min Mod Mul ReduceSum Sub Where": FLOATS | INTEGERS,
     "CumSum Equal Greater GreaterOrEqual Less LessOrEqual ReduceMax": {"FLOAT", "FLOAT16"} | INTEGERS,
-    "Attention Gemm LayerNormalization MatMul RMSNormalization Softmax": FLOATS,
+    "Attention Gemm LayerNormalization MatMul RMSNormalization RotaryEmbedding Softmax TensorScatter": FLOATS,
     "Erf Gelu Relu Sigmoid Sqrt Tanh": FLOATS,
     "BiasGelu FastGelu QuickGelu SkipLayerNormalization SkipSimplifiedLayerNormalization": FLOATS,
     "And Not Or": {"BOOL"},

@@ -1,3 +1,5 @@
+import copy
+import json
 import os
 import subprocess
 import sys
@@ -7,8 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxruntime
 import torch
+import transformers
+
+import blockc
+from blockc.engines import GPU_TARGETS
+from blockc.executor import Executor
 
 ROOT = Path(__file__).parents[1]
 TINY = {
@@ -21,6 +29,12 @@ TOKENS = {
     "embeddings": {"vocab": 50, "token_types": 2, "norm": True},
     "positions": {"kind": "learned", "size": 48},
     "head": {"kind": "pooling", "normalize": True},
+}
+DECODER = {
+    "embeddings": {"vocab": 50},
+    "positions": {"kind": "rotary"},
+    "block": {"attention": {"causal": True, "kv_heads": 2, "head_size": 16}},
+    "head": {"kind": "language_model"},
 }
 # Right padding, left padding, gaps, no padding, one token, none.
 MASK = np.array(
@@ -45,6 +59,12 @@ def assert_close(found, expected):
     )
 
 
+def assert_within_budget(engine, found, expected):
+    """Half precision has no fixed tolerance: the model's own rounding noise sets it."""
+    budget = engine.bundle.manifest.check.outputs["logits"].worst_token.budget
+    assert np.linalg.norm(found - expected) <= budget * np.linalg.norm(expected)
+
+
 def states(*shape):
     return np.random.default_rng(1).standard_normal(shape, np.float32)
 
@@ -64,6 +84,35 @@ def torch_encoder(width=32, heads=4, hidden=128, layers=2, norm=None, **settings
     settings = {"norm_first": True, "activation": "gelu", "batch_first": True} | settings
     layer = torch.nn.TransformerEncoderLayer(width, heads, hidden, **settings)
     return randomised(torch.nn.TransformerEncoder(layer, layers, norm, enable_nested_tensor=False))
+
+
+def published(model_type, kind="AutoModelForCausalLM", folder="model", **settings):
+    """A tiny random transformers model, saved."""
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+    sizes |= {"max_position_embeddings": 64, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes | settings))
+    # The default kernel leaves out soft caps.
+    model = randomised(getattr(transformers, kind).from_config(config, attn_implementation="eager"))
+    for parameter in model.parameters():  # so that an engine of any dtype holds the same weights
+        parameter.data = parameter.data.bfloat16().float()
+    model.save_pretrained(folder)
+    return model
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(Path(path).read_text())
+    Path(path).write_text(json.dumps({key: content[key] for key in content if key not in drop} | changes))
+
+
+def imported(source="model", **options):
+    return blockc.load(blockc.compile(blockc.import_model(source, "imported.yaml", force=True), **options))
+
+
+def on_this_cpu(bundle):
+    """The engine; or for a GPU target, its graph on the executor."""
+    if bundle.manifest.target not in GPU_TARGETS:
+        return blockc.load(bundle)
+    return blockc.Engine(bundle, Executor(onnx_ir.load(bundle.served_graph)))
 
 
 def saved(content, name="model.pt"):

@@ -153,7 +153,7 @@ def test_a_damaged_or_missing_file(copy, name):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"format_version": 99}, "format 99.*format 1"),
+        ({"format_version": 99}, "format 99.*up to 2"),
         ({"check": None}, "did not finish its check"),
         ({"files": {}}, "does not list"),
         ({"files": {"../x": ""}}, "damaged"),
@@ -174,3 +174,17 @@ def test_loading_catches_a_wrong_kernel(token_bundle, monkeypatch, factor):
     )
     with pytest.raises(CheckError, match="bundle's own probe"):
         blockc.load(token_bundle)
+
+
+def test_a_bundle_of_format_1_loads_and_builds(write_spec):
+    bundle = blockc.compile(write_spec())
+    x, path = states(1, 3, 32), bundle.path / "manifest.json"
+    expected, manifest = blockc.load(bundle).run(hidden_states=x), json.loads(path.read_text())
+    del manifest["check"]["steps"]
+    fields = "producer files name target dtype tf32 plan parameters signature weights versions check against"
+    kept = [*fields.split(), "unconfirmed", "fusions", "taps", "spec"]
+    path.write_text(json.dumps({"format_version": 1} | {name: manifest[name] for name in kept}))
+    for folder in (bundle, blockc.build(bundle, "rebuilt")):
+        assert_close(
+            blockc.load(folder).run(hidden_states=x)["last_hidden_state"], expected["last_hidden_state"]
+        )

@@ -29,6 +29,8 @@ QKV = floats(2, 6, 32), floats(2, 6, 16), floats(2, 6, 16)
 VISIBLE = (floats(2, 1, 6, 6) > 0) | np.eye(6, dtype=bool)
 HEADS = {"q_num_heads": 4, "kv_num_heads": 2}
 GROUPED = [*QKV, None, None, ints([5, 5], np.int32), ints(6, np.int32)]
+CACHES, ANGLES = floats(2, 2, 2, 9, 16), floats(9, 8)
+ROTATION = {"num_heads": 4, "rotary_embedding_dim": 4}
 
 CASES = [
     *(
@@ -78,6 +80,30 @@ CASES = [
     ("Attention", [*QKV, VISIBLE], HEADS),
     ("Attention", [*QKV, None, None, None, ints([6, 2])], HEADS),
     ("Attention", [floats(2, 4, 6, 8), floats(2, 2, 6, 8), floats(2, 2, 6, 8), VISIBLE], {}),
+    ("Attention", [floats(2, 4, 3, 16), *CACHES, np.where(floats(2, 4, 3, 9) < 2, floats(9), -np.inf)], {}),
+    ("RotaryEmbedding", [QKV[0], *floats(2, 2, 6, 2)], ROTATION),
+    ("RotaryEmbedding", [QKV[0], *floats(2, 2, 6, 2)], ROTATION | {"interleaved": 1}),
+    ("TensorScatter", [CACHES[0], floats(2, 2, 3, 16), ints([6, 1])], {}),
+    *(
+        (
+            "GroupQueryAttention",
+            [
+                floats(rows, new, 128),
+                None,
+                None,
+                *CACHES[:, :rows],
+                last,
+                ints(last.max() + 1, np.int32),
+                np.cos(ANGLES),
+                np.sin(ANGLES),
+            ],
+            {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, **others},
+        )
+        for rows, new, last, others in [
+            (2, 1, ints([8, 2], np.int32), {"softcap": 2.0, "local_window_size": 4}),
+            (1, 3, ints([7], np.int32), {"rotary_interleaved": 1}),
+        ]
+    ),
     ("BiasGelu", [X, BIAS], {}),
     ("FastGelu", [X, BIAS], {}),
     ("QuickGelu", [X], {"alpha": 1.0}),
@@ -189,7 +215,8 @@ def test_packed_attention_splits_heads_as_its_padded_twin_does():
         (("Pad", [X, ints([0] * 4), floats(1)], {}), "too many positional"),
         (("Attention", QKV, HEADS | {"softcap": 5.0}), "softcap"),
         (("Attention", [*QKV, None, X, X], HEADS), "the input `past_key`"),
-        (("Attention", [*QKV, floats(6, 6)], HEADS), "additive mask"),
+        (("Attention", [floats(2, 1, 32), *QKV[1:]], HEADS | {"is_causal": 1}), "fewer keys than queries"),
+        (("TensorScatter", [*CACHES[:1], floats(2, 2, 3, 16), ints([0, 7])], {}), "past the end"),
         (("Attention", [*QKV, VISIBLE], HEADS | {"is_causal": 1}), "more than one"),
         (("Attention", [*QKV, ~VISIBLE & False], HEADS), "sees no key"),
         (("LayerNormalization", [X, GAIN], {}, ["a", "mean"]), "output 1"),

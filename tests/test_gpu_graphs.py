@@ -33,10 +33,10 @@ def assert_checked(bundle, dtype):
 
 
 def assert_cuda_has_every_kernel(bundle):
-    graph = nodes_of(bundle)
-    assert graph.opset_imports[""] in cuda_kernels.OPSETS
-    used = {(node.op_type, node.inputs[node.op_type == "Where"].dtype.name) for node in graph}
-    assert not {(name, dtype) for name, dtype in used if dtype not in cuda_kernels.KERNELS[name]}
+    for graph in (onnx_ir.load(path).graph for path in bundle.path.glob("*.onnx")):
+        assert graph.opset_imports[""] in cuda_kernels.OPSETS
+        used = {(node.op_type, node.inputs[node.op_type == "Where"].dtype.name) for node in graph}
+        assert not {(name, dtype) for name, dtype in used if dtype not in cuda_kernels.KERNELS[name]}
 
 
 def build_random(write_spec, seed, dtype, target):
@@ -47,12 +47,13 @@ def build_random(write_spec, seed, dtype, target):
         assert_cuda_has_every_kernel(bundle)
     else:
         assert (bundle.path / "model.plan").stat().st_size > 1000
-        onnx.checker.check_model(bundle.path / "model.onnx", full_check=True)
+        for path in bundle.path.glob("*.onnx"):
+            onnx.checker.check_model(path, full_check=True)
         assert {node.domain for node in nodes_of(bundle)} == {""}
 
 
 @every_dtype
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(9))
 @pytest.mark.parametrize("target", ["cuda", pytest.param("tensorrt-rtx", marks=needs_rtx)])
 def test_random_specs(write_spec, seed, dtype, target):
     build_random(write_spec, seed, dtype, target)
@@ -60,7 +61,7 @@ def test_random_specs(write_spec, seed, dtype, target):
 
 @pytest.mark.slow
 @every_dtype
-@pytest.mark.parametrize("seed", range(15, 65))
+@pytest.mark.parametrize("seed", range(9, 65))
 @pytest.mark.parametrize("target", ["cuda", pytest.param("tensorrt-rtx", marks=needs_rtx)])
 def test_many_more_random_specs(write_spec, seed, dtype, target):
     build_random(write_spec, seed, dtype, target)

@@ -195,7 +195,9 @@ def test_an_input_that_tensorrt_would_ignore_is_an_error():
     model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     onnx.save(model, "model.onnx")
     with pytest.raises(MachineError, match=r"would ignore an input.*in6"):
-        trt_builder.build_plan("tensorrt-rtx", Path("model.onnx"), Path("plan"), (1, 1), False, None, silent)
+        trt_builder.build_plan(
+            "tensorrt-rtx", Path("model.onnx"), Path("plan"), {"batch": 1, "sequence": 1}, False, None, silent
+        )
     assert not Path("plan").exists()
 
 

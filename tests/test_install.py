@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, saved, torch_encoder
+from tests.support import ROOT, published, saved, torch_encoder
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,19 @@ def test_an_installed_package_compiles_a_spec(write_spec, requirements):
         ["env/bin/pip", "install", "-q", "-c", ROOT / "constraints.txt", *requirements()], check=True
     )
     spec = write_spec(weights={"source": saved(torch_encoder()), "layout": "torch-encoder"})
+    published("llama", intermediate_size=40, head_dim=16, num_key_value_heads=2)
+    subprocess.run(["env/bin/blockc", "import", "model"], check=True)
     for command in (
+        ["model.yaml"],
+        [
+            "model.yaml",
+            "--set",
+            "block.attention.heads=16",
+            "--set",
+            "block.attention.kv_heads=8",
+            "--set",
+            "block.attention.head_size=4",
+        ],
         [spec],
         [spec, "--target", "onnx"],
         [ROOT / "specs/llama-block.yaml", "--set", "block.attention.causal=true"],

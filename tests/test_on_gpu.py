@@ -12,7 +12,20 @@ from blockc import InputError, MachineError
 from blockc.engines import GPU_TARGETS, PLAN_TARGETS
 from blockc.engines.availability import require_gpu
 from tests.random_specs import random_spec
-from tests.support import MASK, ROOT, TOKENS, cli, only_norms, saved, states, torch_encoder
+from tests.support import (
+    DECODER,
+    MASK,
+    ROOT,
+    TOKENS,
+    assert_within_budget,
+    cli,
+    imported,
+    only_norms,
+    published,
+    saved,
+    states,
+    torch_encoder,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -97,6 +110,27 @@ def test_a_bad_id_raises_and_the_next_call_works(build, target):
         with pytest.raises(InputError):
             engine.run(input_ids=ids)
     assert np.linalg.norm(engine.run(input_ids=[[1]])["sentence_embedding"]) == pytest.approx(1, abs=1e-5)
+
+
+def test_a_ragged_batch_on_the_cache_matches_transformers(options):
+    model = published("mistral", intermediate_size=40, num_key_value_heads=2, head_dim=16, sliding_window=5)
+    engine = imported(**options)
+    cache, rows = engine.new_cache(3), [[], [], []]
+    for counts in [(7, 1, 3), (3, 0, 3), *[(1, 1, 1)] * 12]:
+        new = [torch.randint(50, (count,)).tolist() for count in counts]
+        for row, ids, found in zip(rows, new, cache.extend(new), strict=True):
+            if ids:
+                row += ids
+                assert_within_budget(engine, found, model(torch.tensor([row])).logits[0, -1].detach().numpy())
+
+
+def test_threads_generate_what_the_cpu_does(build, target):
+    engine = build({"target": target, "dtype": "fp32"}, **DECODER)
+    oracle = build({"target": "cpu", "output": "oracle"}, **DECODER)
+    requests = [[[1, 5, 9], [7]][: 1 + number % 2] for number in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda prompts: engine.generate(prompts, 24), requests))
+    assert found == [oracle.generate(prompts, 24) for prompts in requests]
 
 
 def test_tf32(write_spec, target):

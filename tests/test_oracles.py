@@ -184,7 +184,7 @@ def test_the_classic_spec_is_torchs_encoder_layer():
 def test_minilm_on_real_sentences(capsys):
     bundle = blockc.compile(ROOT / "specs/minilm.yaml")
     weights = bundle.manifest.weights
-    texts = [rank_sentences.QUESTION, *rank_sentences.SENTENCES, "Über den Wolken. " * 60]
+    texts = [rank_sentences.QUESTION, *rank_sentences.SENTENCES, "Über den Wolken. " * 30]
     batch = transformers.AutoTokenizer.from_pretrained(weights.source, revision=weights.revision)(
         texts, padding=True, return_tensors="pt"
     )
@@ -192,7 +192,7 @@ def test_minilm_on_real_sentences(capsys):
         0
     ].detach()
     expected = functional.normalize((hidden * batch["attention_mask"][..., None]).sum(1))
-    np.testing.assert_allclose(rank_sentences.embed(blockc.load(bundle), texts), expected, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(blockc.load(bundle).embed(texts), expected, rtol=0, atol=1e-5)
 
     rank_sentences.main("build/minilm")
     best = "".join(capsys.readouterr().out.splitlines()[1:3])

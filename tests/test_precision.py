@@ -12,7 +12,7 @@ from blockc import CheckError, InputError
 from blockc.check.rounding import Rounding
 from blockc.executor import Executor
 from blockc.ir import build_graph, ops
-from blockc.lowering import TARGETS, lower
+from blockc.lowering import TARGETS, lower, save
 from blockc.lowering.rules import Lowering, rule
 from blockc.progress import silent
 from blockc.spec import read_spec
@@ -70,9 +70,8 @@ def test_a_naive_fp16_rms_norm_passes_on_onnx_runtime_and_fails_the_check(write_
         blockc.compile(spec, **GRAPH_ONLY)
 
     file = read_spec(spec)
-    lower(build_graph(file.spec, load_weights(file).parameters), naive, "fp16").save(
-        tmp_path / "model.onnx", silent
-    )
+    lowered = lower(build_graph(file.spec, load_weights(file).parameters), naive, "fp16")
+    save({"model.onnx": lowered}, tmp_path, "weights", silent)
     folder, x = blockc.Bundle(tmp_path, None), np.full((1, 1, 32), 300, np.float32)
     hidden = bare_session(folder).run(
         None, {"hidden_states": x, "attention_mask": np.ones((1, 1), np.int64)}

@@ -39,7 +39,19 @@ def test_defaults():
     assert (spec.name, spec.positions, spec.final_norm, spec.embeddings, spec.head) == ("spec", *[None] * 4)
     assert (layer.norm.kind, layer.placement, layer.norm.eps, layer.norm.bias) == ("layer", "pre", 1e-5, True)
     assert (layer.ffn.activation, layer.ffn.hidden, layer.ffn.bias) == ("gelu", 256, True)
-    assert tuple(vars(layer.attention).values()) == (4, 4, 16, 0.25, False, None, True)
+    assert tuple(vars(layer.attention).values()) == (
+        4,
+        4,
+        16,
+        0.25,
+        False,
+        None,
+        *[True] * 3,
+        False,
+        None,
+        None,
+        False,
+    )
 
 
 @pytest.mark.parametrize(

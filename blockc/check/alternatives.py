@@ -8,7 +8,16 @@ import numpy as np
 from blockc.errors import InputError
 from blockc.runtime.manifest import Comparison
 from blockc.spec import SpecFile, parameter_shapes
-from blockc.spec.model import Activation, NormKind, Placement, Pooling
+from blockc.spec.model import (
+    Activation,
+    Nonlinearity,
+    NormKind,
+    Pairs,
+    Placement,
+    Pooling,
+    PositionKind,
+    Waves,
+)
 from blockc.spec.resolve import divisors
 
 Change = dict[str, object]
@@ -33,10 +42,15 @@ def unconfirmed_values(file: SpecFile, against: Comparison | None) -> dict[str, 
         }
         defaults |= {"block.norm.kind": block.norm.kind} if block.norm.bias is False else {}
         defaults |= {"embeddings.scale": 1} if written.embeddings else {}
+        if any(layer.attention.rotary for layer in file.spec.layers):
+            defaults |= {"positions.base": 10000, "positions.pairs": Pairs.HALVES}
+        elif isinstance(file.spec.positions, Waves):
+            defaults |= {"positions.base": 10000, "positions.pairs": Pairs.INTERLEAVED}
     values: dict[str, object] = {} if against else {"block.attention.heads": block.attention.heads}
     values |= {key: value for key, value in defaults.items() if not file.states(key)}
-    if written.head and not (against and "sentence_embedding" in against.outputs):
-        values |= {"head.pool": written.head.pool, "head.normalize": written.head.normalize}
+    head = file.spec.head
+    if head and head.pool and not (against and head.result in against.outputs):
+        values |= {"head.pool": head.pool} | ({} if head.output else {"head.normalize": head.normalize})
     return {re.sub(r"^block\.\w+\.", "", key): str(value).lower() for key, value in values.items()}
 
 
@@ -82,6 +96,12 @@ def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
         "embeddings.scale": [1.0, spec.width**0.5] if spec.embeddings else [],
         "head.pool": [*Pooling] if spec.head else [],
         "head.normalize": [False, True] if spec.head else [],
+        "head.dense.activation": [*Nonlinearity] if spec.head and spec.head.dense else [],
+        "positions.kind": [*PositionKind],
+        "positions.pairs": [*Pairs],
+        "positions.base": [1e4, 1e5, 5e5, 1e6],
+        "positions.fraction": [1.0, 0.5, 0.25],
+        "positions.offset": [0, 1, 2],
     }
     for key, values in elsewhere.items():
         yield from ({key: value} for value in values)

@@ -30,19 +30,26 @@ def measure(
     """Judge each of the values found."""
     measures = {}
     for name in found:
-        by_row = errors_by_row(found[name], answers.truth[name])
-        noise = np.concatenate(errors_by_row(answers.rounded[precision][name], answers.truth[name]))
+        by_row = errors_by_row(name, found[name], answers)
+        noise = np.concatenate(errors_by_row(name, answers.rounded[precision][name], answers))
         worst = rows[int(np.argmax([row.max() for row in by_row]))].probe
         measures[name] = judge(np.concatenate(by_row), noise, noise.max(), worst)
     return measures
 
 
-def errors_by_row(found: list[np.ndarray], truth: list[np.ndarray]) -> list[np.ndarray]:
-    return [token_errors(row, exact, token_sizes(exact)) for row, exact in zip(found, truth, strict=True)]
+def errors_by_row(name: str, found: list[np.ndarray], answers: Answers) -> list[np.ndarray]:
+    truth = answers.truth[name]
+    return [token_errors(*row) for row in zip(found, truth, token_sizes(name, truth), strict=True)]
 
 
-def token_sizes(row: np.ndarray) -> np.ndarray:
-    """A token that happens to lie near zero is measured against its row's typical size."""
+def token_sizes(name: str, rows: list[np.ndarray]) -> list[np.ndarray]:
+    """A token that happens to lie near zero is measured against its row's typical size.
+
+    Logits go by all rows, because a row may hold a single number.
+    """
     with np.errstate(all="ignore"):
-        sizes = np.linalg.norm(row, axis=1)
-        return np.asarray(np.maximum(sizes, np.sqrt(np.mean(sizes**2)) or 1.0))
+        sizes = [np.linalg.norm(row, axis=1) for row in rows]
+        peers = [np.concatenate(sizes)] * len(sizes) if name == "logits" else sizes
+        return [
+            np.maximum(own, np.sqrt(np.mean(all_**2)) or 1.0) for own, all_ in zip(sizes, peers, strict=True)
+        ]

@@ -1,13 +1,13 @@
 """The probes, and what the reference makes of them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from blockc.check.budget import errors_by_row, token_sizes
 from blockc.check.probes import Probe, Row, make_probes, rows_of
-from blockc.check.truth import Answers, answer
+from blockc.check.truth import Answers, Values, answer
 from blockc.errors import CheckError
 from blockc.progress import Progress
 from blockc.runtime.manifest import Signature
@@ -27,11 +27,29 @@ class Expectation:
     rows: list[Row]
     answers: Answers
 
+    def only(self, names: Container[str]) -> "Expectation":
+        """For the probes of these names."""
+
+        def kept(values: Values) -> Values:
+            return {
+                name: [found for row, found in zip(self.rows, rows, strict=True) if row.probe in names]
+                for name, rows in values.items()
+            }
+
+        probes = [probe for probe in self.probes if probe.name in names]
+        rounded = {precision: kept(values) for precision, values in self.answers.rounded.items()}
+        return replace(
+            self, probes=probes, rows=rows_of(probes), answers=Answers(kept(self.answers.truth), rounded)
+        )
+
     def stored(self, signature: Signature, precision: str) -> list[StoredProbe]:
         parts: list[dict[str, dict[str, np.ndarray]]] = [{} for _ in self.probes]
         for name, truth in self.answers.truth.items():
-            tokens, sizes = np.concatenate(truth), np.concatenate([token_sizes(row) for row in truth])
-            noise, start = np.concatenate(errors_by_row(self.answers.rounded[precision][name], truth)), 0
+            tokens, sizes = np.concatenate(truth), np.concatenate(token_sizes(name, truth))
+            noise, start = (
+                np.concatenate(errors_by_row(name, self.answers.rounded[precision][name], self.answers)),
+                0,
+            )
             for probe, part in zip(self.probes, parts, strict=True):
                 places = np.argwhere(probe.covered(signature.outputs[name].per_token))
                 sample = np.linspace(0, len(places) - 1, min(len(places), _MOST_STORED_ANSWERS), dtype=int)

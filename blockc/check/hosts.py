@@ -2,28 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import onnx
 import onnx_ir
 
-from blockc.engines import GPU_TARGETS, Runner, ort_cpu
+from blockc.engines import GPU_TARGETS, GraphRunner, ort_cpu
 from blockc.executor import Executor
-from blockc.runtime.bundle import GRAPH, Bundle
-from blockc.runtime.start import start_runner
+from blockc.runtime.bundle import Bundle
 
-Host = Callable[[Sequence[str]], Runner]
+Host = Callable[[Sequence[str]], GraphRunner]
 
 
-def host_for(bundle: Bundle) -> Host:
+def host_for(bundle: Bundle, graph: str) -> Host:
     """The bundle's own engine if that runs on a CPU, and otherwise the executor."""
     if bundle.manifest.target in GPU_TARGETS:
-        return partial(Executor, onnx_ir.load(bundle.path / GRAPH))
-    return partial(_own_engine, bundle)
+        return partial(Executor, onnx_ir.load(bundle.path / graph))
+    return partial(_own_engine, bundle.path / graph)
 
 
-def _own_engine(bundle: Bundle, extra_outputs: Sequence[str]) -> Runner:
+def _own_engine(graph: Path, extra_outputs: Sequence[str]) -> GraphRunner:
     if not extra_outputs:
-        return start_runner(bundle)
-    model = onnx.load(bundle.path / GRAPH, load_external_data=False)
+        return ort_cpu.Session(graph)
+    model = onnx.load(graph, load_external_data=False)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra_outputs)
-    return ort_cpu.Session(bundle.path / GRAPH, edited=model.SerializeToString())
+    return ort_cpu.Session(graph, edited=model.SerializeToString())

@@ -14,6 +14,9 @@ _MOST_FLOPS = 1e11
 _MOST_SCORES = 2**28
 _ALWAYS_AFFORDABLE = 64
 
+STEPPED = ("padded on the right", "no padding", "longer than the window", "longest")
+"""The probes for a step graph on the CPU. It never sees padding, and each row costs several calls."""
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -69,7 +72,7 @@ def short_probes(spec: Spec) -> list[Probe]:
         for probe in maker.make("one large value", ["1", "1"]):
             probe.inputs["hidden_states"][:, 0, -1] = 900
             probes.append(probe)
-    if spec.head:
+    if spec.head and spec.head.pool:
         probes += maker.make("many rows", ["1" * (1 + row % 4) for row in range(24)])
     return probes
 
@@ -97,7 +100,7 @@ def make_probes(spec: Spec) -> list[Probe]:
 
 
 def _affordable_length(spec: Spec) -> int:
-    per_token = 2 * parameter_count(spec, under="layers.")
+    per_token = 2 * (parameter_count(spec, under="layers.") + parameter_count(spec, under="head."))
     per_pair = sum(4 * layer.attention.heads * layer.attention.head_size for layer in spec.layers)
     heads = max(layer.attention.heads for layer in spec.layers)
     by_flops = ((per_token**2 + 4 * per_pair * _MOST_FLOPS) ** 0.5 - per_token) / (2 * per_pair)

@@ -155,8 +155,11 @@ def _named(result: object, signature: Signature) -> dict[str, torch.Tensor]:
     if isinstance(result, tuple | list) and result:
         result = result[0]
     if isinstance(result, torch.Tensor | np.ndarray):
-        pooled = result.ndim == 2 and "sentence_embedding" in signature.outputs
-        return {"sentence_embedding" if pooled else "last_hidden_state": torch.as_tensor(result)}
+        last, output = list(signature.outputs.items())[-1]
+        is_last = result.ndim == len(output.shape) and (
+            result.ndim == 2 or result.shape[-1] == output.shape[-1]
+        )
+        return {last if is_last else "last_hidden_state": torch.as_tensor(result)}
     if isinstance(result, Mapping) and (
         named := {name: result[name] for name in signature.outputs if name in result}
     ):

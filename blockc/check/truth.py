@@ -12,6 +12,7 @@ from blockc.check.rounding import Rounding
 from blockc.engines import Tensors
 from blockc.progress import Progress, silent, track
 from blockc.reference import Transformer
+from blockc.runtime.budget import folded
 from blockc.spec import Spec
 from blockc.weights import Parameters
 
@@ -19,7 +20,7 @@ STREAM = "stream"
 """The name under which every stage but the last returns its result."""
 
 Values = dict[str, list[np.ndarray]]
-"""By name, a [tokens, width] array for each row."""
+"""By name, a [tokens, width] array for each row. Wide outputs are folded."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Stage:
     def answer(self, exact: Sequence[Tensors], rounded: Mapping[str, Sequence[Tensors]]) -> Answers:
         state = {name: self._parameters[f"{self.name}.{name}"].load() for name in self._module.state_dict()}
         self._module.load_state_dict(state, assign=True)
+        del state  # the float64 copy then replaces it, a matrix at a time
         # A caller's autocast would make the noise, and so the budget, thousands of times larger.
         with torch.autocast("cpu", enabled=False):
             coarse = {name: self._run(rows, torch.float32, name) for name, rows in rounded.items()}
@@ -52,8 +54,11 @@ class Stage:
             tensors = [torch.from_numpy(array)[None] for array in row.values()]
             with nullcontext() if precision == "fp32" else Rounding(precision):
                 result = self._module(*(x.to(dtype) if x.is_floating_point() else x for x in tensors))
-            for name, tensor in (result if isinstance(result, Mapping) else {STREAM: result}).items():
-                values.setdefault(name, []).append(np.atleast_2d(tensor[0].numpy()))
+            if isinstance(result, Mapping):
+                for name, tensor in result.items():
+                    values.setdefault(name, []).append(folded(np.atleast_2d(tensor[0].numpy())))
+            else:
+                values.setdefault(STREAM, []).append(result[0].numpy())
         return values
 
 

@@ -1,6 +1,6 @@
 """The check of a saved bundle against the reference. Each function raises `CheckError` unless it passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -9,13 +9,16 @@ import onnx_ir
 from blockc.check.budget import conclusive, loosest, measure, tight
 from blockc.check.expectation import CHECK_THE_SCALES, Expectation
 from blockc.check.hosts import Host, host_for
+from blockc.check.probes import STEPPED
 from blockc.check.sublayers import judge_sublayers
 from blockc.check.truth import Values
-from blockc.engines import DEVICE_PASSES, GPU_TARGETS, Runner, Tensors
+from blockc.engines import DEVICE_PASSES, GPU_TARGETS, GraphRunner, Tensors
 from blockc.errors import CheckError, Place, Problem
 from blockc.executor import Executor
 from blockc.progress import Progress, track
-from blockc.runtime.bundle import Bundle
+from blockc.runtime.budget import folded
+from blockc.runtime.bundle import GRAPH, STEP_GRAPH, Bundle
+from blockc.runtime.cache import Stepped
 from blockc.runtime.engine import Engine
 from blockc.runtime.manifest import CheckResult, Measure
 from blockc.runtime.start import start_runner
@@ -31,14 +34,21 @@ _REPORT_IT = (
 
 
 def check_graph(
-    bundle: Bundle, twin: onnx_ir.Model | None, expected: Expectation, progress: Progress
+    bundle: Bundle, twins: Mapping[str, onnx_ir.Model], expected: Expectation, progress: Progress
 ) -> CheckResult:
-    """On the CPU. Half precision hides wiring faults, so such a graph comes with a twin in fp32."""
-    judge, manifest = _Judge(bundle, expected, progress), bundle.manifest
+    """On the CPU. Half precision hides wiring faults, so each such graph comes with a twin in fp32."""
+    manifest = bundle.manifest
     if manifest.target in GPU_TARGETS:
         _require_checkable_on_device(expected, manifest.precision)
-    structure = {} if twin is None else judge.graph(partial(Executor, twin), "fp32")[1]
-    device, outputs, sublayers = judge.graph(host_for(bundle), manifest.dtype)
+
+    def judged(graph: str, judge: _Judge) -> tuple[Measures, str, Measures, Measures]:
+        structure = judge.graph(partial(Executor, twins[graph]), "fp32")[1] if twins else {}
+        return structure, *judge.graph(host_for(bundle, graph), manifest.dtype)
+
+    structure, device, outputs, sublayers = judged(GRAPH, _Judge(bundle, expected, progress, stepped=False))
+    steps: Measures = {}
+    if manifest.decoding:
+        _, _, steps, _ = judged(STEP_GRAPH, _Judge(bundle, expected.only(STEPPED), progress, stepped=True))
     return CheckResult(
         device=device,
         engine_has_run=manifest.target not in GPU_TARGETS,
@@ -47,6 +57,7 @@ def check_graph(
         outputs=outputs,
         sublayers=sublayers,
         structure=structure,
+        steps=steps,
     )
 
 
@@ -54,8 +65,9 @@ def check_engine(bundle: Bundle, expected: Expectation, progress: Progress) -> C
     """The bundle's real engine, once its graph has passed."""
     progress("Starting the engine", 0, 1)
     runner, precision = start_runner(bundle), bundle.manifest.precision
+    judge = _Judge(bundle, expected, progress, stepped=bundle.manifest.decoding is not None)
     for _ in range(DEVICE_PASSES):
-        outputs, problems = _Judge(bundle, expected, progress).outputs(runner, precision, strictly=True)
+        outputs, problems = judge.outputs(runner, precision, strictly=True)
         if problems:
             raise CheckError(
                 [*problems, Problem(f"the graph passes on the CPU, and fails on {runner.device}")]
@@ -78,8 +90,9 @@ def _require_checkable_on_device(expected: Expectation, precision: str) -> None:
 
 
 class _Judge:
-    def __init__(self, bundle: Bundle, expected: Expectation, progress: Progress) -> None:
-        self.bundle, self.expected, self.progress = bundle, expected, progress
+    def __init__(self, bundle: Bundle, expected: Expectation, progress: Progress, stepped: bool) -> None:
+        """`stepped` says that the graphs to judge are step graphs."""
+        self.bundle, self.expected, self.progress, self.stepped = bundle, expected, progress, stepped
 
     def graph(self, host: Host, precision: str) -> tuple[str, Measures, Measures]:
         """The device, the outputs' measures, and the sublayers' if they had to be judged."""
@@ -96,7 +109,9 @@ class _Judge:
         sublayers: Measures = {}
         if problems or not all(tight(result, precision) for result in outputs.values()):
             self.progress("Checking each sublayer", 0, 1)
-            for name, result in judge_sublayers(host, self.bundle.manifest, self.expected, precision):
+            for name, result in judge_sublayers(
+                host, self.bundle.manifest, self.expected, precision, self.stepped
+            ):
                 sublayers[name] = result
                 if not (result.passed and conclusive(result, precision)):
                     problems.append(self.blame(name, result, precision))
@@ -105,18 +120,17 @@ class _Judge:
             raise CheckError(problems)
         return device, outputs, sublayers
 
-    def outputs(self, runner: Runner, precision: str, strictly: bool) -> tuple[Measures, list[Problem]]:
+    def outputs(self, runner: GraphRunner, precision: str, strictly: bool) -> tuple[Measures, list[Problem]]:
         """Unless `strictly`, an inconclusive comparison fails no finite result: the sublayers decide."""
-        engine = Engine(self.bundle, runner)
-        # Users run the graph both bare and through `Engine`, which may regroup rows.
-        for run in [runner.run, lambda inputs: engine.run(**inputs)][: 1 + runner.groups_rows]:
+        for run in self.ways_to_run(runner):
             found, problems = self.run_probes(run)
             outputs = measure(found, self.expected.answers, self.expected.rows, precision)
             for name, result in outputs.items():
                 if not result.passed and (
                     strictly or conclusive(result, precision) or np.isinf(result.overall.error)
                 ):
-                    cause = f"in {precision}, the engine's `{name}` differs from the reference"
+                    how = f"in {precision}" + (" and on a cache" if self.stepped else "")
+                    cause = f"{how}, the engine's `{name}` differs from the reference"
                     problems.append(
                         Problem(
                             f'{cause}, most on the probe "{result.worst_probe}": {describe(result)}',
@@ -127,13 +141,22 @@ class _Judge:
                 break
         return outputs, problems
 
+    def ways_to_run(self, runner: GraphRunner) -> list[Callable[[Tensors], Tensors]]:
+        if self.stepped:
+            return [Stepped(runner, self.bundle.manifest, in_pieces=True).run]
+        if self.bundle.manifest.decoding or not runner.groups_rows:
+            return [runner.run]
+        # Users run the graph both bare and through `Engine`, which regroups rows.
+        engine = Engine(self.bundle, runner)
+        return [runner.run, lambda inputs: engine.run(**inputs)]
+
     def run_probes(self, run: Callable[[Tensors], Tensors]) -> tuple[Values, list[Problem]]:
         found: Values = {}
         leaks: dict[str, str] = {}
         for probe in track(self.expected.probes, "Checking the engine", self.progress):
             for name, tensor in run(probe.inputs).items():
                 per_token = self.bundle.manifest.signature.outputs[name].per_token
-                found.setdefault(name, []).extend(probe.real_rows(tensor, per_token))
+                found.setdefault(name, []).extend(map(folded, probe.real_rows(tensor, per_token)))
                 if tensor[~probe.covered(per_token)].any():
                     leaks.setdefault(name, probe.name)
         return found, [
@@ -154,5 +177,6 @@ class _Judge:
 
     def place(self, scope: str) -> Place:
         first, *rest = scope.split(".")
-        key = f"block.{rest[1]}" if first == "layers" else "head" if first == "sentence_embedding" else first
-        return self.expected.file.place(key)
+        if first == "layers":
+            return self.expected.file.place(".".join(["block", *rest[1:2]]))
+        return self.expected.file.place("head" if first in ("sentence_embedding", "logits") else first)

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,10 @@ import typer
 
 import blockc
 from blockc.cli.display import showing_progress
+from blockc.cli.trying import try_engine
+from blockc.errors import printable
 from blockc.spec import json_schema, read_spec
+from blockc.spec.document import BLANK
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -92,6 +96,69 @@ def compile_spec(
             progress=progress,
         )
     print(bundle.summary())
+
+
+@app.command("import")
+def import_model(
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A Hugging Face id, a folder or a checkpoint.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="SPEC", help="The spec to write. Default: NAME.yaml."),
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="A branch, tag or commit on the hub.")
+    ] = None,
+    family: Annotated[Path | None, typer.Option(metavar="FILE", help="A family file of your own.")] = None,
+    head: Annotated[
+        str | None,
+        typer.Option(metavar="KIND", help="`none` or a kind of head, in place of the checkpoint's."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SETTING", help="A setting in config.json that has no effect. May be repeated."),
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option("--key", metavar="KEY", help="The state dict to take from a training checkpoint."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace SPEC if it exists.")] = False,
+) -> None:
+    """Write a spec for a Hugging Face model, or draft one for a bare checkpoint."""
+    path = blockc.import_model(
+        source, output, revision=revision, family=family, head=head, ignore=ignore or (), key=key, force=force
+    )
+    text = path.read_text(encoding="utf-8")
+    advice = f"Fill in each {BLANK}, then run" if f": {BLANK}" in text else "Next, run"
+    print(printable(f"{text}\nWrote {path}. {advice}: blockc compile {shlex.quote(str(path))}"))
+
+
+@app.command()
+def run(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")],
+    texts: Annotated[list[str], typer.Argument(metavar="TEXT...", help="One text or more.")],
+    max_new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="The most tokens to generate. Default: up to 256.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(metavar="T", help="Sample. Default: greedy.")] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="Among the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(metavar="P", help="Among those that reach P.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+) -> None:
+    """Try an engine on text: generate, embed, rerank or label, as its head allows.
+
+    A reranker takes a query, and then the texts to score against it.
+    """
+    given = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+    }
+    try_engine(blockc.load(bundle), texts, raw, {name: x for name, x in given.items() if x is not None})
 
 
 @app.command()

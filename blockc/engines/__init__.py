@@ -1,7 +1,7 @@
 """Builds and runs a graph: one module per runtime, imported on demand, behind one protocol."""
 
-from collections.abc import Mapping
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -9,6 +9,10 @@ from blockc.engines.dlpack import DeviceArray
 
 Tensors = Mapping[str, np.ndarray]
 Arrays = Mapping[str, np.ndarray | DeviceArray]
+Step = Callable[[Tensors], dict[str, np.ndarray]]
+
+TOKENS, PAST_LENGTHS, READ = "token_ids", "past_lengths", "read_tokens"
+"""A step graph's inputs, beside its caches."""
 
 PLAN_TARGETS = ("tensorrt", "tensorrt-rtx")
 GPU_TARGETS = (*PLAN_TARGETS, "cuda")
@@ -19,6 +23,12 @@ INDEX_NODES = "blockc.index_nodes"
 """The key of the graph's metadata that lists, a line each, the nodes that compute only integers and masks."""
 
 
+class BoundCache(NamedTuple):
+    past: str
+    present: str
+    buffer: Any
+
+
 class Runner(Protocol):
     device: str
     groups_rows: bool
@@ -26,6 +36,18 @@ class Runner(Protocol):
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         """Trusts its inputs, returns fresh arrays, and may be called from many threads."""
+        ...
+
+
+class GraphRunner(Runner, Protocol):
+    """One graph on one runtime."""
+
+    def zeros(self, shape: tuple[int, ...]) -> Any:
+        """For a step graph: a cache where it computes and in its type. A slice of rows shares the memory."""
+        ...
+
+    def bind(self, caches: Sequence[BoundCache]) -> Step:
+        """Like `run`, for one thread and a step graph, with these caches updated in place."""
         ...
 
 

@@ -49,10 +49,10 @@ class DeviceArray:
 
     @classmethod
     def over(
-        cls, address: int, owner: object, shape: tuple[int, ...], device: tuple[int, int]
+        cls, address: int, owner: object, shape: tuple[int, ...], device: tuple[int, int], kind: str = "<f4"
     ) -> "DeviceArray":
-        """A float32 array at the address, which keeps `owner` alive for as long as anyone uses it."""
-        interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": "<f4"}
+        """An array at the address, which keeps `owner` alive for as long as anyone uses it."""
+        interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": kind}
         return cls(np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)), device)
 
     @property

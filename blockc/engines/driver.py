@@ -67,6 +67,15 @@ class Gpu:
         memory = Memory(self, 4 * int(np.prod(shape)))
         return DeviceArray.over(memory.address, memory, shape, (CUDA, _ORDINAL))
 
+    def zeros(self, shape: tuple[int, ...], half: bool) -> DeviceArray:
+        memory = Memory(self, (2 if half else 4) * int(np.prod(shape)))
+        with self.current():
+            checked(cu.cuMemsetD8(memory.address, 0, memory.size))
+            checked(
+                cu.cuStreamSynchronize(cu.CUstream(cu.CU_STREAM_LEGACY))
+            )  # other streams do not wait for it
+        return DeviceArray.over(memory.address, memory, shape, (CUDA, _ORDINAL), "<u2" if half else "<f4")
+
     def borrow(self, name: str, tensor: Any) -> np.ndarray | DeviceArray:
         """Hidden states stay where they are. Ids and masks come to the host, where they are checked."""
         try:

@@ -1,12 +1,14 @@
 """ONNX Runtime's CPU provider."""
 
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from blockc.engines import Tensors
+from blockc.engines import BoundCache, Step, Tensors
 from blockc.engines.ort_library import NAME, new_options, open_session
+from blockc.engines.ort_steps import bind_caches
 
 _REMEDY = "use version 1.30 or later, or compile with --no-fuse for an older one"
 
@@ -30,3 +32,9 @@ class Session:
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+
+    def zeros(self, shape: tuple[int, ...]) -> np.ndarray:
+        return np.zeros(shape, np.float32)
+
+    def bind(self, caches: Sequence[BoundCache]) -> Step:
+        return bind_caches(self._session, caches, "cpu")

@@ -1,14 +1,20 @@
 """ONNX Runtime's CUDA provider."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from blockc.engines import INDEX_NODES, Tensors
-from blockc.engines.ort_library import NAME, new_options, onnxruntime, open_session
+from blockc.engines import INDEX_NODES, BoundCache, Step, Tensors
+from blockc.engines.dlpack import DeviceArray
+from blockc.engines.ort_library import NAME, new_options, onnxruntime, open_session, run_binding
+from blockc.engines.ort_steps import bind_caches, cache_is_half
 from blockc.errors import MachineError, listing
+
+if TYPE_CHECKING:
+    from blockc.engines.driver import Gpu
 
 PROVIDER = "CUDAExecutionProvider"
 _INSTALL = "run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, with no `onnxruntime` installed beside it"
@@ -50,13 +56,19 @@ def require_placement(session: Any) -> None:
 class Session:
     groups_rows = False
 
-    def __init__(self, graph: Path, tf32: bool, gpu: str) -> None:
+    def __init__(self, graph: Path, tf32: bool, gpu: "Gpu") -> None:
         self._session = open_session(graph, cuda_options(), PROVIDER, provider_settings(tf32), _INSTALL)
         require_placement(self._session)
-        self.device = f"{gpu} ({NAME})"
+        self._gpu, self.device = gpu, f"{gpu.name} ({NAME})"
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         return run_bound(self._session, inputs, "cuda")
+
+    def zeros(self, shape: tuple[int, ...]) -> DeviceArray:
+        return self._gpu.zeros(shape, cache_is_half(self._session))
+
+    def bind(self, caches: Sequence[BoundCache]) -> Step:
+        return bind_caches(self._session, caches, "cuda")
 
 
 def run_bound(session: Any, inputs: Tensors, device: str) -> dict[str, np.ndarray]:
@@ -66,11 +78,5 @@ def run_bound(session: Any, inputs: Tensors, device: str) -> dict[str, np.ndarra
         binding.bind_cpu_input(name, array)
     for name in names:
         binding.bind_output(name, device)
-    try:
-        session.run_with_iobinding(binding)
-    except Exception as error:  # its exception types share no other base
-        raise MachineError(
-            f"{NAME} could not run the graph: {error}", "if memory ran out, lower `limits`"
-        ) from error
-    binding.synchronize_outputs()
+    run_binding(session, binding)
     return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))

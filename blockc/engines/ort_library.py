@@ -14,7 +14,7 @@ try:
 except ImportError as error:
     raise MachineError(f"ONNX Runtime does not import: {error}", "run `pip install onnxruntime`") from error
 
-__all__ = ["NAME", "new_options", "onnxruntime", "open_session"]
+__all__ = ["NAME", "new_options", "onnxruntime", "open_session", "run_binding"]
 
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 _ERRORS_ONLY = 3
@@ -39,3 +39,13 @@ def open_session(
     if session.get_providers()[0] != provider:
         raise MachineError(f"{NAME} could not start {provider}", remedy)
     return session
+
+
+def run_binding(session: Any, binding: Any) -> None:
+    try:
+        session.run_with_iobinding(binding)
+    except Exception as error:  # its exception types share no other base
+        raise MachineError(
+            f"{NAME} could not run the graph: {error}", "if memory ran out, lower `limits`"
+        ) from error
+    binding.synchronize_outputs()

@@ -4,7 +4,7 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
@@ -16,7 +16,8 @@ from blockc.progress import Progress
 
 # A TensorRT-RTX plan serves all of these. Turing needs one of its own.
 _PORTABLE = ("SM80", "SM86", "SM89", "SM120", "SM121")
-_TUNED_BATCH, _TUNED_SEQUENCE = 8, 128
+_TUNED = {"batch": 8, "sequence": 128}
+_TUNED_FOR_STEPS = {"batch": 1, "sequence": 1, "reads": 1}
 _REMEDY = "lower `limits` if it is out of memory, or compile with --no-fuse if a kernel is missing"
 
 
@@ -24,12 +25,12 @@ def build_plan(
     target: str,
     graph: Path,
     plan: Path,
-    limits: tuple[int, int],
+    limits: Mapping[str, int],
     tf32: bool,
     architecture: str | None,
     progress: Progress,
 ) -> PlanInfo:
-    """`limits` is the largest batch and sequence. `architecture` is the current GPU's, if there is one."""
+    """`limits` bounds each named axis. `architecture` is the current GPU's, if there is one."""
     lib = library(target)
     trt = lib.trt
     with lib.building, _deferred_interruptions() as interruptions:
@@ -63,16 +64,17 @@ def build_plan(
     return PlanInfo(lib.name, SYSTEM, architectures)
 
 
-def _profile(builder: Any, network: Any, limits: tuple[int, int]) -> Any:
-    profile, tuned = (
-        builder.create_optimization_profile(),
-        tuple(map(min, limits, (_TUNED_BATCH, _TUNED_SEQUENCE))),
-    )
-    # An axis that can only be 1 is dropped, and attention then finds no kernel.
-    largest = [max(limit, 2) for limit in limits]
+def _profile(builder: Any, network: Any, limits: Mapping[str, int]) -> Any:
+    profile, tuned = builder.create_optimization_profile(), _TUNED_FOR_STEPS if "reads" in limits else _TUNED
     for tensor in map(network.get_input, range(network.num_inputs)):
-        rest = tuple(tensor.shape)[2:]
-        profile.set_shape(tensor.name, (1, 1, *rest), (*tuned, *rest), (*largest, *rest))
+        ranges = []
+        for axis, size in enumerate(tensor.shape):
+            name = tensor.get_dimension_name(axis)
+            # An axis that can only be 1 is dropped, and attention then finds no kernel.
+            ranges.append(
+                (size,) * 3 if size > 0 else (1, min(tuned[name], limits[name]), max(limits[name], 2))
+            )
+        profile.set_shape(tensor.name, *zip(*ranges, strict=True))
     return profile
 
 

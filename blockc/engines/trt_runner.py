@@ -2,13 +2,14 @@
 
 import logging
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blockc.engines import Arrays, Tensors
-from blockc.engines.dlpack import address_of
+from blockc.engines import READ, Arrays, BoundCache, Step, Tensors
+from blockc.engines.dlpack import DeviceArray, address_of
 from blockc.engines.driver import Memory, Recording, Stream, find_gpu
 from blockc.engines.repeats import Repeats
 from blockc.engines.trt_library import Library, library
@@ -54,13 +55,32 @@ class Session:
         self.run_into(inputs, outputs)
         return outputs
 
-    def run_into(self, inputs: Arrays, outputs: Arrays) -> None:
+    def zeros(self, shape: tuple[int, ...]) -> DeviceArray:
+        kind = self._engine.get_tensor_dtype(
+            next(name for name in self._outputs if name.startswith("present"))
+        )
+        return self._gpu.zeros(shape, half=kind != self._library.trt.DataType.FLOAT)
+
+    def bind(self, caches: Sequence[BoundCache]) -> Step:
+        presents = {cache.present for cache in caches}
+        widths = {name: shape[-1] for name, shape in self._outputs.items() if name not in presents}
+
+        def step(inputs: Tensors) -> dict[str, np.ndarray]:
+            outputs = {
+                name: np.empty((len(inputs[READ]), width), np.float32) for name, width in widths.items()
+            }
+            self.run_into(inputs, outputs, caches)
+            return outputs
+
+        return step
+
+    def run_into(self, inputs: Arrays, outputs: Arrays, caches: Sequence[BoundCache] = ()) -> None:
         with self._gpu.current():
             try:
                 lane = self._idle.pop()
             except IndexError:
                 lane = _Lane(self._library, self._engine, self._configuration)
-            lane.run(inputs, outputs)
+            lane.run(inputs, outputs, caches)
             self._idle.append(lane)  # a lane that raised is dropped, with whatever state it was left in
 
 
@@ -75,26 +95,27 @@ class _Lane:
         # A CUDA graph holds its context's state, so each one has a context that no other shape uses.
         self._recorded = Repeats[tuple[Any, Recording]]()
 
-    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+    def run(self, inputs: Arrays, outputs: Arrays, caches: Sequence[BoundCache]) -> None:
         for name, array in {**inputs, **outputs}.items():
             self._reserve(name, array.nbytes)
         try:
             for name, array in inputs.items():
                 self._stream.copy(self._buffers[name].address, address_of(array), array.nbytes)
-            self._launch(inputs)
+            self._launch(inputs, caches)
             for name, array in outputs.items():
                 self._stream.copy(address_of(array), self._buffers[name].address, array.nbytes)
         finally:
             self._stream.wait()
 
-    def _launch(self, inputs: Arrays) -> None:
-        shape = inputs["attention_mask"].shape
+    def _launch(self, inputs: Arrays, caches: Sequence[BoundCache]) -> None:
+        # A CUDA graph holds addresses as well as shapes.
+        shape = *(array.shape for array in inputs.values()), *(address_of(cache.buffer) for cache in caches)
         if recorded := self._recorded.get(shape):
             recorded[1].launch()
             return
         capture = self._captures and self._recorded.is_worth_keeping(shape)
         context = self._new_context() if capture else self._context
-        self._bind(context, inputs)
+        self._bind(context, inputs, caches)
         self._enqueue(context)  # also what TensorRT requires between a change of shape and a capture
         if not capture:
             return
@@ -105,8 +126,11 @@ class _Lane:
             self._stream.wait()  # before its context is dropped
             logging.getLogger("blockc").warning("CUDA graphs are off for one stream: %s", error)
 
-    def _bind(self, context: Any, inputs: Arrays) -> None:
-        for name, array in inputs.items():
+    def _bind(self, context: Any, inputs: Arrays, caches: Sequence[BoundCache]) -> None:
+        for past, present, buffer in caches:
+            for name in (past, present):
+                self._library.require(context.set_tensor_address(name, address_of(buffer)), f"bind `{name}`")
+        for name, array in [*inputs.items(), *((cache.past, cache.buffer) for cache in caches)]:
             self._library.require(context.set_input_shape(name, array.shape), f"take `{name}` {array.shape}")
         self._reserve(_SCRATCH, context.update_device_memory_size_for_shapes())
         for name, memory in self._buffers.items():

@@ -1,7 +1,7 @@
 """Walks a graph, one table entry per node."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from blockc.engines import Tensors
+from blockc.engines import BoundCache, Step, Tensors
 from blockc.executor import attention, operators  # noqa: F401 (they fill the table)
 from blockc.executor.table import DTYPES, OPERATORS, Unmodelled
 
@@ -30,13 +30,32 @@ class Executor:
         self._steps = [(node, _bind(node)) for node in graph]
         self._outputs = [*(str(value.name) for value in graph.outputs), *extra_outputs]
         self._last_uses = {value.name: node for node in graph for value in node.inputs if value is not None}
+        self._cache_type = DTYPES.get(graph.inputs[-1].dtype or ir.DataType.UNDEFINED)  # caches come last
         self.overflows: list[str] = []
         """The nodes at which finite values have become infinite in fp16, in the order met."""
 
-    @torch.no_grad()
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         """Half-precision outputs come back as float32."""
-        live: dict[str | None, torch.Tensor] = {name: torch.tensor(array) for name, array in inputs.items()}
+        return _arrays(self._evaluate({name: torch.tensor(array) for name, array in inputs.items()}))
+
+    def zeros(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.zeros(shape, dtype=self._cache_type)
+
+    def bind(self, caches: Sequence[BoundCache]) -> Step:
+        def step(inputs: Tensors) -> dict[str, np.ndarray]:
+            found = self._evaluate(
+                {name: torch.tensor(array) for name, array in inputs.items()}
+                | {cache.past: cache.buffer for cache in caches}
+            )
+            for cache in caches:
+                cache.buffer.copy_(found.pop(cache.present))
+            return _arrays(found)
+
+        return step
+
+    @torch.no_grad()
+    def _evaluate(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        live: dict[str | None, torch.Tensor] = dict(inputs.items())
         for node, compute in self._steps:
             operands = [None if value is None else _fetch(value, live) for value in node.inputs]
             with torch.autocast("cpu", enabled=False):
@@ -52,8 +71,11 @@ class Executor:
             for name in (value.name for value in node.inputs if value is not None):
                 if self._last_uses[name] is node and name not in self._outputs:
                     live.pop(name, None)
-        found = {name: live[name] for name in self._outputs}
-        return {name: (x.float() if x.is_floating_point() else x).numpy() for name, x in found.items()}
+        return {name: live[name] for name in self._outputs}
+
+
+def _arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
+    return {name: (x.float() if x.is_floating_point() else x).numpy() for name, x in tensors.items()}
 
 
 def _bind(node: ir.Node) -> Callable[..., Any]:

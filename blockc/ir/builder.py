@@ -1,11 +1,11 @@
 """From a Spec to the IR. Norm placement and gating are only wiring, and end here."""
 
-from collections.abc import Callable
-
 from blockc.ir import ops
 from blockc.ir.graph import Graph, Node
+from blockc.ir.tables import AlibiSlopes, Sinusoids, WaveTable
 from blockc.spec import model
-from blockc.weights import Parameters
+from blockc.weights import Parameters, Weight
+from blockc.weights.tensors import Rows
 
 
 def build_graph(spec: model.Spec, parameters: Parameters) -> Graph:
@@ -23,9 +23,12 @@ class _Builder:
         spec, taps = self.spec, {}
         x = taps["embeddings"] = self.embeddings()
         for index, layer in enumerate(spec.layers):
-            for name, branch in (("attention", self.attention), ("ffn", self.ffn)):
-                scope = f"layers.{index}.{name}"
-                x = taps[scope] = self.residual(scope, layer, branch, x)
+            scope = f"layers.{index}"
+            if layer.placement.is_parallel:
+                x = taps[scope] = self.parallel(scope, layer, x)
+            else:
+                for sublayer in (f"{scope}.attention", f"{scope}.ffn"):
+                    x = taps[sublayer] = self.residual(sublayer, layer, x)
         if spec.final_norm:
             x = taps["final_norm"] = self.norm("final_norm", spec.final_norm, x)
         outputs = [self.emit("last_hidden_state", ops.Unpack(), x, self.arrangement)]
@@ -56,33 +59,69 @@ class _Builder:
         if tokens and tokens.token_types:
             types = self.lookup("token_type", self.packed_input("token_type_ids", ops.Element.INDEX))
             x = self.emit("embeddings.add_token_type", ops.Add(), x, types)
-        if self.spec.positions:
+        if encoding := self.spec.positions:
             positions = self.emit("embeddings.position_ids", ops.Positions(), self.arrangement)
-            x = self.emit("embeddings.add_position", ops.Add(), x, self.lookup("position", positions))
+            x = self.emit(
+                "embeddings.add_position",
+                ops.Add(),
+                x,
+                self.emit("embeddings.position", ops.Lookup(self.position_table(encoding)), positions),
+            )
         return self.norm("embeddings.norm", tokens.norm, x) if tokens and tokens.norm else x
 
-    def residual(
-        self, scope: str, layer: model.Layer, branch: Callable[[str, model.Layer, str], str], x: str
-    ) -> str:
-        def add(update: str) -> str:
-            return self.emit(f"{scope}.residual", ops.Add(), x, update)
+    def position_table(self, encoding: model.LearnedPositions | model.Waves) -> Weight:
+        if isinstance(encoding, model.Waves):
+            return Sinusoids(encoding, self.spec.limits.sequence)
+        table = self.parameters["embeddings.position.weight"]
+        return Rows(table, encoding.offset, encoding.size) if encoding.offset else table
 
-        def norm(value: str) -> str:
-            return self.norm(f"{scope}.norm", layer.norm, value)
+    def residual(self, scope: str, layer: model.Layer, x: str) -> str:
+        is_attention = scope.endswith("attention")
+        branch = self.attention if is_attention else self.ffn
+        if layer.placement is model.Placement.POST:
+            return self.norm(f"{scope}.norm", layer.norm, self.add(scope, x, branch(scope, layer, x)))
+        has_norm = layer.attention.input_norm or not is_attention
+        update = branch(scope, layer, self.norm(f"{scope}.norm", layer.norm, x) if has_norm else x)
+        if layer.placement is model.Placement.SANDWICH:
+            update = self.norm(f"{scope}.output_norm", layer.norm, update)
+        return self.add(scope, x, update)
 
-        match layer.placement:
-            case model.Placement.PRE:
-                return add(branch(scope, layer, norm(x)))
-            case model.Placement.POST:
-                return norm(add(branch(scope, layer, x)))
+    def parallel(self, scope: str, layer: model.Layer, x: str) -> str:
+        attention, ffn = f"{scope}.attention", f"{scope}.ffn"
+        normed = self.norm(f"{attention}.norm", layer.norm, x)
+        attended = self.add(attention, x, self.attention(attention, layer, normed))
+        if layer.placement is model.Placement.PARALLEL:
+            normed = self.norm(f"{ffn}.norm", layer.norm, x)
+        return self.add(ffn, attended, self.ffn(ffn, layer, normed))
+
+    def add(self, scope: str, x: str, update: str) -> str:
+        return self.emit(f"{scope}.residual", ops.Add(), x, update)
 
     def attention(self, scope: str, layer: model.Layer, x: str) -> str:
-        spec = layer.attention
-        # A window that no accepted input outgrows hides nothing, and would only cost a mask.
-        window = spec.window if spec.window and spec.window < self.spec.limits.sequence else None
-        op = ops.Attention(spec.heads, spec.kv_heads, spec.head_size, spec.scale, spec.causal, window)
-        projections = [self.linear(f"{scope}.{name}", x) for name in ("query", "key", "value")]
-        return self.linear(f"{scope}.output", self.emit(scope, op, self.arrangement, *projections))
+        spec, limit = layer.attention, self.spec.limits.sequence
+        op = ops.Attention(
+            spec.heads,
+            spec.kv_heads,
+            spec.head_size,
+            spec.scale,
+            spec.causal,
+            # A window that no accepted input outgrows hides nothing, and would only cost a mask.
+            window=spec.window if spec.window and spec.window < limit else None,
+            softcap=spec.softcap,
+            slopes=AlibiSlopes(spec.heads) if spec.alibi else None,
+            rotate=self.rotation(spec.rotary) if spec.rotary else None,
+        )
+        query, key, value = (self.linear(f"{scope}.{name}", x) for name in ("query", "key", "value"))
+        if spec.qk_norm:
+            query, key = (
+                self.emit(f"{name}_norm", ops.HeadNorm(self.norm_op(f"{name}_norm", layer.norm)), name)
+                for name in (query, key)
+            )
+        return self.linear(f"{scope}.output", self.emit(scope, op, self.arrangement, query, key, value))
+
+    def rotation(self, waves: model.Waves) -> ops.Rotate:
+        limit = self.spec.limits.sequence
+        return ops.Rotate(WaveTable(waves, limit, "cos"), WaveTable(waves, limit, "sin"), waves.pairs)
 
     def ffn(self, scope: str, layer: model.Layer, x: str) -> str:
         activation = layer.ffn.activation
@@ -93,9 +132,19 @@ class _Builder:
         return self.linear(f"{scope}.down", hidden)
 
     def head(self, head: model.Head, x: str) -> str:
-        name = "sentence_embedding"
-        pooled = self.emit("head.pool" if head.normalize else name, ops.Pool(head.pool), x, self.arrangement)
-        return self.emit(name, ops.UnitLength(), pooled) if head.normalize else pooled
+        if head.pool:
+            x = self.emit("head.pool", ops.Pool(head.pool), x, self.arrangement)
+        if head.dense:
+            x = self.emit(
+                "head.activation", ops.Activate(head.dense.activation), self.linear("head.dense", x)
+            )
+            x = self.norm("head.norm", head.dense.norm, x) if head.dense.norm else x
+        if head.normalize:
+            x = self.emit("head.normalize", ops.UnitLength(), x)
+        if head.output:
+            x = self.linear("head.output", x)
+            x = self.emit("head.softcap", ops.SoftCap(head.output.softcap), x) if head.output.softcap else x
+        return self.emit(head.result, ops.ClearEmpty() if head.pool else ops.Unpack(), x, self.arrangement)
 
     def lookup(self, table: str, ids: str) -> str:
         return self.emit(
@@ -107,5 +156,8 @@ class _Builder:
         return self.emit(scope, ops.Linear(weight, bias), x)
 
     def norm(self, scope: str, norm: model.Norm, x: str) -> str:
+        return self.emit(scope, self.norm_op(scope, norm), x)
+
+    def norm_op(self, scope: str, norm: model.Norm) -> ops.Norm:
         gain, bias = self.parameters[f"{scope}.weight"], self.parameters.get(f"{scope}.bias")
-        return self.emit(scope, ops.Norm(norm.kind, norm.eps, gain, bias), x)
+        return ops.Norm(norm.kind, norm.eps, gain, bias)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
 
 from blockc.errors import CompilerBug
-from blockc.ir.ops import Op, Type
+from blockc.ir.ops import Cache, Op, Type
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Graph:
 
 
 def _show(value: object) -> str:
-    if isinstance(value, Op) and is_dataclass(value):
+    if isinstance(value, Op | Cache) and is_dataclass(value):
         settings = ((field.name, getattr(value, field.name)) for field in fields(value))
         shown = ", ".join(f"{name}={_show(setting)}" for name, setting in settings if setting is not None)
         return type(value).__name__ + (f"<{shown}>" if shown else "")

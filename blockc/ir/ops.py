@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from blockc.errors import CompilerBug
-from blockc.spec.model import Nonlinearity, NormKind, Pooling
+from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling
 from blockc.weights import Weight
 
-BATCH, SEQUENCE = "batch", "sequence"
+BATCH, SEQUENCE, READS = "batch", "sequence", "reads"
 
 
 class Element(StrEnum):
@@ -63,6 +63,26 @@ class Arrange(Op):
     def infer(self, mask: Type) -> list[Type]:
         _expect(mask, Type(Element.INDEX, (BATCH, SEQUENCE)))
         return [Type(Element.ARRANGEMENT, ("tokens" if self.packed else "slots",))]
+
+
+@dataclass(frozen=True)
+class Resume(Op):
+    """The arrangement of unpadded tokens that follow, in each row, some number of cached ones."""
+
+    def infer(self, tokens: Type, past_lengths: Type) -> list[Type]:
+        _expect(
+            [tokens, past_lengths], [Type(Element.INDEX, (BATCH, SEQUENCE)), Type(Element.INDEX, (BATCH,))]
+        )
+        return [Type(Element.ARRANGEMENT, ("tokens",))]
+
+
+@dataclass(frozen=True)
+class Select(Op):
+    """The slots that the caller reads."""
+
+    def infer(self, x: Type, slots: Type) -> list[Type]:
+        _expect([x, slots], [_floats(x.shape[0], x.shape[-1]), Type(Element.INDEX, (READS,))])
+        return [_floats(READS, x.shape[-1])]
 
 
 @dataclass(frozen=True)
@@ -142,6 +162,18 @@ class Scale(_Elementwise):
 
 
 @dataclass(frozen=True)
+class SoftCap(_Elementwise):
+    """cap * tanh(x / cap)."""
+
+    cap: float
+
+
+@dataclass(frozen=True)
+class Output(_Elementwise):
+    """The value as it is, in the type that callers get."""
+
+
+@dataclass(frozen=True)
 class UnitLength(_Elementwise):
     """Each row divided by its L2 norm. A zero row stays zero."""
 
@@ -159,6 +191,39 @@ class Norm(Op):
 
 
 @dataclass(frozen=True)
+class HeadNorm(Op):
+    """The norm of each head by itself."""
+
+    norm: Norm
+
+    def infer(self, x: Type) -> list[Type]:
+        _expect(int(x.shape[-1]) % self.norm.gain.shape[0], 0)
+        return [x]
+
+
+@dataclass(frozen=True)
+class Rotate(Op):
+    """Turns the first channels of each head, in pairs, by the slot's position. A part of `Attention`."""
+
+    cos: Weight
+    sin: Weight
+    pairs: Pairs
+
+    @property
+    def size(self) -> int:
+        return 2 * self.cos.shape[1]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The keys and values of a row's earlier tokens, which last from one call to the next."""
+
+    layer: int
+    capacity: int | None
+    """None if each caller chooses."""
+
+
+@dataclass(frozen=True)
 class Attention(Op):
     """Softmax attention among the real tokens of each row. Consecutive query heads share a key head.
 
@@ -171,6 +236,13 @@ class Attention(Op):
     scale: float
     causal: bool
     window: int | None
+    softcap: float | None = None
+    slopes: Weight | None = None
+    """ALiBi: times the distance, it is added to each head's scores, after any cap."""
+    rotate: Rotate | None = None
+    """Applies to the query and the key."""
+    cache: Cache | None = None
+    """The new keys and values are appended to it, and attention is over all of it."""
     padded_from: int | None = None
     """The model's own head size, if the projections pad each head with zeros."""
 
@@ -188,13 +260,22 @@ class Attention(Op):
 
 @dataclass(frozen=True)
 class Pool(Op):
-    """One vector for each row of the batch; zeros for a row with no real token."""
+    """One vector for each row of the batch. That of a row with no real token means nothing."""
 
     kind: Pooling
 
     def infer(self, x: Type, arrangement: Type) -> list[Type]:
         _expect(x, _floats(_slots(arrangement), x.shape[-1]))
         return [_floats(BATCH, x.shape[-1])]
+
+
+@dataclass(frozen=True)
+class ClearEmpty(Op):
+    """Zeros for each row of the batch that has no real token."""
+
+    def infer(self, x: Type, arrangement: Type) -> list[Type]:
+        _expect([x, arrangement.element], [_floats(BATCH, x.shape[-1]), Element.ARRANGEMENT])
+        return [x]
 
 
 @dataclass(frozen=True)

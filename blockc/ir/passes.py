@@ -22,13 +22,16 @@ def drop_padding(graph: Graph) -> Graph:
 def pack_projections(graph: Graph) -> Graph:
     """Compute query, key and value in one product, which saves short inputs two kernel launches.
 
-    Only where the three are equally wide: the copy that lays tokens out in rows then parts them too.
+    Only where parting them is free: the causal kernel takes them side by side, and if they are equally
+    wide, the copy that lays tokens out in rows parts them too.
     """
     uses = _use_counts(graph)
     producers = {name: node for node in graph.nodes for name in node.outputs}
     replacements: dict[Node, list[Node]] = {}
     for node in graph.nodes:
-        if not isinstance(node.op, ops.Attention) or node.op.heads != node.op.kv_heads:
+        if not isinstance(node.op, ops.Attention) or not (
+            node.op.causal or node.op.heads == node.op.kv_heads
+        ):
             continue
         arrangement, *names = node.inputs
         parts = [producers[name] for name in names]
@@ -54,9 +57,11 @@ def pad_heads(smallest: int, largest: int) -> Pass:
 
     def pad_heads(graph: Graph) -> Graph:
         changed: dict[Node, ops.Op] = {}
+        # Zeros would change a head's norm.
+        normed = {node.outputs[0] for node in graph.nodes if isinstance(node.op, ops.HeadNorm)}
         for node in graph.nodes:
             op = node.op
-            if not isinstance(op, ops.Attention):
+            if not isinstance(op, ops.Attention) or normed.intersection(node.inputs):
                 continue
             size = max(smallest, -(-op.head_size // 8) * 8)
             if op.head_size < size <= largest:

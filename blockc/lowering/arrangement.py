@@ -9,27 +9,18 @@ A row with no real token gets one blank slot, so that no kernel meets an empty r
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from blockc.lowering.emitter import BOOL, FLOAT, INT32, INT64, Emitter, Value
 from blockc.runtime.manifest import SLOTS
+from blockc.weights import Weight
 
 
 class Arrangement(ABC):
-    row_length: Value
-    """Scalar: the second axis of what `to_rows` returns."""
-    _starts: Value
-    """[batch, 1]: each row's first slot."""
-
-    def __init__(self, emit: Emitter, real: Value, seen: Value) -> None:
-        """`seen` counts, at each of the caller's positions, the row's real tokens so far."""
-        self.emit, self._real, self._seen = emit, real, seen
-        self.counts = emit("Gather", seen, [-1], axis=1)
-        """[batch, 1]: the real tokens of each row."""
-        self.lengths = emit("Max", self.counts, 1)
-        """[batch, 1]: the same, but at least 1."""
-        self._visible: dict[tuple[bool, int | None], Value] = {}
+    def __init__(self, emit: Emitter) -> None:
+        self.emit = emit
+        self._shared: dict[object, Value] = {}
 
     @abstractmethod
     def pack(self, x: Value, width: int | None) -> Value:
@@ -45,11 +36,71 @@ class Arrangement(ABC):
     def positions(self) -> Value:
         """[slots]: each slot's place in its row."""
 
+    @property
+    @abstractmethod
+    def last_keys_and_length(self) -> tuple[Value, Value]:
+        """In int32: each row's last position, and the length of the longest."""
+
+    @property
+    @abstractmethod
+    def _distances(self) -> Value:
+        """How far each key lies before each query. It broadcasts to [batch, 1, queries, keys]."""
+
+    @abstractmethod
+    def _within(self, causal: bool) -> Value:
+        """`visible`, with no window."""
+
+    def visible(self, causal: bool, window: int | None) -> Value:
+        """bool [batch, 1, queries, keys]: the keys that each query sees. Every query sees itself."""
+        emit, visible = self.emit, self.once(("visible", causal), lambda: self._within(causal))
+        if not window:
+            return visible
+        return self.once(
+            ("visible", causal, window), lambda: emit("And", visible, emit("Less", self._spans, window))
+        )
+
+    def penalties(self, slopes: Weight) -> Value:
+        """ALiBi's term of the scores, in fp32."""
+        return self.once(slopes, lambda: self.emit("Mul", self.emit.wide(self._spans), slopes))
+
+    def by_position(self, table: Weight) -> Value:
+        """[1, slots, width]: each slot's row of the table."""
+        positions = self.once("positions", lambda: self.emit("Unsqueeze", self.positions(), [0]))
+        return self.once(table, lambda: self.emit("Gather", table, positions))
+
+    def once(self, key: object, make: Callable[[], Value]) -> Value:
+        """A value that all layers share."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
     def projections_to_rows(self, projections: Sequence[Value], widths: Sequence[int]) -> list[Value]:
         """Query, key and value as rows, given as three matrices or side by side in one."""
         if len(projections) == 1:
             projections = self.emit.node("Split", projections[0], list(widths), axis=1, outputs=len(widths))
         return [self.to_rows(x, width) for x, width in zip(projections, widths, strict=True)]
+
+    @cached_property
+    def _spans(self) -> Value:
+        return self.emit("Abs", self._distances)
+
+
+class MaskedArrangement(Arrangement):
+    """A whole batch, described by its attention mask."""
+
+    row_length: Value
+    """Scalar: the second axis of what `to_rows` returns."""
+    _starts: Value
+    """[batch, 1]: each row's first slot."""
+
+    def __init__(self, emit: Emitter, real: Value, seen: Value) -> None:
+        """`seen` counts, at each of the caller's positions, the row's real tokens so far."""
+        super().__init__(emit)
+        self._real, self._seen = real, seen
+        self.counts = emit("Gather", seen, [-1], axis=1)
+        """[batch, 1]: the real tokens of each row."""
+        self.lengths = emit("Max", self.counts, 1)
+        """[batch, 1]: the same, but at least 1."""
 
     def unpack(self, x: Value, width: int) -> Value:
         return self._gather_or_blank(x, self._slots, (width,))
@@ -59,19 +110,20 @@ class Arrangement(ABC):
         slot = self.emit("Add", self._starts, self.emit("Sub", self.lengths, 1)) if last else self._starts
         return self.emit("Gather", x, self.emit("Reshape", slot, [-1]))
 
-    def visible(self, causal: bool, window: int | None) -> Value:
-        """bool [batch, 1, length, length]: the keys that each query sees. Every query sees itself."""
-        if (causal, window) not in self._visible:
-            emit, keys = self.emit, self._columns
-            queries = emit("Unsqueeze", keys, [1])
-            lengths = emit("Unsqueeze", self.lengths, [2, 3])
-            visible = emit("Or", emit("Less", keys, lengths), emit("GreaterOrEqual", queries, lengths))
-            if causal:
-                visible = emit("And", visible, emit("LessOrEqual", keys, queries))
-            if window:
-                visible = emit("And", visible, emit("Less", emit("Abs", emit("Sub", queries, keys)), window))
-            self._visible[causal, window] = visible
-        return self._visible[causal, window]
+    def _within(self, causal: bool) -> Value:
+        emit, lengths = self.emit, self.emit("Unsqueeze", self.lengths, [2, 3])
+        visible = emit(
+            "Or", emit("Less", self._columns, lengths), emit("GreaterOrEqual", self._queries, lengths)
+        )
+        return emit("And", visible, emit("LessOrEqual", self._columns, self._queries)) if causal else visible
+
+    @cached_property
+    def _distances(self) -> Value:
+        return self.emit("Sub", self._queries, self._columns)
+
+    @cached_property
+    def _queries(self) -> Value:
+        return self.emit("Unsqueeze", self._columns, [1])
 
     @cached_property
     def flat_lengths(self) -> Value:
@@ -80,7 +132,6 @@ class Arrangement(ABC):
 
     @cached_property
     def last_keys_and_length(self) -> tuple[Value, Value]:
-        """In int32: each row's last position, and `row_length`."""
         last_keys = self.emit("Sub", self.flat_lengths, 1)
         return self.emit("Cast", last_keys, to=INT32), self.emit("Cast", self.row_length, to=INT32)
 
@@ -102,7 +153,7 @@ class Arrangement(ABC):
         )
 
 
-class PackedArrangement(Arrangement):
+class PackedArrangement(MaskedArrangement):
     """Only real tokens have slots, and rows are as long as the longest real one."""
 
     def __init__(self, emit: Emitter, mask: Value) -> None:
@@ -174,7 +225,7 @@ class PackedArrangement(Arrangement):
         return self.emit("Transpose", self.emit("NonZero", chosen))
 
 
-class PaddedArrangement(Arrangement):
+class PaddedArrangement(MaskedArrangement):
     """Every row keeps its length, so no shape depends on the mask's values."""
 
     def __init__(self, emit: Emitter, mask: Value) -> None:

@@ -34,7 +34,10 @@ class Emitter:
         self.opset, self.dtype = opset, dtype
         self.scope = ""
         self._names: Counter[str] = Counter()
-        self._initializers: dict[object, Value] = {}
+        self.weights: dict[tuple[Weight, ir.DataType], Value] = {}
+        self.caches: list[tuple[Value, Value]] = []
+        """Each cache as the graph takes it, and as it leaves it."""
+        self._constants: dict[object, Value] = {}
 
     def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> Value:
         """Emit an operator with one output."""
@@ -78,9 +81,9 @@ class Emitter:
 
     def _constant(self, array: np.ndarray) -> Value:
         key = (array.dtype.name, array.shape, array.tobytes())
-        if key not in self._initializers:
-            self._register(key, "constant", ir.tensor(array))
-        return self._initializers[key]
+        if key not in self._constants:
+            self._constants[key] = self._register("constant", ir.tensor(array))
+        return self._constants[key]
 
     def _value(self, operand: Value | Weight | int | float | list[int], floats: ir.DataType) -> Value:
         if isinstance(operand, Value):
@@ -89,22 +92,22 @@ class Emitter:
             return self._constant(
                 np.array(operand, floats.numpy() if isinstance(operand, float) else np.int64)
             )
-        if (operand, floats) not in self._initializers:
+        if (operand, floats) not in self.weights:
             lazy = ir.LazyTensor(
                 lambda: ir.tensor(operand.load().to(_FLOATS[floats]).contiguous()),
                 floats,
                 ir.Shape(operand.shape),
             )
-            self._register((operand, floats), "weight", lazy)
-        return self._initializers[operand, floats]
+            self.weights[operand, floats] = self._register("weight", lazy)
+        return self.weights[operand, floats]
 
-    def _register(self, key: object, kind: str, tensor: ir.TensorProtocol) -> None:
+    def _register(self, kind: str, tensor: ir.TensorProtocol) -> Value:
         shape = ir.Shape(tensor.shape.numpy())
         value = ir.Value(
             name=self._unique(kind), type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor
         )
         self.graph.register_initializer(value)
-        self._initializers[key] = value
+        return value
 
     def _unique(self, leaf: str) -> str:
         name = f"{self.scope}/{leaf}"

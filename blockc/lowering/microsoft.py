@@ -3,43 +3,56 @@
 from blockc.ir import ops
 from blockc.lowering.arrangement import Arrangement, PackedArrangement
 from blockc.lowering.emitter import MICROSOFT, Value
+from blockc.lowering.heads import rotated
+from blockc.lowering.resumed import ResumedArrangement
 from blockc.lowering.rules import Lowering, rule
-from blockc.spec.model import Nonlinearity, NormKind
+from blockc.spec.model import Nonlinearity, NormKind, Pairs
 
 
 @rule(
     "GroupQueryAttention",
     lambda op: f"needs a head size that is a multiple of 8, not {op.head_size}" if op.head_size % 8 else None,
+    lambda op: "has no ALiBi" if op.slopes else None,
     when=lambda op: op.causal,
 )
 def group_query_attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
-    emit = to.emit
-    mixed, _, _ = emit.node(
+    """It appends to the cache itself, and rotates too where the sizes are multiples of 16."""
+    own = op.rotate if op.rotate and op.rotate.size % 16 == op.head_size % 16 == 0 else None
+    inputs = projections if own else rotated(to, op, rows, projections)
+    pasts = rows.open_caches(op) if isinstance(rows, ResumedArrangement) else []
+    mixed, *presents = to.emit.node(
         "GroupQueryAttention",
-        *rows.projections_to_rows(projections, op.widths),
-        None,
-        None,
+        *(
+            rows.projections_to_rows(inputs, op.widths)
+            if len(inputs) > 1
+            else (rows.to_rows(inputs[0], sum(op.widths)), None, None)
+        ),
+        *(pasts or (None, None)),
         *rows.last_keys_and_length,
+        *((own.cos, own.sin) if own else ()),
         domain=MICROSOFT,
         outputs=3,
         num_heads=op.heads,
         kv_num_heads=op.kv_heads,
         scale=op.scale,
         local_window_size=op.window or -1,
+        softcap=op.softcap or 0.0,
+        do_rotary=int(own is not None),
+        rotary_interleaved=int(own is not None and own.pairs is Pairs.INTERLEAVED),
     )
+    if isinstance(rows, ResumedArrangement):
+        rows.close_caches(pasts, presents)
     return rows.from_rows(mixed, op.widths[0])
 
 
 @rule(
     "PackedMultiHeadAttention",
     lambda op: None if op.heads == op.kv_heads else "has no grouped heads",
-    when=lambda op: not op.causal and not op.window,
+    when=lambda op: not (op.causal or op.window or op.slopes or op.softcap),
 )
-def packed_attention(
-    to: Lowering, op: ops.Attention, rows: PackedArrangement, query: Value, key: Value, value: Value
-) -> Value:
+def packed_attention(to: Lowering, op: ops.Attention, rows: PackedArrangement, *projections: Value) -> Value:
     """Tokens stay packed. Separate query, key and value reach its flash kernel without a copy."""
-    inputs = query, key, value, None, *rows.offsets_and_boundaries
+    inputs = *rotated(to, op, rows, projections), None, *rows.offsets_and_boundaries
     return to.emit("PackedMultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=op.heads, scale=op.scale)
 
 

@@ -1,5 +1,6 @@
 """Lowers a whole IR graph, and writes it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from blockc.lowering.emitter import FLOAT, INT64, Emitter, Value, is_float
 from blockc.lowering.rules import Choice, Lowering
 from blockc.lowering.targets import Target
 from blockc.progress import Progress
-from blockc.runtime.manifest import Fusion
+from blockc.runtime.manifest import CacheSpec, Fusion
 from blockc.version import __version__
 
 # The oldest IR version that each opset allows, so that the oldest runtimes load the file.
@@ -26,7 +27,6 @@ _FUSIBLE: dict[type[ops.Op], str] = {
     ops.AddNorm: "add+norm",
     ops.LinearActivate: "bias+activation",
 }
-# Runtimes need shape constants inside the graph file.
 _SMALLEST_EXTERNAL_BYTES = 1024
 
 
@@ -34,16 +34,29 @@ _SMALLEST_EXTERNAL_BYTES = 1024
 class Lowered:
     model: ir.Model
     fusions: list[Fusion]
+    caches: list[CacheSpec]
+    weights: Mapping[Any, Value]
 
-    def save(self, path: Path, progress: Progress) -> None:
-        """Write the graph, evaluating one weight at a time into its external data file."""
-        ir.save(
-            self.model,
-            path,
-            external_data=f"{path.name}.data",
-            size_threshold_bytes=_SMALLEST_EXTERNAL_BYTES,
-            callback=lambda _, info: progress("Writing the graph", info.index, info.total),
-        )
+
+def save(graphs: Mapping[str, Lowered], folder: Path, data_file: str, progress: Progress) -> None:
+    """Write the graphs under their file names. They share one data file, written a weight at a time."""
+    tensors = {
+        key: value.const_value
+        for lowered in graphs.values()
+        for key, value in lowered.weights.items()
+        if value.const_value is not None and value.const_value.nbytes >= _SMALLEST_EXTERNAL_BYTES
+    }
+    written = ir.external_data.convert_tensors_to_external(
+        list(tensors.values()),
+        folder,
+        data_file,
+        callback=lambda _, info: progress("Writing the graph", info.index, info.total),
+    )
+    external = dict(zip(tensors, written, strict=True))
+    for name, lowered in graphs.items():
+        for key, value in lowered.weights.items():
+            value.const_value = external.get(key, value.const_value)
+        ir.save(lowered.model, folder / name)
 
 
 def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
@@ -63,6 +76,7 @@ def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
             if isinstance(result, Value):
                 result.name = name
     emit.graph.outputs.extend(_typed(values[name], types[name]) for name in graph.outputs)
+    emit.graph.outputs.extend(present for _, present in emit.caches)
     model = ir.Model(
         emit.graph,
         ir_version=_IR_VERSIONS[target.opset],
@@ -72,9 +86,16 @@ def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
             INDEX_NODES: "\n".join(str(node.name) for node in emit.graph if not is_float(node.outputs[0]))
         },
     )
-    return Lowered(
-        model, [_report(choice, target) for choice in lowering.choices if type(choice.op) in _FUSIBLE]
-    )
+    fusions = [_report(choice, target) for choice in lowering.choices if type(choice.op) in _FUSIBLE]
+    caches = [
+        CacheSpec(past=str(past.name), present=str(present.name), shape=_axes(past))
+        for past, present in emit.caches
+    ]
+    return Lowered(model, fusions, caches, emit.weights)
+
+
+def _axes(value: Value) -> tuple[int | str, ...]:
+    return tuple(axis if isinstance(axis, int) else str(axis) for axis in value.shape or ())
 
 
 def _typed(value: Value, kind: ops.Type) -> Value:

@@ -2,11 +2,15 @@
 
 import math
 
+import numpy as np
+
 from blockc.ir import ops
-from blockc.lowering.arrangement import Arrangement, PackedArrangement, PaddedArrangement
-from blockc.lowering.emitter import FLOAT, Emitter, Value, is_float
+from blockc.lowering.arrangement import Arrangement, MaskedArrangement, PackedArrangement, PaddedArrangement
+from blockc.lowering.emitter import FLOAT, Value, is_float
+from blockc.lowering.heads import by_head, merge_heads
+from blockc.lowering.resumed import ResumedArrangement
 from blockc.lowering.rules import Lowering, Rule, rule
-from blockc.spec.model import Nonlinearity, NormKind, Pooling
+from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling
 
 
 @rule()
@@ -15,12 +19,27 @@ def arrange(to: Lowering, op: ops.Arrange, mask: Value) -> Arrangement:
 
 
 @rule()
+def resume(to: Lowering, op: ops.Resume, tokens: Value, past_lengths: Value) -> Arrangement:
+    return ResumedArrangement(to.emit, tokens, past_lengths)
+
+
+@rule()
+def select(to: Lowering, op: ops.Select, x: Value, slots: Value) -> Value:
+    return to.emit("Gather", x, slots)
+
+
+@rule()
+def output(to: Lowering, op: ops.Output, x: Value) -> Value:
+    return to.emit("Cast", x, to=FLOAT)
+
+
+@rule()
 def pack(to: Lowering, op: ops.Pack, x: Value, arrangement: Arrangement) -> Value:
     return to.emit.narrow(arrangement.pack(x, to.width())) if is_float(x) else arrangement.pack(x, None)
 
 
 @rule()
-def unpack(to: Lowering, op: ops.Unpack, x: Value, arrangement: Arrangement) -> Value:
+def unpack(to: Lowering, op: ops.Unpack, x: Value, arrangement: MaskedArrangement) -> Value:
     return to.emit.wide(arrangement.unpack(x, to.width()))
 
 
@@ -49,6 +68,8 @@ def activate(to: Lowering, op: ops.Activate, x: Value) -> Value:
             return emit("Relu", x)
         case Nonlinearity.SIGMOID:
             return emit("Sigmoid", x)
+        case Nonlinearity.TANH:
+            return emit("Tanh", x)
         case Nonlinearity.SILU:
             return emit("Mul", x, emit("Sigmoid", x))
         case Nonlinearity.GELU:
@@ -75,7 +96,14 @@ def scale(to: Lowering, op: ops.Scale, x: Value) -> Value:
 
 
 @rule()
+def soft_cap(to: Lowering, op: ops.SoftCap, x: Value) -> Value:
+    """The result is in fp32."""
+    return to.emit("Mul", to.emit("Tanh", to.emit("Div", to.emit.wide(x), op.cap)), op.cap)
+
+
+@rule()
 def unit_length(to: Lowering, op: ops.UnitLength, x: Value) -> Value:
+    x = to.emit.wide(x)
     length = to.emit.reduce("ReduceL2", x, 1, keepdims=True)
     return to.emit("Div", x, to.emit("Max", length, 1e-12))
 
@@ -91,38 +119,60 @@ def norm(to: Lowering, op: ops.Norm, x: Value) -> Value:
 
 
 @rule()
-def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
-    emit = to.emit
-    query, key, value = rows.projections_to_rows(projections, op.widths)
-
-    def heads(x: Value, count: int, order: list[int]) -> Value:
-        x = emit("Reshape", x, [0, 0, count, op.head_size])
-        if count != op.heads:
-            x = emit("Gather", x, [head * count // op.heads for head in range(op.heads)], axis=2)
-        return emit("Transpose", x, perm=order)
-
-    query, key = emit.wide(query), emit.wide(key)
-    scores = emit("MatMul", heads(query, op.heads, [0, 2, 1, 3]), heads(key, op.kv_heads, [0, 2, 3, 1]))
-    scores = emit("Where", rows.visible(op.causal, op.window), emit("Mul", scores, op.scale), -math.inf)
-    mixed = emit(
-        "MatMul", emit.narrow(emit("Softmax", scores, axis=-1)), heads(value, op.kv_heads, [0, 2, 1, 3])
-    )
-    return merge_heads(emit, rows, mixed, op.widths[0])
-
-
-def merge_heads(emit: Emitter, rows: Arrangement, x: Value, width: int) -> Value:
-    """From [batch, heads, length, head size] to slots."""
-    return rows.from_rows(emit("Reshape", emit("Transpose", x, perm=[0, 2, 1, 3]), [0, 0, width]), width)
+def head_norm(to: Lowering, op: ops.HeadNorm, x: Value) -> Value:
+    heads = to.emit("Reshape", x, [-1, *op.norm.gain.shape])
+    return to.emit("Reshape", to.lower(op.norm, heads), [-1, to.width()])
 
 
 @rule()
-def pool(to: Lowering, op: ops.Pool, x: Value, arrangement: Arrangement) -> Value:
+def rotate(to: Lowering, op: ops.Rotate, rows: Arrangement, x: Value, heads: int, head_size: int) -> Value:
+    emit, channels = to.emit, list(range(op.size))
+    halves = op.pairs is Pairs.HALVES
+    firsts, seconds = (
+        (channels[: op.size // 2], channels[op.size // 2 :]) if halves else (channels[::2], channels[1::2])
+    )
+    rest = list(range(op.size, head_size))
+    cos, sin = (emit("Unsqueeze", rows.by_position(table), [2]) for table in (op.cos, op.sin))
+    x = emit("Reshape", x, [1, -1, heads, head_size])
+    a, b, *kept = (emit("Gather", x, part, axis=3) for part in (firsts, seconds, rest) if part)
+    turned_a = emit("Sub", emit("Mul", a, cos), emit("Mul", b, sin))
+    turned_b = emit("Add", emit("Mul", b, cos), emit("Mul", a, sin))
+    x = emit("Concat", turned_a, turned_b, *kept, axis=3)
+    if not halves:
+        x = emit("Gather", x, np.argsort(firsts + seconds + rest).tolist(), axis=3)
+    return emit("Reshape", x, [-1, heads * head_size])
+
+
+@rule()
+def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
+    emit = to.emit
+    query, key, value = by_head(to, op, rows, projections)
+    if op.kv_heads != op.heads:
+        owners = [head * op.kv_heads // op.heads for head in range(op.heads)]
+        key, value = (emit("Gather", shared, owners, axis=1) for shared in (key, value))
+    scores = emit("MatMul", emit.wide(query), emit("Transpose", emit.wide(key), perm=[0, 1, 3, 2]))
+    scores = emit("Mul", scores, op.scale)
+    if op.softcap:
+        scores = to.lower(ops.SoftCap(op.softcap), scores)
+    if op.slopes:
+        scores = emit("Add", scores, rows.penalties(op.slopes))
+    scores = emit("Where", rows.visible(op.causal, op.window), scores, -math.inf)
+    mixed = emit("MatMul", emit.narrow(emit("Softmax", scores, axis=-1)), value)
+    return merge_heads(emit, rows, mixed, op.widths[0])
+
+
+@rule()
+def pool(to: Lowering, op: ops.Pool, x: Value, arrangement: MaskedArrangement) -> Value:
     emit = to.emit
     if op.kind is Pooling.MEAN:
         total = emit.reduce("ReduceSum", emit.wide(arrangement.unpack(x, to.width())), 1, keepdims=False)
         return emit("Div", total, emit("Cast", arrangement.lengths, to=FLOAT))
-    token = emit.wide(arrangement.end_token(x, last=op.kind is Pooling.LAST))
-    return emit("Where", emit("Greater", arrangement.counts, 0), token, 0.0)
+    return emit.wide(arrangement.end_token(x, last=op.kind is Pooling.LAST))
+
+
+@rule()
+def clear_empty(to: Lowering, op: ops.ClearEmpty, x: Value, arrangement: MaskedArrangement) -> Value:
+    return to.emit("Where", to.emit("Greater", arrangement.counts, 0), to.emit.wide(x), 0.0)
 
 
 @rule()

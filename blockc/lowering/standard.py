@@ -1,10 +1,13 @@
 """Rules for the fused operators of standard ONNX, opset 23 and 24."""
 
+import math
+
 from blockc.ir import ops
-from blockc.lowering.arrangement import Arrangement
+from blockc.lowering.arrangement import Arrangement, MaskedArrangement
 from blockc.lowering.emitter import Emitter, Operand, Value
+from blockc.lowering.heads import by_head, by_row, merge_heads
 from blockc.lowering.rules import Lowering, rule
-from blockc.spec.model import Nonlinearity, NormKind
+from blockc.spec.model import Nonlinearity, NormKind, Pairs
 
 _GELUS = {Nonlinearity.GELU: "none", Nonlinearity.GELU_TANH: "tanh"}
 
@@ -23,22 +26,68 @@ def _attention(
     return rows.from_rows(mixed, op.widths[0])
 
 
-def mask_for(op: ops.Attention, rows: Arrangement) -> Value | None:
-    """None where causality is enough: padding lies to the right of every real query."""
-    return None if op.causal and not op.window else rows.visible(op.causal, op.window)
+def _mask_for(op: ops.Attention, rows: Arrangement) -> Value | None:
+    """None where causality is enough: padding lies to the right of every real query.
+
+    On a cache it is not, because the operator would anchor its triangle at the first key.
+    """
+    if op.causal and not (op.window or op.slopes or op.cache):
+        return None
+    emit, slopes, visible = rows.emit, op.slopes, rows.visible(op.causal, op.window)
+    if not slopes:
+        return visible
+    return rows.once(
+        (slopes, visible), lambda: emit.narrow(emit("Where", visible, rows.penalties(slopes), -math.inf))
+    )
 
 
-@rule("Attention")
+def _has_no_cap(op: ops.Attention) -> str | None:
+    return "TensorRT has no soft cap, and elsewhere a cap may undo the mask" if op.softcap else None
+
+
+@rule("Attention", _has_no_cap)
+def attention_by_head(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
+    """In four dimensions, as caches are, and with either causality or a mask."""
+    inputs, mask = by_head(to, op, rows, projections), _mask_for(op, rows)
+    mixed = to.emit("Attention", *inputs, mask, scale=op.scale, is_causal=int(mask is None))
+    return merge_heads(to.emit, rows, mixed, op.widths[0])
+
+
+@rule("Attention", _has_no_cap)
 def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
-    inputs, mask = rows.projections_to_rows(projections, op.widths), mask_for(op, rows)
+    if op.cache:
+        mixed: Value = attention_by_head.emit(to, op, rows, *projections)
+        return mixed
+    inputs, mask = by_row(to, op, rows, projections), _mask_for(op, rows)
     return _attention(to.emit, op, rows, *inputs, mask, causal=mask is None)
 
 
-@rule("Attention", when=lambda op: not op.causal and not op.window)
-def attention_by_lengths(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
+@rule("Attention", when=lambda op: not (op.causal or op.window or op.slopes or op.softcap))
+def attention_by_lengths(
+    to: Lowering, op: ops.Attention, rows: MaskedArrangement, *projections: Value
+) -> Value:
     """Needs opset 24 and no mask. TensorRT parses this input and ignores it, so it is not portable."""
-    inputs = rows.projections_to_rows(projections, op.widths)
-    return _attention(to.emit, op, rows, *inputs, None, None, None, rows.flat_lengths)
+    return _attention(
+        to.emit, op, rows, *by_row(to, op, rows, projections), None, None, None, rows.flat_lengths
+    )
+
+
+@rule("RotaryEmbedding")
+def rotary_embedding(
+    to: Lowering, op: ops.Rotate, rows: Arrangement, x: Value, heads: int, head_size: int
+) -> Value:
+    """All slots go as one row, with the angles already looked up."""
+    emit = to.emit
+    turned = emit(
+        "RotaryEmbedding",
+        emit("Unsqueeze", x, [0]),
+        rows.by_position(op.cos),
+        rows.by_position(op.sin),
+        num_heads=heads,
+        interleaved=int(op.pairs is Pairs.INTERLEAVED),
+        rotary_embedding_dim=op.size,
+    )
+    return emit("Reshape", turned, [-1, heads * head_size])
 
 
 @rule("RMSNormalization", when=lambda op: op.kind is NormKind.RMS)

@@ -18,6 +18,11 @@ class Target:
     """The report's reason where no rule objected, because none was a candidate."""
     precautions: tuple[Rule, ...] = ()
     """Rules that keep the result right, and so apply even without fusion."""
+    static_cache: bool = False
+    """Whether a cache is updated in place only by TensorScatter, and only at a fixed length."""
+
+    def stepping(self) -> "Target":
+        return replace(self, opset=24) if self.static_cache else self
 
     def unfused(self) -> "Target":
         """Opset 17, with no shape that depends on the data: what older runtimes load."""
@@ -43,6 +48,7 @@ _CPU = Target(
         microsoft.fused_gemm,
         microsoft.silu,
         standard.gelu,
+        standard.rotary_embedding,
     ),
     why_unfused="ONNX Runtime has no such kernel",
 )
@@ -50,7 +56,7 @@ _CPU = Target(
 _ONNX = Target(
     opset=23,
     passes=_CPU.passes,
-    rules=(standard.attention, standard.rms_norm, standard.gelu),
+    rules=(standard.attention, standard.rms_norm, standard.gelu, standard.rotary_embedding),
     why_unfused="standard ONNX has no such operator",
 )
 
@@ -75,6 +81,7 @@ def _cuda(dtype: str) -> Target:
             microsoft.fast_gelu,
             microsoft.silu,
             standard.gelu,
+            standard.rotary_embedding,
         ),
         why_unfused="the CUDA provider has no such kernel",
     )
@@ -91,9 +98,11 @@ def _tensorrt(dtype: str) -> Target:
             attention.never("TensorRT has no fused kernel in fp32") if dtype == "fp32" else attention,
             tensorrt.wide_rms_norm,
             standard.gelu,
+            standard.rotary_embedding,
         ),
         why_unfused="left to TensorRT's own fusion",
         precautions=(tensorrt.wide_layer_norm,),
+        static_cache=True,
     )
 
 

@@ -2,7 +2,6 @@
 
 from blockc.ir import ops
 from blockc.lowering import plain, standard
-from blockc.lowering.arrangement import Arrangement
 from blockc.lowering.emitter import Value
 from blockc.lowering.rules import Lowering, rule
 from blockc.spec.model import NormKind
@@ -17,18 +16,8 @@ def _has_kernel(op: ops.Attention) -> str | None:
     return "has no kernel for a single head" if op.heads == 1 else None
 
 
-@rule("Attention", _has_kernel)
-def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
-    """In four dimensions, and with either causality or a mask. It is never marked decomposable, so a
-    plan that builds has a fused kernel."""
-    emit, counts = to.emit, (op.heads, op.kv_heads, op.kv_heads)
-    inputs = [
-        emit("Transpose", emit("Reshape", x, [0, 0, count, op.head_size]), perm=[0, 2, 1, 3])
-        for x, count in zip(rows.projections_to_rows(projections, op.widths), counts, strict=True)
-    ]
-    mask = standard.mask_for(op, rows)
-    mixed = emit("Attention", *inputs, mask, scale=op.scale, is_causal=int(mask is None))
-    return plain.merge_heads(emit, rows, mixed, op.widths[0])
+# It is never marked decomposable, so a plan that builds has a fused kernel.
+attention = standard.attention_by_head.unless(_has_kernel)
 
 
 # A strongly typed network promises no more than the types in the graph, so a norm's casts are written out.

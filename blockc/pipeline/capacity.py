@@ -7,23 +7,28 @@ from pathlib import Path
 import psutil
 
 from blockc.errors import InputError
-from blockc.spec import SpecFile, parameter_shapes
+from blockc.spec import SpecFile, parameter_count, parameter_shapes
+from blockc.spec.model import Waves
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def require_capacity(file: SpecFile, destination: Path) -> None:
     spec = file.spec
-    sizes = [math.prod(shape) for shape in parameter_shapes(spec).values()]
-    engine = 4 * sum(sizes)
-    # The check must outgrow every window, so it needs a square mask and, unless causal, square scores.
+    sizes, count = [math.prod(shape) for shape in parameter_shapes(spec).values()], parameter_count(spec)
+    attentions = {layer.attention for layer in spec.layers}
+    waves = {each for each in (spec.positions, *(a.rotary for a in attentions)) if isinstance(each, Waves)}
+    tables = [each.size * spec.limits.sequence for each in waves]
+    engine, logits = 4 * (count + sum(tables)), spec.head.output.size if spec.head and spec.head.output else 0
+    # The check must outgrow every window, so it needs a square mask and, unless tiled, square scores.
     windows = [
-        (16 + (0 if attention.causal else 8 * attention.heads)) * attention.window**2
-        for attention in (layer.attention for layer in spec.layers)
-        if attention.window and attention.window < spec.limits.sequence
+        (16 + (0 if each.causal and not (each.softcap or each.alibi) else 8 * each.heads)) * each.window**2
+        + 16 * logits * each.window
+        for each in attentions
+        if each.window and each.window < spec.limits.sequence
     ]
     # The reference holds one stage in fp32 and float64 at once, and is done before the engine starts.
-    memory = max(engine + max(windows, default=0), 12 * max(sizes))
+    memory = max(engine + max(windows, default=0), 12 * max(sizes + tables))
     existing = next(folder for folder in destination.absolute().parents if folder.exists())
     for need, have, what in (
         (memory, _memory_limit(), "memory"),
@@ -31,7 +36,7 @@ def require_capacity(file: SpecFile, destination: Path) -> None:
     ):
         if need > have:
             raise InputError(
-                f"this model is too large for this machine: with {sum(sizes):,} parameters it needs "
+                f"this model is too large for this machine: with {count:,} parameters it needs "
                 f"{need / 2**30:,.1f} GiB of {what}, and there is {have / 2**30:,.1f} GiB",
                 "check `width`, `layers`, `window` and the other sizes, or use a larger machine",
                 file.place("width"),

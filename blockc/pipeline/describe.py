@@ -1,25 +1,30 @@
 """Fills in the manifest from what the stages produced."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
 from blockc.check import unconfirmed_values
 from blockc.ir import Graph, ops
-from blockc.runtime.bundle import sha256
+from blockc.lowering import Lowered
+from blockc.runtime.bundle import GRAPH, STEP_GRAPH, sha256
 from blockc.runtime.manifest import (
     FORMAT_VERSION,
     Comparison,
-    Fusion,
+    Decoding,
     Manifest,
     Provenance,
     Signature,
     TensorSpec,
+    Text,
 )
 from blockc.spec import Spec, SpecFile, parameter_count
 from blockc.version import __version__
 from blockc.weights import Weights
+
+# Enough for products to run at full speed. It bounds a step's scores, activations and logits.
+_MOST_STEP_TOKENS = 512
 
 
 def signature_of(spec: Spec, graph: Graph) -> Signature:
@@ -45,13 +50,15 @@ def draft_manifest(
     file: SpecFile,
     weights: Weights,
     graph: Graph,
+    lowered: Mapping[str, Lowered],
     target: str,
     dtype: str,
     tf32: bool,
-    fusions: Sequence[Fusion],
+    text: Text | None,
     against: Comparison | None,
 ) -> Manifest:
     """All but the check's result, for the files now in the folder."""
+    head, step = file.written.head, lowered.get(STEP_GRAPH)
     return Manifest(
         producer="blockc",
         format_version=FORMAT_VERSION,
@@ -69,9 +76,15 @@ def draft_manifest(
         check=None,
         against=against,
         unconfirmed=unconfirmed_values(file, against) if weights.source else {},
-        fusions=tuple(fusions),
+        fusions=tuple((step or lowered[GRAPH]).fusions),
         taps=dict(graph.taps),
         spec=asdict(file.spec),
+        decoding=Decoding(caches=tuple(step.caches), most_tokens=_MOST_STEP_TOKENS, stop=tuple(head.stop))
+        if step and head
+        else None,
+        text=text,
+        labels=tuple(head.labels) if head and isinstance(head.labels, list) else (),
+        score=head.score.value if head else "identity",
     )
 
 
@@ -79,8 +92,8 @@ def _provenance(file: SpecFile, weights: Weights) -> Provenance:
     if not (weights.source and weights.layout):
         return Provenance(seed=weights.seed)
     return Provenance(
-        source=weights.source.name,
-        revision=weights.source.revision,
+        source=weights.source.repository.name,
+        revision=weights.source.repository.revision,
         key=file.written.weights.key,
         layout=weights.layout.record(),
         sha256={path.name: sha256(path) for path in weights.source.files},

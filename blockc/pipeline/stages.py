@@ -8,18 +8,19 @@ from blockc.check import Subject, check_engine, check_graph, compare, expect
 from blockc.engines import GPU_TARGETS
 from blockc.engines.availability import best_target
 from blockc.errors import InputError, Problem, listing
-from blockc.ir import build_graph, run_passes
-from blockc.lowering import TARGETS, default_dtype, lower, require_supported
+from blockc.ir import Graph, build_graph, run_passes, step_graph
+from blockc.lowering import TARGETS, Lowered, Target, default_dtype, lower, require_supported, save
 from blockc.pipeline.capacity import require_capacity
 from blockc.pipeline.describe import draft_manifest, signature_of
 from blockc.pipeline.machine import survey
+from blockc.pipeline.text import save_text
 from blockc.progress import Progress, silent
-from blockc.runtime.bundle import GRAPH, PROBES, Bundle, open_bundle, write_manifest
+from blockc.runtime.bundle import GRAPH, PROBES, STEP_GRAPH, WEIGHTS, Bundle, open_bundle, write_manifest
 from blockc.runtime.finish import add_plan
 from blockc.runtime.manifest import Fusion
 from blockc.runtime.publish import staged
 from blockc.runtime.replay import save_probes
-from blockc.spec import Settings, SpecFile, read_spec
+from blockc.spec import Settings, Spec, SpecFile, read_spec
 from blockc.weights import load_weights
 
 
@@ -78,30 +79,31 @@ def compile(
     with staged(destination) as folder:
         progress("Reading the weights", 0, 1)
         loaded = load_weights(file)
+        text = save_text(folder, file, loaded)
         dtype = dtype or default_dtype(target, loaded.is_bf16)
         backend = TARGETS[target][dtype] if fuse else TARGETS[target][dtype].unfused()
         parameters = loaded.rounded(dtype)
         graph = run_passes(build_graph(file.spec, parameters), backend.passes)
         signature = signature_of(file.spec, graph)
-        lowered = lower(graph, backend, dtype)
+        lowered = _lower(file.spec, graph, backend, dtype)
         if require_fused:
-            _require_fused(lowered.fusions, file)
+            _require_fused(lowered[GRAPH].fusions, file)
         comparison = (
             None if against is None else compare(file, loaded.parameters, signature, against, progress)
         )
 
-        lowered.save(folder / GRAPH, progress)
+        save(lowered, folder, WEIGHTS, progress)
         precision = "tf32" if tf32 else dtype
         expected = expect(file, parameters, [precision], progress)
         save_probes(folder / PROBES, expected.stored(signature, precision))
         progress("Hashing the files", 0, 1)
-        manifest = draft_manifest(
-            folder, file, loaded, graph, target, dtype, tf32, lowered.fusions, comparison
-        )
+        manifest = draft_manifest(folder, file, loaded, graph, lowered, target, dtype, tf32, text, comparison)
         write_manifest(folder, manifest)
 
-        twin = None if dtype == "fp32" else lower(graph, backend, "fp32").model
-        check = check_graph(open_bundle(folder), twin, expected, progress)
+        twins = {} if dtype == "fp32" else _lower(file.spec, graph, backend, "fp32")
+        check = check_graph(
+            open_bundle(folder), {name: twin.model for name, twin in twins.items()}, expected, progress
+        )
         manifest = manifest.model_copy(
             update={"check": check.model_copy(update={"why_not_run": machine.why_not_run})}
         )
@@ -115,6 +117,15 @@ def compile(
         if loaded.source:
             loaded.source.require_unchanged()
     return Bundle(destination, manifest)
+
+
+def _lower(spec: Spec, graph: Graph, backend: Target, dtype: str) -> dict[str, Lowered]:
+    """The bundle's graphs, by their file names."""
+    lowered = {GRAPH: lower(graph, backend, dtype)}
+    if spec.generates:
+        step = step_graph(graph, spec.limits.sequence if backend.static_cache else None)
+        lowered[STEP_GRAPH] = lower(step, backend.stepping(), dtype)
+    return lowered
 
 
 def _require_fused(fusions: Sequence[Fusion], file: SpecFile) -> None:

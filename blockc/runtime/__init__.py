@@ -1,6 +1,9 @@
 """All that a service imports: the bundle and the `Engine`."""
 
 from blockc.runtime.bundle import Bundle
-from blockc.runtime.engine import Engine, load
+from blockc.runtime.cache import Cache
+from blockc.runtime.engine import Engine
+from blockc.runtime.generation import Token
+from blockc.runtime.loading import load
 
-__all__ = ["Bundle", "Engine", "load"]
+__all__ = ["Bundle", "Cache", "Engine", "Token", "load"]

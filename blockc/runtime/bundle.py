@@ -11,6 +11,8 @@ from blockc.runtime.manifest import FORMAT_VERSION, CheckResult, Manifest, Owner
 from blockc.runtime.summary import summarize
 
 MANIFEST, GRAPH, PLAN, PROBES = "manifest.json", "model.onnx", "model.plan", "probes.npz"
+STEP_GRAPH, WEIGHTS = "step.onnx", "model.onnx.data"
+TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
 
 _REMEDY = "copy the whole bundle again, or delete it and recompile"
 
@@ -27,6 +29,11 @@ class Bundle:
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
+
+    @property
+    def served_graph(self) -> Path:
+        """What the engine runs. A decoder's step graph does everything, so its weights load once."""
+        return self.path / (STEP_GRAPH if self.manifest.decoding else GRAPH)
 
     def passed_check(self) -> CheckResult:
         if self.manifest.check is None:
@@ -52,7 +59,8 @@ def open_bundle(folder: Path) -> Bundle:
     """Read the manifest, and verify every file against it."""
     try:
         manifest = _read_manifest(folder)
-        if unlisted := {GRAPH, PROBES} - manifest.files.keys():
+        wanted = {GRAPH: True, PROBES: True, STEP_GRAPH: manifest.decoding, TOKENIZER: manifest.text}
+        if unlisted := [name for name in wanted if wanted[name] and name not in manifest.files]:
             raise InputError(f"{folder / MANIFEST} is damaged: it does not list {listing(unlisted)}", _REMEDY)
         # A plan can be built again from the rest.
         needed = [name for name in manifest.files if name != PLAN or (folder / PLAN).exists()]
@@ -82,8 +90,10 @@ def _read_manifest(folder: Path) -> Manifest:
     content = path.read_bytes()
     try:
         version = Ownership.model_validate_json(content).format_version
-        if version != FORMAT_VERSION:
-            cause = f"{folder} has bundle format {version}, and this blockc reads format {FORMAT_VERSION}"
+        if not 1 <= version <= FORMAT_VERSION:
+            cause = (
+                f"{folder} has bundle format {version}, and this blockc reads formats up to {FORMAT_VERSION}"
+            )
             raise InputError(cause, "upgrade blockc")
         return Manifest.model_validate_json(content)
     except ValidationError as error:

@@ -1,32 +1,43 @@
 """The `Engine`: a loaded bundle."""
 
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import GPU_TARGETS, DeviceRunner, Runner
+from blockc.engines import DeviceRunner, GraphRunner, Runner
 from blockc.engines.dlpack import DeviceArray, is_on_gpu
-from blockc.errors import BlockcError, CheckError, InputError
+from blockc.errors import InputError
 from blockc.runtime.batching import plan_calls
-from blockc.runtime.bundle import MANIFEST, PROBES, Bundle, open_bundle
-from blockc.runtime.inputs import MASK, prepare_inputs
-from blockc.runtime.replay import replay
-from blockc.runtime.start import start_runner
+from blockc.runtime.bundle import Bundle
+from blockc.runtime.cache import Cache, Stepped
+from blockc.runtime.generation import Generation, Token
+from blockc.runtime.inputs import MASK, each, prepare_inputs, require_finite, token_ids, whole_number
+from blockc.runtime.sampling import Sampling
+from blockc.runtime.text import Tokenizer, require_tokenizer
+
+Texts = Sequence[str | Sequence[str]]
+Prompts = Sequence[str | ArrayLike | Sequence[Mapping[str, Any]]]
+
+_SCORES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "identity": lambda logits: logits,
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "tanh": np.tanh,
+}
 
 
 class Engine:
     """Made by `blockc.load`. It keeps no state between calls, so threads can share one."""
 
-    def __init__(self, bundle: Bundle, runner: Runner) -> None:
-        self.bundle = bundle
-        self.signature = bundle.manifest.signature
-        self._runner = runner
-        self._on_device = runner if isinstance(runner, DeviceRunner) else None
-        self._width = int(bundle.manifest.spec["width"])
+    def __init__(self, bundle: Bundle, graph: GraphRunner) -> None:
+        manifest = bundle.manifest
+        self.bundle, self.signature, self.labels = bundle, manifest.signature, manifest.labels
+        self._graph = graph
+        self._runner: Runner = Stepped(graph, manifest) if manifest.decoding else graph
+        self._on_device = self._runner if isinstance(self._runner, DeviceRunner) else None
+        self._tokenizer = Tokenizer(bundle) if manifest.text else None
+        self._width = int(manifest.spec["width"])
 
     def run(self, **inputs: ArrayLike | None) -> dict[str, np.ndarray]:
         """Compute the outputs, as float32 arrays by name.
@@ -47,23 +58,141 @@ class Engine:
             for rows in calls:
                 for name, part in self._runner.run(_select(tensors, rows)).items():
                     outputs[name][rows] = part
-        if self.bundle.manifest.dtype == "fp16" and not all(np.isfinite(x).all() for x in outputs.values()):
-            raise CheckError(
-                "the output is not finite", "if the input is, it overflows fp16: compile with --dtype bf16"
-            )
+        require_finite(self.bundle.manifest.dtype, outputs)
         return outputs
+
+    def tokenize(
+        self, texts: Texts, *, prompt: str | None = None, truncate: bool = True
+    ) -> dict[str, np.ndarray]:
+        """The inputs of `run` for strings or pairs of them, padded on the right."""
+        tokenizer = require_tokenizer(self._tokenizer)
+        return tokenizer.padded(tokenizer.encode(texts, prompt, truncate))
+
+    def decode(self, ids: ArrayLike) -> str:
+        """The text of one row of ids, special tokens included."""
+        tokenizer, vocab = require_tokenizer(self._tokenizer), self.signature.inputs["input_ids"].below
+        return tokenizer.decode(token_ids("ids", ids, vocab or 0).tolist(), special=True)
+
+    def embed(self, texts: Texts, *, prompt: str | None = None, truncate: bool = True) -> np.ndarray:
+        """The [texts, width] sentence embeddings.
+
+        Args:
+            prompt: The name of one of the model's prompts, or "" for none. Default: the model's default.
+            truncate: If False, refuse a text that the model would cut short.
+        """
+        if "sentence_embedding" not in self.signature.outputs:
+            raise InputError("this model makes no embeddings", "compile it with `head.kind: pooling`")
+        return self._per_text("sentence_embedding", texts, prompt, truncate)
+
+    def score(self, pairs: Texts, *, prompt: str | None = None, truncate: bool = True) -> np.ndarray:
+        """A classifier's scores for pairs or single texts: [pairs] with one label, else [pairs, labels]."""
+        if "logits" not in self.signature.outputs or self.signature.outputs["logits"].per_token:
+            raise InputError(
+                "this model does not score texts", "that takes `head.kind: sequence_classification`"
+            )
+        scores = _SCORES[self.bundle.manifest.score](self._per_text("logits", pairs, prompt, truncate))
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def generate(
+        self,
+        prompts: Prompts,
+        max_new_tokens: int,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Sequence[int | str] | None = None,
+    ) -> list[Any]:
+        """Continue each prompt: new ids for a list of ids, new text for a string or a conversation.
+
+        Args:
+            max_new_tokens: The most that any prompt gets.
+            temperature: 0 takes the likeliest token. Above 0, the logits are divided by it and sampled.
+            top_k: Sample among the k likeliest tokens.
+            top_p: Of those, sample among the fewest whose probabilities reach p.
+            seed: Makes sampling repeatable.
+            stop: The tokens that end a row, in place of the model's. New ids include it; text does not.
+
+        Raises:
+            InputError: A prompt is empty, holds an unknown id, or would overfill the cache.
+        """
+        generation = self._generation(
+            prompts, max_new_tokens, Sampling(temperature, top_k, top_p, seed), stop
+        )
+        rows: list[list[Token]] = [[] for _ in generation.prompts]
+        for token in generation.tokens(self._graph):
+            rows[token.row].append(token)
+        return [
+            "".join(token.text or "" for token in row) if prompt.speller else [token.id for token in row]
+            for prompt, row in zip(generation.prompts, rows, strict=True)
+        ]
+
+    def stream(
+        self,
+        prompts: Prompts,
+        max_new_tokens: int,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Sequence[int | str] | None = None,
+    ) -> Iterator[Token]:
+        """Like `generate`, but yields each token as it is chosen. Work stops when iteration does."""
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        return self._generation(prompts, max_new_tokens, sampling, stop).tokens(self._graph)
+
+    def prompt_length(self, prompt: str | Sequence[Mapping[str, Any]]) -> int:
+        """The tokens that a string or a conversation takes as a prompt."""
+        tokenizer = require_tokenizer(self._tokenizer)
+        if isinstance(prompt, str):
+            return len(tokenizer.ids("prompt", prompt))
+        return len(
+            tokenizer.chat_ids("prompt", each("prompt", prompt, '[{"role": "user", "content": "Hi"}]'))
+        )
+
+    def new_cache(self, rows: int = 1, capacity: int | None = None) -> Cache:
+        """An empty cache, for a decoding loop of your own. `capacity` defaults to `limits.sequence`."""
+        self._require_decoder()
+        limit = self.signature.max_sequence
+        capacity = limit if capacity is None else whole_number("capacity", capacity)
+        if capacity > limit:
+            cause = f"`capacity` is {capacity}, and this model holds {limit} tokens"
+            raise InputError(cause, "lower it, or compile with a higher `limits.sequence`")
+        return Cache(self._graph, self.bundle.manifest, whole_number("rows", rows), capacity)
 
     def run_on_device(self, **inputs: Any) -> dict[str, DeviceArray]:
         """Like `run`, but the outputs stay on the GPU, to be read through DLPack. TensorRT only."""
         if self._on_device is None:
-            raise InputError(
-                f"a `{self.bundle.manifest.target}` engine returns host arrays only", "call `run`"
-            )
+            kind = "decoder" if self.bundle.manifest.decoding else f"`{self.bundle.manifest.target}` engine"
+            raise InputError(f"a {kind} returns host arrays only", "call `run`")
         tensors = self._prepare(inputs)
         outputs = {name: self._on_device.empty(shape) for name, shape in self._shapes(tensors).items()}
         for rows in self._calls(tensors[MASK]):
             self._on_device.run_into(_select(tensors, rows), _select(outputs, rows))
         return outputs
+
+    def _require_decoder(self) -> None:
+        if not self.bundle.manifest.decoding:
+            raise InputError("this model does not generate", "that takes `head.kind: language_model`")
+
+    def _generation(
+        self, prompts: Prompts, max_new_tokens: int, sampling: Sampling, stop: Sequence[int | str] | None
+    ) -> Generation:
+        self._require_decoder()
+        return Generation(self.bundle.manifest, self._tokenizer, prompts, max_new_tokens, sampling, stop)
+
+    def _per_text(self, output: str, texts: Texts, prompt: str | None, truncate: bool) -> np.ndarray:
+        """A batch at a time, so that memory does not grow with the number of texts."""
+        tokenizer, batch = require_tokenizer(self._tokenizer), self.signature.max_batch
+        encodings = tokenizer.encode(texts, prompt, truncate)
+        results = np.empty(self.signature.outputs[output].sized(len(encodings), 0), np.float32)
+        order = sorted(range(len(encodings)), key=lambda row: -len(encodings[row]))
+        for start in range(0, len(order), batch):
+            rows = order[start : start + batch]
+            results[rows] = self.run(**tokenizer.padded([encodings[row] for row in rows]))[output]
+        return results
 
     def _prepare(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if self._on_device:
@@ -84,53 +213,3 @@ class Engine:
 
 def _select(tensors: Mapping[str, Any], rows: slice | np.ndarray) -> dict[str, Any]:
     return {name: tensor[rows] for name, tensor in tensors.items()}
-
-
-def load(bundle: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
-    """Verify a bundle's files, start its engine, and replay one of its probes.
-
-    If a GPU engine was not checked on this model of GPU with this library, all of them are replayed.
-
-    Args:
-        bundle: The folder that `blockc compile` wrote.
-        threads: The CPU threads that one call may use. Default: one for each physical core.
-
-    Raises:
-        InputError: The folder is not a whole, unchanged bundle.
-        MachineError: This machine cannot run it.
-        CheckError: The engine gives wrong numbers here.
-    """
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise InputError(f"`threads` is {threads!r}", "give a whole number from 1")
-    folder = Path(bundle)
-    # A compile may swap the folder meanwhile, and files of two bundles must never be mixed.
-    while True:
-        before = _identity(folder)
-        try:
-            engine = _load(folder, threads)
-        except (BlockcError, OSError):
-            if _identity(folder) == before:
-                raise
-        else:
-            if _identity(folder) == before:
-                return engine
-
-
-def _identity(folder: Path) -> tuple[int, int] | None:
-    try:
-        status = (folder / MANIFEST).stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
-
-
-def _load(folder: Path, threads: int | None) -> Engine:
-    bundle = open_bundle(folder)
-    check = bundle.passed_check()
-    runner = start_runner(bundle, threads)
-    engine, is_new_here = (
-        Engine(bundle, runner),
-        bundle.manifest.target in GPU_TARGETS and runner.device != check.device,
-    )
-    replay(engine.run, folder / PROBES, check, everything=is_new_here)
-    return engine

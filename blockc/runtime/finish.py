@@ -8,8 +8,9 @@ from blockc.engines import DEVICE_PASSES, GPU_TARGETS, PLAN_TARGETS
 from blockc.engines.availability import require_gpu
 from blockc.engines.trt_builder import build_plan
 from blockc.progress import Progress, silent
-from blockc.runtime.bundle import GRAPH, PLAN, PROBES, Bundle, open_bundle, sha256, write_manifest
+from blockc.runtime.bundle import PLAN, PROBES, Bundle, open_bundle, sha256, write_manifest
 from blockc.runtime.engine import Engine
+from blockc.runtime.loading import probing
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.publish import staged
 from blockc.runtime.replay import replay
@@ -44,16 +45,26 @@ def build(
         progress("Running the probes", 0, 1)
         candidate = open_bundle(folder)
         runner = start_runner(candidate)
+        run = probing(Engine(candidate, runner), runner)
         for _ in range(DEVICE_PASSES if architecture else 1):
-            outputs = replay(Engine(candidate, runner).run, folder / PROBES, check, everything=True)
+            outputs = replay(run, folder / PROBES, check, everything=True)
         manifest = manifest.model_copy(update={"check": check.confirmed_on(runner.device, outputs)})
         write_manifest(folder, manifest)
     return Bundle(destination, manifest)
 
 
 def add_plan(folder: Path, manifest: Manifest, architecture: str | None, progress: Progress) -> Manifest:
-    limits = manifest.signature.max_batch, manifest.signature.max_sequence
+    batch, sequence = manifest.signature.max_batch, manifest.signature.max_sequence
+    limits = {"batch": batch, "sequence": sequence}
+    if decoding := manifest.decoding:
+        limits |= {"sequence": min(sequence, decoding.most_tokens), "reads": max(batch, decoding.most_tokens)}
     plan = build_plan(
-        manifest.target, folder / GRAPH, folder / PLAN, limits, manifest.tf32, architecture, progress
+        manifest.target,
+        Bundle(folder, manifest).served_graph,
+        folder / PLAN,
+        limits,
+        manifest.tf32,
+        architecture,
+        progress,
     )
     return manifest.model_copy(update={"plan": plan, "files": manifest.files | {PLAN: sha256(folder / PLAN)}})

@@ -1,12 +1,12 @@
 """Whatever a caller passes, as the exact tensors that the graph takes, or an error that says why not."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from blockc.engines.dlpack import DeviceArray
-from blockc.errors import InputError, suggest
+from blockc.errors import CheckError, InputError, suggest
 from blockc.runtime.manifest import Signature, TensorSpec
 
 MASK, PADDING_MASK = "attention_mask", "key_padding_mask"
@@ -34,6 +34,37 @@ def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[st
         name: mask if name == MASK else _converted(name, spec, arrays.get(name), mask)
         for name, spec in signature.inputs.items()
     }
+
+
+def each(name: str, items: Any, example: str) -> list[Any]:
+    """The items of a list. A string or mapping would iterate too, and give nonsense."""
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InputError(f"`{name}` is a {type(items).__name__}", f"pass a list, such as {example}")
+    return list(items)
+
+
+def token_ids(name: str, value: object, vocab: int) -> np.ndarray:
+    """One unpadded row."""
+    try:
+        ids = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        ids = np.asarray(None)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InputError(f"`{name}` is not a list of token ids", "pass one list for each row: [[1, 5], [7]]")
+    return _ids(name, ids, np.ones(len(ids), np.int64), vocab)
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"`{name}` is {value!r}", f"give a whole number from {least}")
+    return int(value)
+
+
+def require_finite(dtype: str, outputs: Mapping[str, np.ndarray]) -> None:
+    if dtype == "fp16" and not all(np.isfinite(x).all() for x in outputs.values()):
+        raise CheckError(
+            "the output is not finite", "if the input is, it overflows fp16: compile with --dtype bf16"
+        )
 
 
 def _all_below(integers: np.ndarray, bound: int) -> bool:

@@ -6,7 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from blockc.engines.trt_library import PlanInfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 lacks only fields that have defaults, so it reads as it is."""
 
 SLOTS = "token_slots"
 """The graph value that says, counting from 1, which row of a tap holds each of the caller's tokens."""
@@ -39,6 +40,34 @@ class Signature(Record):
     outputs: dict[str, TensorSpec]
     max_batch: Annotated[int, Field(ge=1)]
     max_sequence: Annotated[int, Field(ge=1)]
+
+
+class CacheSpec(Record):
+    past: str
+    present: str
+    shape: tuple[int | str, ...]
+
+
+class Decoding(Record):
+    """The step graph."""
+
+    caches: tuple[CacheSpec, ...]
+    most_tokens: Annotated[int, Field(ge=1)]
+    """In one call, unless it takes just one token for each row."""
+    stop: tuple[int, ...]
+
+
+class Text(Record):
+    """How to use the bundle's tokenizer."""
+
+    source: str
+    revision: str | None
+    token_types: bool
+    """Whether the model is given the tokenizer's token types, rather than zeros."""
+    special_tokens: dict[str, str]
+    """What a chat template may refer to, such as `bos_token`."""
+    prompts: dict[str, str]
+    default_prompt: str | None
 
 
 class Provenance(Record):
@@ -97,6 +126,8 @@ class CheckResult(Record):
     """Each stage judged on its own input. Filled only for a model that amplifies rounding."""
     structure: dict[str, Measure] = {}
     """For half precision: the same nodes with fp32 types, which shows faults that rounding would hide."""
+    steps: dict[str, Measure] = {}
+    """For a decoder: the step graph, fed in pieces on its cache."""
 
     def confirmed_on(self, device: str, outputs: dict[str, Measure]) -> "CheckResult":
         return self.model_copy(
@@ -140,6 +171,10 @@ class Manifest(Ownership):
     taps: dict[str, str]
     """For each stage of the model, the graph value that holds the residual stream after it."""
     spec: dict[str, Any]
+    decoding: Decoding | None = None
+    text: Text | None = None
+    labels: tuple[str, ...] = ()
+    score: Literal["identity", "sigmoid", "tanh"] = "identity"
 
     @property
     def precision(self) -> str:

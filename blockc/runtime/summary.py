@@ -14,6 +14,7 @@ def summarize(manifest: Manifest, path: Path) -> str:
         "target": [f"{manifest.target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
         "plan": [f"{plan.library}, for {', '.join(plan.architectures)}"] if (plan := manifest.plan) else [],
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
+        "text": [f"the tokenizer of {manifest.text.source}"] if manifest.text else [],
         "fused": list(_fusions(manifest.fusions)),
         "check": list(_check(manifest.check, manifest.tf32, path)) if manifest.check else ["not run"],
         "against": list(_against(manifest)),
@@ -49,6 +50,8 @@ def _check(check: CheckResult, tf32: bool, path: Path) -> Iterator[str]:
     verdict = "passed" if check.engine_has_run else "the graph passed"
     yield f"{verdict} on {check.device}: {len(check.probes)} probes, up to {check.longest} tokens"
     yield from _measures(check.outputs)
+    if "logits" in check.steps:
+        yield f"logits, decoded on a cache: {describe(check.steps['logits'])}"
     for name, measure in check.structure.items():
         yield f"{name}, with the same nodes in fp32: {describe(measure)}"
     if check.sublayers:

@@ -17,6 +17,8 @@ from blockc.errors import InputError, Place, Problem
 MOST_BYTES = 256 * 1024
 MOST_VALUES = 50_000
 MOST_DEPTH = 32
+BLANK = "???"
+"""Without quotes, it stands for a value that the user has still to give."""
 
 Key = tuple[str | int, ...]
 
@@ -33,6 +35,7 @@ def dotted(key: Key) -> str:
 class Node:
     value: "str | list[Node] | dict[str, Node] | None"
     place: Place
+    is_blank: bool = False
 
     def data(self) -> object:
         if isinstance(self.value, dict):
@@ -40,6 +43,12 @@ class Node:
         if isinstance(self.value, list):
             return [child.data() for child in self.value]
         return self.value
+
+    def blanks(self, above: Key = ()) -> Iterator[tuple[Key, Place]]:
+        if self.is_blank:
+            yield above, self.place
+        for name, child in self._children().items():
+            yield from child.blanks((*above, name))
 
     def find(self, key: Key) -> "Node | None":
         if not key:
@@ -138,7 +147,8 @@ class _Reader:
         if tag and tag not in _CORE_TAGS:
             raise InputError(f"the YAML tag `{tag}` is not allowed", "a spec holds plain values only", place)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(None if event.value in _NULLS and not event.style else event.value, place)
+            bare = None if event.style else event.value
+            node = Node(None if bare in _NULLS else event.value, place, bare == BLANK)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node([self.node(item, depth + 1) for item in self.members()], place)
         else:

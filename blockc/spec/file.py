@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blockc.errors import InputError, Place, Problem
-from blockc.spec.document import Key, Node, parse_document, read_document
+from blockc.spec.document import Key, Node, dotted, parse_document, read_document
 from blockc.spec.model import Spec
 from blockc.spec.resolve import RIVALS, resolve
 from blockc.spec.schema import MOST_LAYERS, SpecSection
@@ -62,6 +62,12 @@ def read_spec(
     )
 
 
+def parse_spec(text: str, path: Path) -> SpecFile:
+    """A spec as it would read from this path."""
+    problems: list[Problem] = []
+    return _finish(path, parse_document(text, str(path), problems), path.parent, problems)
+
+
 def _assignments(settings: Settings) -> list[str]:
     if isinstance(settings, Mapping):
         return [
@@ -80,6 +86,9 @@ def _apply(root: Node, settings: Settings, problems: list[Problem]) -> Node:
 
 
 def _finish(path: Path, root: Node, source_folder: Path, problems: list[Problem]) -> SpecFile:
+    remedy = "fill it in from the model's code"
+    if blanks := [Problem(f"`{dotted(key)}` is blank", remedy, place) for key, place in root.blanks()]:
+        raise InputError(problems + blanks)
     written = validate(root, SpecSection, problems, stand_ins={("layers",): str(MOST_LAYERS)})
     spec = resolve(written, root, path.stem, problems) if written else None
     if problems or not written or not spec:

@@ -1,16 +1,20 @@
 """From what the file says to the resolved Spec, with the rules that span several keys."""
 
 import math
+import operator
 from typing import TypeVar
 
-from blockc.errors import Problem
+from blockc.errors import Problem, suggest
 from blockc.spec import model, schema
 from blockc.spec.document import Key, Node, dotted
+from blockc.spec.frequencies import slow_and_fast, waves
+from blockc.spec.kinds import misfits
 
 S = TypeVar("S", bound=schema.Section)
 
 DEFAULT_RATIO = 4
 DEFAULT_SEQUENCE = 2048
+MOST_ROTATED = 4096
 # Two ways to give one value: setting either replaces the other.
 RIVALS = {"ratio": "hidden", "hidden": "ratio"}
 
@@ -41,24 +45,34 @@ class _Resolver:
 
     def spec(self, stem: str) -> model.Spec:
         written = self.written
-        embeddings, positions, head = written.embeddings, written.positions, written.head
+        embeddings, head = written.embeddings, written.head
         self.check_name()
         self.check_weights()
-        limits = self.limits()
+        self.check_text()
+        limits, positions = self.limits(), self.added_positions()
         selections = [self.select(index) for index in range(len(written.overrides))]
-        return model.Spec(
+        spec = model.Spec(
             name=written.name or stem,
             width=written.width,
             embeddings=self.embeddings(embeddings) if embeddings else None,
-            positions=model.Positions(positions.kind, positions.size) if positions else None,
+            positions=positions,
             layers=tuple(
-                self.layer([entry for entry, chosen in enumerate(selections) if index in chosen])
+                self.layer([entry for entry, chosen in enumerate(selections) if index in chosen], limits)
                 for index in range(written.layers)
             ),
             final_norm=self.outer_norm(written.final_norm, ("final_norm",)),
-            head=model.Head(head.kind, head.pool, head.normalize) if head else None,
+            head=self.head(head) if head else None,
             limits=limits,
         )
+        if spec.generates:
+            self.check_decoder(spec)
+        return spec
+
+    def fits_its_kind(self, section: schema.Section, key: Key) -> bool:
+        found = list(misfits(section))
+        for name, cause, remedy in found:
+            self.refuse((*key, name), cause, remedy)
+        return not found
 
     def check_name(self) -> None:
         name = self.written.name
@@ -75,13 +89,86 @@ class _Resolver:
         elif weights.seed is not None:
             self.refuse(("weights", "seed"), "only random weights have a seed", "remove it or the source")
 
+    def check_text(self) -> None:
+        text, head = self.written.text, self.written.head
+        if not text:
+            return
+        if not self.written.embeddings:
+            self.refuse(("text",), "this model takes no tokens", "add `embeddings.vocab`, or remove it")
+        if text.source is None and self.written.weights.source is None:
+            remedy = "give `text.source` or `weights.source`, or remove `text`"
+            self.refuse(("text",), "there is no checkpoint to take a tokenizer from", remedy)
+        if text.source is None and text.revision is not None:
+            self.refuse(("text", "revision"), "there is no `text.source` for it to apply to", "remove it")
+        if text.default_prompt is not None and text.default_prompt not in text.prompts:
+            remedy = suggest(text.default_prompt, text.prompts) if text.prompts else "add `text.prompts`"
+            self.refuse(("text", "default_prompt"), "it names no prompt", remedy)
+        if head and head.kind is model.HeadKind.LANGUAGE_MODEL:
+            for name in ("truncate", "prompts"):
+                if getattr(text, name):
+                    self.refuse(("text", name), "generation takes each prompt as it is", "remove it")
+
     def limits(self) -> model.Limits:
         limits, positions = self.written.limits, self.written.positions
-        sequence = limits.sequence or (positions.size if positions else DEFAULT_SEQUENCE)
-        if positions and sequence > positions.size:
-            cause = f"{sequence} tokens need more than the {positions.size} learned positions"
-            self.refuse(("limits", "sequence"), cause, f"lower it to {positions.size} or less")
+        learned = max(1, positions.size - positions.offset) if positions and positions.size else None
+        sequence = limits.sequence or learned or DEFAULT_SEQUENCE
+        if learned and sequence > learned:
+            cause = f"{sequence} tokens need more than the {learned} learned positions"
+            self.refuse(("limits", "sequence"), cause, f"lower it to {learned} or less")
         return model.Limits(limits.batch, sequence)
+
+    def added_positions(self) -> model.LearnedPositions | model.Waves | None:
+        written, width = self.written.positions, self.written.width
+        if not (written and written.kind is model.PositionKind.ROTARY):
+            for entry, changes in enumerate(self.written.overrides):
+                if changes.positions.model_fields_set:
+                    cause = "only rotary positions can differ between layers"
+                    self.refuse(("overrides", entry, "positions"), cause, "remove it")
+        if not (written and self.fits_its_kind(written, ("positions",))):
+            return None
+        if written.kind is model.PositionKind.SINUSOIDAL:
+            if width % 2:
+                self.refuse(("positions", "kind"), "sines and cosines come in pairs", "use an even `width`")
+            return waves(width, written.base, written.pairs or model.Pairs.INTERLEAVED)
+        if written.size and written.offset >= written.size:
+            self.refuse(("positions", "offset"), "it leaves no row of the table", "lower it")
+        return model.LearnedPositions(written.size, written.offset) if written.size else None
+
+    def rotary(
+        self, written: schema.PositionsSection | None, head_size: int, limits: model.Limits
+    ) -> model.Waves | None:
+        if not (written and written.kind is model.PositionKind.ROTARY):
+            return None
+        size, scaling = int(head_size * written.fraction), written.scaling
+        if size % 2 or not 0 < size <= MOST_ROTATED:
+            cause = f"it would rotate {size} channels of a head of {head_size}"
+            self.refuse(
+                ("positions", "fraction"), cause, f"make that an even number from 2 to {MOST_ROTATED}"
+            )
+            return None
+        if scaling and not self.scaling_is_sound(scaling, size, limits):
+            return None
+        return waves(size, written.base, written.pairs or model.Pairs.HALVES, scaling)
+
+    def scaling_is_sound(self, scaling: schema.ScalingSection, size: int, limits: model.Limits) -> bool:
+        key, kinds, original = ("positions", "scaling"), model.ScalingKind, scaling.original or 1
+        if not self.fits_its_kind(scaling, key):
+            return False
+        if scaling.kind in (kinds.DYNAMIC, kinds.LONGROPE) and limits.sequence > original:
+            cause = (
+                f"beyond {original} tokens, `{scaling.kind}` changes its frequencies with the longest row "
+                "of a batch, so rows would affect each other"
+            )
+            self.refuse((*key, "kind"), cause, f"set `limits.sequence` to {original} or less")
+        elif scaling.short is not None and len(scaling.short) != size // 2:
+            self.refuse(
+                (*key, "short"), f"it has {len(scaling.short)} items", f"give {size // 2}, one per pair"
+            )
+        elif scaling.kind in (kinds.LLAMA3, kinds.YARN) and operator.ge(*slow_and_fast(scaling)):
+            self.refuse((*key, "slow"), "it must be below `fast`", "swap or correct the two")
+        else:
+            return True
+        return False
 
     def select(self, entry: int) -> set[int]:
         layers, chosen = range(self.written.layers), set[int]()
@@ -98,16 +185,22 @@ class _Resolver:
             chosen.update(picked)
         return chosen
 
-    def layer(self, entries: list[int]) -> model.Layer:
+    def layer(self, entries: list[int], limits: model.Limits) -> model.Layer:
         block = self.written.block
-        norm, attention, ffn = block.norm, block.attention, block.ffn
+        norm, attention, ffn, positions = block.norm, block.attention, block.ffn, self.written.positions
         for changes in (self.written.overrides[entry] for entry in entries):
             norm = _merge(norm, changes.norm)
             attention = _merge(attention, changes.attention)
             ffn = _merge(ffn, changes.ffn)
-        self.origins = [("block",), *(("overrides", entry) for entry in entries)]
+            positions = positions and _merge(positions, changes.positions)
+        self.origins = [(), *(("overrides", entry) for entry in entries)]
+        rotary = self.rotary(positions, self.head_size(attention), limits)
+        self.origins[0] = ("block",)
+        if not attention.input_norm and norm.placement is not model.Placement.PRE:
+            cause = f"only `pre` placement can do without it, and this is `{norm.placement}`"
+            self.refuse(("attention", "input_norm"), cause, "remove it")
         return model.Layer(
-            norm.placement, self.norm(norm, ("norm",)), self.attention(attention), self.ffn(ffn)
+            norm.placement, self.norm(norm, ("norm",)), self.attention(attention, rotary), self.ffn(ffn)
         )
 
     def embeddings(self, written: schema.EmbeddingsSection) -> model.Embeddings:
@@ -124,7 +217,7 @@ class _Resolver:
             self.refuse((*key, "bias"), "an RMSNorm has no bias", "remove it, or use `kind: layer`")
         return model.Norm(written.kind, written.eps, centred and written.bias is not False)
 
-    def attention(self, written: schema.AttentionChanges) -> model.Attention:
+    def attention(self, written: schema.AttentionChanges, rotary: model.Waves | None) -> model.Attention:
         width, heads = self.written.width, written.heads or self.written.block.attention.heads
         kv_heads = written.kv_heads or heads
         if written.head_size is None and width % heads:
@@ -133,11 +226,26 @@ class _Resolver:
         if heads % kv_heads:
             cause = f"{kv_heads} key-value heads do not divide the {heads} query heads"
             self.refuse(("attention", "kv_heads"), cause, f"use {_nearest_divisors(heads, kv_heads)}")
-        head_size = written.head_size or max(1, width // heads)
-        scale = written.scale or head_size**-0.5
+        head_size, positions = self.head_size(written), self.written.positions
         return model.Attention(
-            heads, kv_heads, head_size, scale, written.causal, written.window, written.bias
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            scale=written.scale or head_size**-0.5,
+            causal=written.causal,
+            window=written.window,
+            bias=bool(written.bias),
+            output_bias=written.bias is True,
+            input_norm=written.input_norm,
+            qk_norm=written.qk_norm,
+            softcap=written.softcap,
+            rotary=rotary,
+            alibi=positions is not None and positions.kind is model.PositionKind.ALIBI,
         )
+
+    def head_size(self, written: schema.AttentionChanges) -> int:
+        heads = written.heads or self.written.block.attention.heads
+        return written.head_size or max(1, self.written.width // heads)
 
     def ffn(self, written: schema.FeedForwardSection) -> model.FeedForward:
         if written.ratio and written.hidden:
@@ -147,6 +255,36 @@ class _Resolver:
         if hidden < 1:
             self.refuse(("ffn", "ratio"), "the hidden size comes out as 0", "raise the ratio")
         return model.FeedForward(written.activation, hidden, written.bias)
+
+    def head(self, written: schema.HeadSection) -> model.Head:
+        kinds, dense, output = model.HeadKind, None, None
+        if written.dense:
+            norm = self.outer_norm(written.dense.norm, ("head", "dense", "norm"))
+            dense = model.Dense(written.dense.activation, written.dense.bias, norm)
+        self.origins = [()]
+        self.fits_its_kind(written, ("head",))
+        if written.kind is kinds.LANGUAGE_MODEL:
+            vocab = self.written.embeddings.vocab if self.written.embeddings else 1
+            output = model.Projection(vocab, bool(written.bias), written.tied, written.softcap)
+        elif written.kind is not kinds.POOLING:
+            size = len(written.labels) if isinstance(written.labels, list) else written.labels or 1
+            output = model.Projection(size, written.bias is not False, tied=False, softcap=None)
+        pool = written.pool if written.kind in (kinds.POOLING, kinds.SEQUENCE_CLASSIFICATION) else None
+        return model.Head(written.kind, pool, dense, written.normalize, output)
+
+    def check_decoder(self, spec: model.Spec) -> None:
+        stop = self.written.head.stop if self.written.head else []
+        if not spec.embeddings:
+            self.refuse(("head", "kind"), "a language model needs tokens", "add `embeddings.vocab`")
+        elif spec.embeddings.token_types:
+            self.refuse(("embeddings", "token_types"), "a generated token has no type", "remove it")
+        elif max(stop, default=0) >= spec.embeddings.vocab:
+            self.refuse(
+                ("head", "stop"), f"{max(stop)} is no token", f"use ids below {spec.embeddings.vocab}"
+            )
+        if not all(layer.attention.causal for layer in spec.layers):
+            cause = "a language model must not see later tokens"
+            self.refuse(("head", "kind"), cause, "set `attention.causal: true` in every layer")
 
 
 def divisors(number: int) -> list[int]:

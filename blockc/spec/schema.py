@@ -2,11 +2,22 @@
 
 import re
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter
 
-from blockc.spec.model import Activation, HeadKind, NormKind, Placement, Pooling, PositionKind
+from blockc.spec.model import (
+    Activation,
+    HeadKind,
+    Nonlinearity,
+    NormKind,
+    Pairs,
+    Placement,
+    Pooling,
+    PositionKind,
+    ScalingKind,
+    Score,
+)
 
 MOST_LAYERS = 1024
 # Graphs count positions in fp32, which is exact up to here.
@@ -33,6 +44,14 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _bias(value: object) -> object:
+    return "qkv" if str(value).lower() == "qkv" else TypeAdapter(bool).validate_python(value)
+
+
+def _labels(value: object) -> object:
+    return TypeAdapter(Names if isinstance(value, list) else Count).validate_python(value)
+
+
 Count = Annotated[int, Field(ge=1, le=MOST_TOKENS)]
 # Graphs hold these constants in fp32, so they must be normal numbers there.
 Positive = Annotated[float, Field(ge=1e-37, le=1e37)]
@@ -43,9 +62,9 @@ AnyNormKind = Annotated[NormKind, _spellings(NormKind, layernorm="layer", ln="la
 AnyPlacement = Annotated[
     Placement, _spellings(Placement, prenorm="pre", preln="pre", postnorm="post", postln="post")
 ]
-AnyActivation = Annotated[
-    Activation, _spellings(Activation, swish="silu", gelunew="gelu_tanh", gelupytorchtanh="gelu_tanh")
-]
+_ACTIVATIONS = {"swish": "silu", "gelunew": "gelu_tanh", "gelupytorchtanh": "gelu_tanh"}
+AnyActivation = Annotated[Activation, _spellings(Activation, **_ACTIVATIONS)]
+Index = Annotated[int, Field(ge=0, le=MOST_TOKENS)]
 
 
 class Section(BaseModel):
@@ -70,7 +89,8 @@ OuterNorm = Annotated[
 
 class BlockNormSection(NormSection):
     placement: AnyPlacement = Placement.PRE
-    """`pre` is x + f(norm(x)); `post` is norm(x + f(x))."""
+    """`pre` is x + f(norm(x)), `post` norm(x + f(x)), and `sandwich` x + norm(f(norm(x))).
+    `parallel` is x + attention(norm(x)) + ffn(norm(x)); `parallel_shared` has one norm for both."""
 
 
 class AttentionChanges(Section):
@@ -86,8 +106,16 @@ class AttentionChanges(Section):
     """Whether a token sees only itself and earlier tokens."""
     window: Count | None = None
     """Token i sees the keys j with |i - j| < window."""
-    bias: bool = True
-    """Whether the four projections have biases."""
+    bias: Annotated[
+        bool | Literal["qkv"], PlainValidator(_bias, json_schema_input_type=bool | Literal["qkv"])
+    ] = True
+    """Whether the four projections have biases. `qkv` leaves out that of the output."""
+    input_norm: bool = True
+    """`false` leaves out the norm before attention."""
+    qk_norm: bool = False
+    """Whether each query and key head gets a norm like `block.norm`, before it is rotated."""
+    softcap: Positive | None = None
+    """The scaled scores become softcap * tanh(scores / softcap)."""
 
 
 class AttentionSection(AttentionChanges):
@@ -112,6 +140,45 @@ class BlockSection(Section):
     ffn: FeedForwardSection = FeedForwardSection()
 
 
+class ScalingSection(Section):
+    kind: Annotated[ScalingKind, _spellings(ScalingKind)]
+    """`dynamic` and `longrope` are accepted within the original context only."""
+    factor: Positive | None = None
+    """How many times longer the context became."""
+    original: Count | None = None
+    """The context length before scaling."""
+    slow: Positive | None = None
+    """Pairs that turn fewer times over the original context are scaled fully. Default: 1."""
+    fast: Positive | None = None
+    """Pairs that turn more often are left alone. Default: 4 for `llama3`, 32 for `yarn`."""
+    truncate: bool | None = None
+    """Whether YaRN rounds those two bounds to whole pairs. It does by default."""
+    short: list[Positive] | None = None
+    """LongRoPE's divisor for each pair, within the original context."""
+    magnitude: Positive | None = None
+    """Multiplies the rotated channels. Default: what YaRN or LongRoPE derives from `factor`."""
+
+
+class RotaryChanges(Section):
+    base: Annotated[float, Field(gt=1, le=1e37)] = 10000.0
+    """Pair i of n has the frequency base ** (-i / n)."""
+    pairs: Annotated[Pairs, _spellings(Pairs, halfsplit="halves")] | None = None
+    """Default: `halves` for rotary positions, `interleaved` for sinusoidal ones."""
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The first int(head_size * fraction) channels of a head are rotated."""
+    scaling: ScalingSection | None = None
+    """How rotary frequencies were changed for a longer context."""
+
+
+class PositionsSection(RotaryChanges):
+    kind: Annotated[PositionKind, _spellings(PositionKind, rope="rotary")]
+    """`learned` and `sinusoidal` are added to the embeddings. `rotary` and `alibi` act in attention."""
+    size: Count | None = None
+    """Rows of the learned table."""
+    offset: Index = 0
+    """The learned table's row for a sequence's first token."""
+
+
 class OverrideSection(Section):
     layers: Annotated[
         list[str],
@@ -121,6 +188,7 @@ class OverrideSection(Section):
     """Indices from 0 and slices, as in Python: `[0, -1]`, `"1::2"`."""
     norm: BlockNormSection = BlockNormSection()
     attention: AttentionChanges = AttentionChanges()
+    positions: RotaryChanges = RotaryChanges()
     ffn: FeedForwardSection = FeedForwardSection()
 
 
@@ -135,20 +203,53 @@ class EmbeddingsSection(Section):
     """A norm on the summed embeddings: `true` for one like `block.norm`, or the keys that differ."""
 
 
-class PositionsSection(Section):
-    kind: Annotated[PositionKind, _spellings(PositionKind)]
-    """`learned` adds a row of a table to each token."""
-    size: Count
-    """Rows of the table."""
+class DenseSection(Section):
+    activation: Annotated[Nonlinearity, _spellings(Nonlinearity, **_ACTIVATIONS)]
+    """Follows the product."""
+    bias: bool = True
+    """Whether the product has a bias."""
+    norm: OuterNorm = None
+    """A norm after the activation: `true` for one like `block.norm`, or the keys that differ."""
 
 
 class HeadSection(Section):
     kind: Annotated[HeadKind, _spellings(HeadKind)]
-    """`pooling` adds the output `sentence_embedding`."""
+    """`pooling` adds the output `sentence_embedding`, and every other kind `logits`."""
     pool: Annotated[Pooling, _spellings(Pooling, cls="first")] = Pooling.MEAN
     """The mean of a row's real tokens, or the first or last of them."""
+    dense: DenseSection | None = None
+    """A square layer after any pooling."""
     normalize: bool = False
-    """Whether the result is scaled to length 1."""
+    """Whether the sentence embedding is scaled to length 1."""
+    labels: Annotated[
+        int | list[str] | None, PlainValidator(_labels, json_schema_input_type=Count | list[str])
+    ] = None
+    """A classifier's labels: their number, or their names."""
+    bias: bool | None = None
+    """Whether the logits have a bias. By default a classifier's do, and a language model's do not."""
+    score: Annotated[Score, _spellings(Score)] = Score.IDENTITY
+    """What `Engine.score` applies to the logits."""
+    tied: bool = False
+    """Whether the token table is also the output matrix."""
+    softcap: Positive | None = None
+    """The logits become softcap * tanh(logits / softcap)."""
+    stop: Annotated[list[Index], BeforeValidator(_listed, json_schema_input_type=Index | list[Index])] = []
+    """The token ids that end generation."""
+
+
+class TextSection(Section):
+    source: Annotated[str, Field(min_length=1)] | None = None
+    """The folder or Hugging Face id that holds the tokenizer. Default: that of the weights."""
+    revision: str | None = None
+    """The commit, tag or branch of `text.source`."""
+    truncate: Count | None = None
+    """Longer texts are cut to this many tokens. Default: a text beyond `limits.sequence` is refused."""
+    lowercase: bool = False
+    """Whether text is lowercased before the tokenizer sees it."""
+    prompts: dict[str, str] = {}
+    """Named prefixes, such as `query`, for `Engine.embed` and `Engine.score`."""
+    default_prompt: str | None = None
+    """The name of the prompt that applies if the caller names none."""
 
 
 class LimitsSection(Section):
@@ -163,6 +264,10 @@ class SourceSection(Section):
     """The name in the checkpoint, or alternatives of which the first present is taken."""
     transpose: bool = False
     """Whether the checkpoint stores the matrix as [in, out]."""
+    by_head: bool = False
+    """Whether stacked attention projections take turns, one key-value head after another."""
+    plus: float = 0.0
+    """Added to the stored values."""
 
 
 AnySource = Annotated[
@@ -183,8 +288,24 @@ class LayoutSection(Section):
     """For each of blockc's parameters, its name in the checkpoint. `{i}` is the layer's index."""
     ignore: Names = []
     """Checkpoint tensors to leave out; `*` matches anything."""
-    model_type: str | None = None
+    model_type: Names | None = None
     """If a `config.json` lies beside the weights, the `model_type` that it must state."""
+
+
+class FamilySection(Section):
+    """A family file. Its expressions are evaluated at import, and the result is held against the rest."""
+
+    model_type: Names
+    extends: str | None = None
+    config: dict[str, Any] = {}
+    aliases: dict[str, str] = {}
+    require: dict[str, list[Any]] = {}
+    harmless: Names = []
+    let: dict[str, Any] = {}
+    spec: dict[str, Any] = {}
+    heads: dict[HeadKind, dict[str, Any] | None] = {}
+    layout: LayoutSection | None = None
+    examples: list[dict[str, Any]] = []
 
 
 class WeightsSection(Section):
@@ -201,7 +322,7 @@ class WeightsSection(Section):
             json_schema_input_type=str | LayoutSection | None,
         ),
     ] = None
-    """`torch-encoder`, `bert`, a YAML file or an inline mapping. Default: the shipped one that fits."""
+    """`torch-encoder`, a family such as `llama`, a YAML file or an inline mapping."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """The seed of random weights. Default: 0."""
 
@@ -229,6 +350,10 @@ class SpecSection(Section):
     """A norm after the last layer: `true` for one like `block.norm`, or the keys that differ."""
     head: HeadSection | None = None
     """What is computed from the last hidden state."""
+    text: Annotated[
+        TextSection | None, BeforeValidator(_switch, json_schema_input_type=bool | TextSection | None)
+    ] = None
+    """Puts the tokenizer and the chat template in the bundle: `true`, or the keys that differ."""
     limits: LimitsSection = LimitsSection()
     """The largest input."""
     weights: WeightsSection = WeightsSection()

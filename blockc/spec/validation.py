@@ -12,6 +12,7 @@ from blockc.spec.schema import Section
 
 S = TypeVar("S", bound=Section)
 
+_OPEN_MAPPINGS = (("map",), ("prompts",))
 _EXPECTED = {
     "int_parsing": "a whole number",
     "int_parsing_size": "a smaller number",
@@ -108,9 +109,10 @@ def _remedy_for_unknown(key: Key, section: type[Section]) -> str:
 
 
 def _pattern(key: Key) -> tuple[str, ...]:
-    """The key as `_keys` would list it: list indices and the names in a layout's map become `*`."""
+    """The key as `_keys` would list it: list indices and the user's own names become `*`."""
     return tuple(
-        "*" if isinstance(part, int) or key[at - 1 : at] == ("map",) else part for at, part in enumerate(key)
+        "*" if isinstance(part, int) or key[at - 1 : at] in _OPEN_MAPPINGS else part
+        for at, part in enumerate(key)
     )
 
 

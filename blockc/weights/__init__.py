@@ -10,8 +10,9 @@ from blockc.spec import SpecFile
 from blockc.weights.binding import bind, bind_any
 from blockc.weights.checkpoint import read_checkpoint
 from blockc.weights.layout import Layout, build_layout
+from blockc.weights.repository import Folder, HubModel, find_repository
 from blockc.weights.seeded import seeded_weights
-from blockc.weights.sources import Source, find_source
+from blockc.weights.sources import Source
 from blockc.weights.tensors import Rounded, Weight
 
 __all__ = ["Parameters", "Weight", "Weights", "load_weights"]
@@ -27,7 +28,7 @@ class Weights:
     layout: Layout | None = None
     seed: int | None = None
     is_bf16: bool = False
-    """Whether the checkpoint's holds bf16 tensors."""
+    """Whether the checkpoint holds bf16 tensors."""
 
     def rounded(self, dtype: str) -> Parameters:
         """The parameters as an engine of this dtype holds them. The reference is given the same."""
@@ -37,8 +38,8 @@ class Weights:
         return {name: Rounded(weight, half, name) for name, weight in self.parameters.items()}
 
 
-def load_weights(file: SpecFile) -> Weights:
-    """Find every parameter of the spec. No values are read yet."""
+def load_weights(file: SpecFile, repository: Folder | HubModel | None = None) -> Weights:
+    """Find every parameter of the spec. `repository` is its source, if that has been found already."""
     written = file.written.weights
     if written.source is None:
         seed = written.seed or 0
@@ -46,7 +47,7 @@ def load_weights(file: SpecFile) -> Weights:
     node = file.root.find(("weights", "layout"))
     layout = build_layout(written.layout, node, file.path.parent) if written.layout and node else None
     try:
-        source = find_source(written.source, written.revision, file.source_folder)
+        source = Source(repository or find_repository(written.source, written.revision, file.source_folder))
         tensors = read_checkpoint(source, written.key)
         binding = bind(file.spec, layout, tensors) if layout else bind_any(file.spec, tensors)
         _require_model_type(source, binding.layout)
@@ -62,11 +63,14 @@ def load_weights(file: SpecFile) -> Weights:
 
 
 def _require_model_type(source: Source, layout: Layout) -> None:
-    if layout.model_type and (found := source.model_type()) and found != layout.model_type:
+    found = source.repository.json("config.json").get("model_type") if layout.model_types else None
+    if found and found not in layout.model_types:
         raise InputError(
-            f"`config.json` says that this is a `{found}` model, and the layout is for `{layout.model_type}`",
-            "the same names can hide other mathematics, as with RoBERTa's positions. If it computes the "
-            f"same, write `layout: {{base: {layout.name}, model_type: {found}}}` and prove it with `against`",
+            f"`config.json` says that this is a `{found}` model, "
+            f"and the layout is for `{layout.model_types[0]}`",
+            "the same names can hide other mathematics, as with RoBERTa's positions. Try `blockc import`; "
+            f"or if it computes the same, write `layout: {{base: {layout.name}, model_type: {found}}}` "
+            "and prove it with `against`",
         )
 
 

@@ -7,12 +7,14 @@ from fnmatch import fnmatchcase
 
 from blockc.errors import InputError, Problem, listing, suggest
 from blockc.spec import Spec, parameter_shapes
-from blockc.spec.parameters import Shapes
+from blockc.spec.parameters import Shapes, ties
 from blockc.weights.checkpoint import unwrapped
-from blockc.weights.layout import Layout, shipped_layouts
-from blockc.weights.tensors import Reshaped, Rows, Stored, Transposed, Weight
+from blockc.weights.layout import Layout, read_layout, shipped_layouts
+from blockc.weights.tensors import Reshaped, Rows, Shifted, Stored, Transposed, Weight
 
 _MOST_NAMES = 20
+# Other families share their names with models that compute something else, so a spec must name them.
+_RECOGNISED_BY_NAMES = ("bert", "torch-encoder")
 _SWITCHES = {
     "final_norm": "`final_norm: true`",
     "embeddings.norm": "`embeddings.norm: true`",
@@ -20,6 +22,8 @@ _SWITCHES = {
     "embeddings.token_type": "`embeddings.token_types`",
     "embeddings.position": "`positions`",
     "layers.{i}.ffn.gate": "a gated activation",
+    "head.dense": "`head.dense`",
+    "head.output": "a `head` that gives logits",
 }
 
 
@@ -30,6 +34,8 @@ class _Slot:
     parameters: tuple[str, ...]
     sources: tuple[str, ...]
     transpose: bool = False
+    by_head: bool = False
+    plus: float = 0.0
 
 
 @dataclass
@@ -62,17 +68,50 @@ def bind(spec: Spec, layout: Layout, tensors: Mapping[str, Stored]) -> Binding:
             misshapen.append(f"{name} is {list(tensor.shape)}, the spec needs {list(wanted)}")
         else:
             # Hand-written models keep axes of size 1 for broadcasting, as in a [1, size, width] table.
-            weight = tensor if tensor.shape == wanted else Reshaped(tensor, wanted)
-            parts = _split(Transposed(weight) if flip else weight, slot.parameters, shapes)
+            weight: Weight = tensor if tensor.shape == wanted else Reshaped(tensor, wanted)
+            weight = Transposed(weight) if flip else weight
+            weight = Shifted(weight, slot.plus) if slot.plus else weight
+            parts = _split(weight, slot.parameters, shapes, _groups(spec, slot))
             binding.weights |= {part: weight for part, weight in parts.items() if slots[part] == slot}
+    for name, original in ties(spec).items():
+        if _tie(binding, name, original):
+            missing = [slot for slot in missing if slot.parameters not in ((name,), (original,))]
+        else:
+            missing = [slot for slot in missing if slot.parameters != (name,)]
     surplus = [name for name in tensors if name not in binding.used and not _ignored(name, layout)]
     binding.problems += _describe(missing, surplus, misshapen, layout)
     return binding
 
 
+def _tie(binding: Binding, name: str, original: str) -> bool:
+    """Whether the checkpoint holds either of two tied parameters. If it holds both, they must agree."""
+    held = [binding.weights[each] for each in (original, name) if each in binding.weights]
+    if len(set(held)) > 1 and not held[0].load().equal(held[1].load()):
+        cause = f"the spec ties `{name}` to `{original}`, and the checkpoint holds two different matrices"
+        binding.problems.append(
+            Problem(cause, "set `head.tied`, or `tie_word_embeddings` before an import, to false")
+        )
+    binding.weights |= dict.fromkeys((name, original), held[0]) if held else {}
+    return bool(held)
+
+
+def _groups(spec: Spec, slot: _Slot) -> int:
+    if not slot.by_head:
+        return 1
+    matches = [
+        re.fullmatch(r"layers\.(\d+)\.attention\.(query|key|value)\.\w+", name) for name in slot.parameters
+    ]
+    if not (all(matches) and matches[0]):
+        raise InputError(f"`by_head` cannot apply to `{slot.parameters[0]}`", "it is for `query+key+value`")
+    return spec.layers[int(matches[0][1])].attention.kv_heads
+
+
 def bind_any(spec: Spec, tensors: Mapping[str, Stored]) -> Binding:
     """With blockc's own names or a shipped layout. They share no names, so at most one fits."""
-    layouts = [Layout("blockc's own names"), *shipped_layouts()]
+    layouts = [
+        Layout("blockc's own names"),
+        *(read_layout(shipped_layouts()[name]) for name in _RECOGNISED_BY_NAMES),
+    ]
     best = max((bind(spec, layout, tensors) for layout in layouts), key=lambda binding: len(binding.used))
     if best.used:
         return best
@@ -91,7 +130,9 @@ def bind_any(spec: Spec, tensors: Mapping[str, Stored]) -> Binding:
             raise InputError(
                 cause, f"write `layout: {{base: {layout.name}, prefix: {prefix}}}` under `weights`"
             )
-    raise InputError(cause, "map them to blockc's names in `weights.layout.map`")
+    raise InputError(
+        cause, "map them to blockc's names in `weights.layout.map`, or let `blockc import` write the spec"
+    )
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -101,9 +142,12 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 def _slots(layout: Layout, shapes: Shapes, layers: int, problems: list[Problem]) -> dict[str, _Slot]:
     slots = {name: _Slot((name,), (name,)) for name in shapes}
     for entry in layout.entries:
+        how = entry.source
         pairs = [pair for pair in entry.expand(layers) if all(name in shapes for name in pair[0])]
         for parameters, sources in pairs:
-            slots |= dict.fromkeys(parameters, _Slot(parameters, sources, entry.transpose))
+            slots |= dict.fromkeys(
+                parameters, _Slot(parameters, sources, how.transpose, how.by_head, how.plus)
+            )
         if entry.place and not pairs:
             modules = dict.fromkeys(re.sub(r"\.\d+\.", ".{i}.", name).rpartition(".")[0] for name in shapes)
             cause = f"this spec has no parameter `{entry.destination}`"
@@ -117,14 +161,14 @@ def _slots(layout: Layout, shapes: Shapes, layers: int, problems: list[Problem])
     return slots
 
 
-def _split(stacked: Weight, parameters: tuple[str, ...], shapes: Shapes) -> dict[str, Weight]:
+def _split(stacked: Weight, parameters: tuple[str, ...], shapes: Shapes, groups: int) -> dict[str, Weight]:
     if len(parameters) == 1:
         return {parameters[0]: stacked}
     parts: dict[str, Weight] = {}
     start = 0
     for name in parameters:
-        parts[name] = Rows(stacked, start, start + shapes[name][0])
-        start += shapes[name][0]
+        stop = start + shapes[name][0] // groups
+        parts[name], start = Rows(stacked, start, stop, groups), stop
     return parts
 
 

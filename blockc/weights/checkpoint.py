@@ -10,13 +10,13 @@ from safetensors import SafetensorError, safe_open
 
 from blockc.errors import InputError
 from blockc.weights.pickled import read_pickled
+from blockc.weights.repository import require_content
 from blockc.weights.sources import Source
 from blockc.weights.tensors import Stored
 
 # What DistributedDataParallel and torch.compile add to names.
 _WRAPPERS = {"module", "_orig_mod"}
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def unwrapped(name: str) -> str:
@@ -43,9 +43,7 @@ def _read_unchanged(source: Source, path: Path, read: Callable[[], torch.Tensor]
 
 
 def _read_file(path: Path, key: str | None) -> dict[str, Stored]:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise InputError(f"{path} is a Git LFS pointer, not the weights", "run `git lfs pull`")
+    require_content(path)
     if path.suffix != ".safetensors":
         return read_pickled(path, key)
     if key is not None:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from blockc.errors import InputError, Place, Problem, suggest
 from blockc.spec.document import Node, read_document
-from blockc.spec.schema import LayoutSection
+from blockc.spec.schema import LayoutSection, SourceSection
 from blockc.spec.validation import validate
 
-_SHIPPED = Path(__file__).with_name("layouts")
+FAMILIES = Path(__file__).with_name("families")
+_LAYOUTS = Path(__file__).with_name("layouts")
 _LONGEST_CHAIN = 8
 
 
@@ -18,8 +19,7 @@ class Entry:
     """One line of a layout's map."""
 
     destination: str
-    sources: tuple[str, ...]
-    transpose: bool
+    source: SourceSection
     place: Place | None
     """Set where the line is the spec's own, and so must apply. A layout file serves many specs."""
 
@@ -36,7 +36,7 @@ class Entry:
         return [
             (
                 tuple(name.replace("{i}", str(index)) + ours for name in modules),
-                tuple(name.replace("{i}", str(index)) + end for name in self.sources for end in theirs),
+                tuple(name.replace("{i}", str(index)) + end for name in self.source.name for end in theirs),
             )
             for index in range(layers if "{i}" in module else 1)
             for ours, theirs in suffixes.items()
@@ -50,18 +50,16 @@ class Layout:
     entries: tuple[Entry, ...] = ()
     """Later entries win. A parameter with no entry is looked for under its own name."""
     ignore: tuple[str, ...] = ()
-    model_type: str | None = None
+    model_types: tuple[str, ...] = ()
 
     def record(self) -> dict[str, object]:
         """Its name, and the keys of an inline layout that says the same with no base."""
-        sources = {
-            entry.destination: {"name": entry.sources, "transpose": entry.transpose} for entry in self.entries
-        }
+        sources = {entry.destination: entry.source.model_dump() for entry in self.entries}
         return {"name": self.name, "prefix": self.prefixes, "map": sources, "ignore": self.ignore}
 
 
-def shipped_layouts() -> list[Layout]:
-    return [_read_layout(path, 0) for path in sorted(_SHIPPED.glob("*.yaml"))]
+def shipped_layouts() -> dict[str, Path]:
+    return {path.stem: path for folder in (_LAYOUTS, FAMILIES) for path in sorted(folder.glob("*.yaml"))}
 
 
 def build_layout(written: LayoutSection, node: Node, folder: Path) -> Layout:
@@ -75,9 +73,9 @@ def _extend(written: LayoutSection, node: Node, folder: Path, file: Path | None,
         place = node.locate(("base",))
         if depth > _LONGEST_CHAIN:
             raise InputError("this layout is its own base", "remove `base`", place)
-        base = _read_layout(_find(written.base, folder, place), depth + 1)
+        base = read_layout(_find(written.base, folder, place), depth + 1)
     entries = tuple(
-        Entry(name, tuple(source.name), source.transpose, None if file else node.locate(("map", name)))
+        Entry(name, source, None if file else node.locate(("map", name)))
         for name, source in written.map.items()
     )
     prefixes = tuple(prefix.removesuffix(".") + "." for prefix in written.prefix)
@@ -86,22 +84,28 @@ def _extend(written: LayoutSection, node: Node, folder: Path, file: Path | None,
         prefixes=(*prefixes, *(outer + inner for outer in ("", *prefixes) for inner in base.prefixes)),
         entries=base.entries + entries,
         ignore=base.ignore + tuple(written.ignore),
-        model_type=written.model_type or base.model_type,
+        model_types=tuple(written.model_type or base.model_types),
     )
 
 
 def _find(name: str, folder: Path, place: Place) -> Path:
     if name.endswith((".yaml", ".yml")):
-        return folder / name
-    shipped = {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
+        return (folder / name).parent.resolve() / Path(name).name  # an import has yet to make the folder
+    shipped = shipped_layouts()
     if path := shipped.get(name.lower().replace("_", "-")):
         return path
     raise InputError(f"there is no shipped layout `{name}`", suggest(name, shipped), place)
 
 
-def _read_layout(path: Path, depth: int) -> Layout:
+def read_layout(path: Path, depth: int = 0) -> Layout:
+    """From a layout file, or from a family file, which holds one."""
     problems: list[Problem] = []
     root = read_document(path, problems)
+    if root.find(("model_type",)) and (root.find(("spec",)) or root.find(("extends",))):
+        family, root = root, root.find(("layout",)) or Node({}, root.place)
+        for theirs, ours in (("model_type", "model_type"), ("extends", "base")):
+            if (node := family.find((theirs,))) and not root.find((ours,)):
+                root = root.assign((ours,), node)
     written = validate(root, LayoutSection, problems)
     if problems or not written:
         raise InputError(problems)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from blockc.spec import Spec, parameter_shapes
+from blockc.spec.parameters import ties
 from blockc.weights.tensors import Weight
 
 # Sharp enough that a wrong key, head or mask shows; soft enough that rounding does not explode.
@@ -28,10 +29,11 @@ class Normal:
 
 
 def seeded_weights(spec: Spec, seed: int) -> dict[str, Weight]:
-    return {
+    weights: dict[str, Weight] = {
         name: Normal(seed, name, shape, *_distribution(spec, name, shape))
         for name, shape in parameter_shapes(spec).items()
     }
+    return weights | {name: weights[original] for name, original in ties(spec).items()}
 
 
 def _distribution(spec: Spec, name: str, shape: tuple[int, ...]) -> tuple[float, float]:
@@ -46,6 +48,6 @@ def _distribution(spec: Spec, name: str, shape: tuple[int, ...]) -> tuple[float,
     if module in ("query", "key"):
         attention = spec.layers[int(scope[1])].attention
         gain = (_SCORE_DEVIATION / (attention.scale * attention.head_size**0.5)) ** 0.5
-    elif module in ("output", "down"):
+    elif scope[0] == "layers" and module in ("output", "down"):
         gain = (2 * len(spec.layers)) ** -0.5  # deep stacks turn chaotic without this
     return 0.0, gain * shape[1] ** -0.5

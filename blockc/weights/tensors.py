@@ -59,16 +59,33 @@ class Transposed:
 
 @dataclass(frozen=True)
 class Rows:
+    """The same range of rows from each of several equal groups."""
+
     source: Weight
     start: int
     stop: int
+    groups: int = 1
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.stop - self.start, *self.source.shape[1:])
+        return (self.groups * (self.stop - self.start), *self.source.shape[1:])
 
     def load(self) -> torch.Tensor:
-        return self.source.load()[self.start : self.stop]
+        grouped = torch.unflatten(self.source.load(), 0, (self.groups, -1))
+        return grouped[:, self.start : self.stop].flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class Shifted:
+    source: Weight
+    amount: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def load(self) -> torch.Tensor:
+        return self.source.load() + self.amount
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,60 @@
+"""Weights that follow from the spec alone. Each is computed in float64 and rounded once."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+from blockc.spec.model import Pairs, Waves
+
+
+@dataclass(frozen=True)
+class WaveTable:
+    """A row for each position, and a column for each pair of channels."""
+
+    waves: Waves
+    positions: int
+    function: Literal["sin", "cos"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.positions, len(self.waves.frequencies)
+
+    def load(self) -> torch.Tensor:
+        angles = np.arange(self.positions)[:, None] * np.array(self.waves.frequencies)
+        return torch.from_numpy(getattr(np, self.function)(angles) * self.waves.magnitude).float()
+
+
+@dataclass(frozen=True)
+class Sinusoids:
+    waves: Waves
+    positions: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.positions, self.waves.size
+
+    def load(self) -> torch.Tensor:
+        sin, cos = WaveTable(self.waves, self.positions, "sin"), WaveTable(self.waves, self.positions, "cos")
+        join = torch.hstack if self.waves.pairs is Pairs.HALVES else torch.dstack
+        return join([sin.load(), cos.load()]).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class AlibiSlopes:
+    """What each head adds to a score for each step of distance."""
+
+    heads: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 1, self.heads, 1, 1
+
+    def load(self) -> torch.Tensor:
+        def series(count: int) -> list[float]:
+            return [-(256 ** (-(head + 1) / count)) for head in range(count)]
+
+        power_of_two = 1 << int(np.log2(self.heads))
+        slopes = series(power_of_two) + series(2 * power_of_two)[::2]
+        return torch.tensor(slopes[: self.heads], dtype=torch.float32).reshape(self.shape)

@@ -1,0 +1,44 @@
+"""What every rule for attention needs: query, key and value rotated, cached and laid out by head."""
+
+from collections.abc import Sequence
+
+from blockc.ir import ops
+from blockc.lowering.arrangement import Arrangement
+from blockc.lowering.emitter import Emitter, Value
+from blockc.lowering.resumed import ResumedArrangement
+from blockc.lowering.rules import Lowering
+
+
+def rotated(
+    to: Lowering, op: ops.Attention, rows: Arrangement, projections: Sequence[Value]
+) -> Sequence[Value]:
+    if not op.rotate:
+        return projections
+    if len(projections) == 1:
+        projections = to.emit.node("Split", projections[0], list(op.widths), axis=1, outputs=3)
+    query, key, value = projections
+    return (
+        to.lower(op.rotate, rows, query, op.heads, op.head_size),
+        to.lower(op.rotate, rows, key, op.kv_heads, op.head_size),
+        value,
+    )
+
+
+def by_row(to: Lowering, op: ops.Attention, rows: Arrangement, projections: Sequence[Value]) -> list[Value]:
+    """Each as [batch, length, heads * head size]."""
+    return rows.projections_to_rows(rotated(to, op, rows, projections), op.widths)
+
+
+def by_head(to: Lowering, op: ops.Attention, rows: Arrangement, projections: Sequence[Value]) -> list[Value]:
+    """Each as [batch, heads, length, head size]. With a cache, the keys and values are all of it."""
+    emit, counts = to.emit, (op.heads, op.kv_heads, op.kv_heads)
+    query, key, value = (
+        emit("Transpose", emit("Reshape", x, [0, 0, count, op.head_size]), perm=[0, 2, 1, 3])
+        for x, count in zip(by_row(to, op, rows, projections), counts, strict=True)
+    )
+    return [query, *(rows.append(op, key, value) if isinstance(rows, ResumedArrangement) else (key, value))]
+
+
+def merge_heads(emit: Emitter, rows: Arrangement, x: Value, width: int) -> Value:
+    """From [batch, heads, length, head size] to slots."""
+    return rows.from_rows(emit("Reshape", emit("Transpose", x, perm=[0, 2, 1, 3]), [0, 0, width]), width)

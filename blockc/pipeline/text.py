@@ -1,0 +1,64 @@
+"""Puts the tokenizer and the chat template in the bundle."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import normalizers
+
+from blockc.errors import InputError
+from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER
+from blockc.runtime.chat import ChatTemplate
+from blockc.runtime.manifest import Text
+from blockc.spec import SpecFile
+from blockc.weights import Weights
+from blockc.weights.repository import find_repository
+from blockc.weights.tokenizer import read_tokenization
+
+
+def save_text(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
+    try:
+        return _save(folder, file, weights)
+    except InputError as error:
+        raise InputError([replace(problem, place=file.place("text")) for problem in error.problems]) from None
+
+
+def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
+    written, embeddings = file.written.text, file.spec.embeddings
+    if not (written and embeddings):
+        return None
+    if written.source is not None:
+        repository = find_repository(written.source, written.revision, file.path.parent)
+    else:
+        assert weights.source
+        repository = weights.source.repository
+    if not (found := read_tokenization(repository)):
+        raise InputError(
+            f"there is no tokenizer.json with {repository.name}",
+            "say where it is with `text.source`, or do without text: --set text=null",
+        )
+    tokenizer = found.tokenizer
+    if written.lowercase:
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
+        )
+    if written.truncate:
+        if written.truncate <= tokenizer.num_special_tokens_to_add(True):
+            raise InputError(
+                f"`text.truncate` of {written.truncate} leaves room for special tokens only", "raise it"
+            )
+        side = "left" if found.settings.get("truncation_side") == "left" else "right"
+        tokenizer.enable_truncation(written.truncate, direction=side)
+    (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
+    if found.chat_template and file.spec.generates:
+        ChatTemplate(
+            found.chat_template, found.special_tokens
+        )  # so that a broken one fails now, not in service
+        (folder / CHAT_TEMPLATE).write_text(found.chat_template, encoding="utf-8")
+    return Text(
+        source=repository.name,
+        revision=repository.revision,
+        token_types=found.gives_token_types and (embeddings.token_types or 0) > 1,
+        special_tokens=found.special_tokens,
+        prompts=written.prompts,
+        default_prompt=written.default_prompt,
+    )

@@ -1,0 +1,146 @@
+"""Rows of tokens that a decoder has read, and the calls of its step graph that extend them.
+
+No call holds padding. Each takes neighbouring rows, whose caches are one piece of memory: several
+rows if they get one token each or start together, and otherwise one row, a chunk at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from blockc.engines import PAST_LENGTHS, READ, TOKENS, BoundCache, GraphRunner, Step, Tensors
+from blockc.errors import InputError
+from blockc.runtime.inputs import MASK, each, require_finite, token_ids, whole_number
+from blockc.runtime.manifest import Manifest
+
+Results = dict[str, np.ndarray]
+
+
+class Cache:
+    """Made by `Engine.new_cache`. One thread at a time may use it."""
+
+    def __init__(self, runner: GraphRunner, manifest: Manifest, rows: int, capacity: int) -> None:
+        assert manifest.decoding
+        self._runner, self._manifest, self._decoding = runner, manifest, manifest.decoding
+        self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
+        self.capacity = capacity
+        """The most tokens that a row can hold."""
+        self._lengths = np.zeros(rows, np.int64)
+        sizes: dict[int | str, int] = {"batch": rows, "capacity": capacity}
+        self._buffers = [
+            runner.zeros(tuple(int(sizes.get(axis, axis)) for axis in cache.shape))
+            for cache in self._decoding.caches
+        ]
+        self._bound: tuple[slice, Step] | None = None
+
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens that each row holds."""
+        return [int(length) for length in self._lengths]
+
+    def extend(self, tokens: Sequence[ArrayLike]) -> np.ndarray:
+        """Append a list of ids to each row, and return the [rows, vocab] logits of the next token.
+
+        A row that gets an empty list stays as it is, and its logits are zeros.
+
+        Raises:
+            InputError: An id is out of range, or a row would outgrow the cache. No row has changed.
+        """
+        rows = each("tokens", tokens, "[[1, 5], [7]]")
+        if len(rows) != len(self._lengths):
+            cause = f"`tokens` has {len(rows)} rows, and the cache has {len(self._lengths)}"
+            raise InputError(cause, "give an empty list for a row that gets nothing")
+        ids = [token_ids(f"tokens[{row}]", new, self._vocab) for row, new in enumerate(rows)]
+        logits = np.zeros((len(ids), self._vocab), np.float32)
+        for row, results in self.feed(ids, everywhere=False):
+            logits[row] = results["logits"][0]
+        require_finite(self._manifest.dtype, {"logits": logits})
+        return logits
+
+    def clear(self, row: int) -> None:
+        """Empty a row, so that it can take another sequence."""
+        if whole_number("row", row, least=0) >= len(self._lengths):
+            raise InputError(f"there is no row {row}", f"rows run from 0 to {len(self._lengths) - 1}")
+        self._lengths[row] = 0
+
+    def feed(self, ids: Sequence[np.ndarray], everywhere: bool) -> Iterator[tuple[int, Results]]:
+        """For each chunk of each row, the results at its last token or at all of them. Trusts the ids."""
+        counts, most = [len(new) for new in ids], self._decoding.most_tokens
+        for row in np.flatnonzero(self._lengths + counts > self.capacity).tolist():
+            raise InputError(
+                f"the cache is full: row {row} holds {self._lengths[row]} of {self.capacity} tokens, "
+                f"and {counts[row]} more do not fit",
+                "make a larger cache, or clear the row",
+            )
+        for rows in self._groups(counts):
+            count = counts[rows.start]
+            block = np.stack([new if len(new) else np.zeros(count, np.int64) for new in ids[rows]])
+            for start in range(0, count, most):
+                chunk = np.ascontiguousarray(block[:, start : start + most])
+                results, reads = self._step(rows, chunk, everywhere), chunk.shape[1] if everywhere else 1
+                for at, row in enumerate(range(rows.start, rows.stop)):
+                    if counts[row]:
+                        self._lengths[row] += chunk.shape[1]
+                        yield row, {name: x[at * reads : (at + 1) * reads] for name, x in results.items()}
+
+    def _groups(self, counts: list[int]) -> list[slice]:
+        """A row that is empty and gets nothing may ride along, since that is cheaper than a second call."""
+        groups: list[slice] = []
+        for row, count in enumerate(counts):
+            if not count:
+                continue
+            if groups and self._joins(groups[-1], row, counts):
+                groups[-1] = slice(groups[-1].start, row + 1)
+            else:
+                groups.append(slice(row, row + 1))
+        return groups
+
+    def _joins(self, group: slice, row: int, counts: list[int]) -> bool:
+        size, count = row + 1 - group.start, counts[row]
+        if count != counts[group.start] or size > self._manifest.signature.max_batch:
+            return False
+        if count == 1:
+            return not self._lengths[group.stop : row].any()
+        return size * count <= self._decoding.most_tokens and not self._lengths[group.start : row + 1].any()
+
+    def _step(self, rows: slice, tokens: np.ndarray, everywhere: bool) -> Results:
+        if not self._bound or self._bound[0] != rows:
+            pairs = zip(self._decoding.caches, self._buffers, strict=True)
+            caches = [BoundCache(cache.past, cache.present, buffer[rows]) for cache, buffer in pairs]
+            self._bound = rows, self._runner.bind(caches)
+        stride = 1 if everywhere else tokens.shape[1]
+        read = np.arange(stride - 1, tokens.size, stride)
+        return self._bound[1]({TOKENS: tokens, PAST_LENGTHS: self._lengths[rows].copy(), READ: read})
+
+
+class Stepped:
+    """A step graph as a runner of whole, padded batches."""
+
+    groups_rows = False
+
+    def __init__(self, graph: GraphRunner, manifest: Manifest, in_pieces: bool = False) -> None:
+        """With `in_pieces`, a row goes in as two parts and then three single tokens, to test the cache."""
+        self.graph, self.device, self._manifest, self._in_pieces = graph, graph.device, manifest, in_pieces
+
+    def run(self, inputs: Tensors) -> Results:
+        places = [np.flatnonzero(row) for row in inputs[MASK]]
+        rows = [ids[real] for ids, real in zip(inputs["input_ids"], places, strict=True)]
+        cache = Cache(self.graph, self._manifest, len(rows), max(1, *map(len, rows)))
+        shape, done = inputs[MASK].shape, [0] * len(rows)
+        outputs = {
+            name: np.zeros(spec.sized(*shape), np.float32)
+            for name, spec in self._manifest.signature.outputs.items()
+        }
+        for piece in zip(*map(self._pieces, rows), strict=True):
+            for row, results in cache.feed(piece, everywhere=True):
+                start, done[row] = done[row], done[row] + len(results["logits"])
+                for name, tokens in results.items():
+                    if name not in outputs:  # an inner value that the check reads
+                        outputs[name] = np.zeros((*shape, tokens.shape[1]), np.float32)
+                    outputs[name][row, places[row][start : done[row]]] = tokens
+        return outputs
+
+    def _pieces(self, ids: np.ndarray) -> list[np.ndarray]:
+        cuts = [(len(ids) - 2) // 2, len(ids) - 3, len(ids) - 2, len(ids) - 1] if self._in_pieces else []
+        return np.split(ids, [max(0, cut) for cut in cuts])

@@ -1,0 +1,70 @@
+"""Chat templates, in the dialect that Hugging Face models are published with.
+
+They run in Jinja's sandbox, which reaches no file, module or private attribute.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from blockc.errors import InputError
+
+
+class _GenerationTag(Extension):
+    """It marks the assistant's part for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+        )
+        # Jinja's own filter escapes for HTML.
+        environment.filters["tojson"] = lambda value, **options: json.dumps(
+            value, **{"ensure_ascii": False} | options
+        )
+        environment.globals |= {
+            **special_tokens,
+            "raise_exception": _refuse,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        }
+        try:
+            self._template = environment.from_string(source)
+        except (jinja2.TemplateSyntaxError, RecursionError) as error:
+            raise InputError(
+                f"the chat template is not valid Jinja: {error}", "repair or remove it"
+            ) from None
+
+    def render(self, name: str, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The conversation, ending where the assistant's answer starts."""
+        remedy = 'write each message as {"role": "user", "content": "..."}'
+        for at, message in enumerate(messages):
+            if not (
+                isinstance(message, Mapping)
+                and all(isinstance(message.get(key), str) for key in ("role", "content"))
+            ):
+                raise InputError(f"`{name}[{at}]` lacks a `role` or `content` that is a string", remedy)
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
+        except Exception as error:  # a template's expressions may raise anything
+            raise InputError(
+                f"the chat template refuses `{name}`: {error}", "check the roles and their order"
+            ) from None

@@ -1,0 +1,112 @@
+"""From prompts to new tokens."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from blockc.engines import GraphRunner
+from blockc.errors import InputError
+from blockc.runtime.cache import Cache
+from blockc.runtime.inputs import each, token_ids, whole_number
+from blockc.runtime.manifest import Manifest
+from blockc.runtime.sampling import Sampling
+from blockc.runtime.text import Speller, Tokenizer, require_tokenizer
+
+
+@dataclass(frozen=True)
+class Token:
+    row: int
+    """The index of the prompt that it continues."""
+    id: int
+    text: str | None
+    """What it adds, if the prompt was text. Empty for a stop token, and while a character is incomplete."""
+    end: Literal["stop", "length"] | None
+    """On a row's last token, why it is the last."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: np.ndarray
+    speller: Speller | None
+
+
+class Generation:
+    """One request. Every argument is checked before any token is computed."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        tokenizer: Tokenizer | None,
+        prompts: object,
+        max_new_tokens: int,
+        sampling: Sampling,
+        stop: Sequence[int | str] | None,
+    ) -> None:
+        assert manifest.decoding
+        self._manifest, self._tokenizer, self._sampling = manifest, tokenizer, sampling
+        self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
+        self._most = whole_number("max_new_tokens", max_new_tokens, least=0)
+        self._stop = set(manifest.decoding.stop if stop is None else self._stop_ids(stop))
+        given = each("prompts", prompts, '["Once upon"] or [[1, 5, 9], [7]]')
+        self.prompts = [self._prompt(f"prompts[{row}]", prompt) for row, prompt in enumerate(given)]
+
+    def tokens(self, runner: GraphRunner) -> Iterator[Token]:
+        batch = self._manifest.signature.max_batch
+        for first in range(0, len(self.prompts) if self._most else 0, batch):
+            yield from self._batch(runner, first, self.prompts[first : first + batch])
+
+    def _batch(self, runner: GraphRunner, first: int, prompts: list[Prompt]) -> Iterator[Token]:
+        # The last token is never read back.
+        capacity = max(len(prompt.ids) for prompt in prompts) + self._most - 1
+        cache = Cache(runner, self._manifest, len(prompts), capacity)
+        running = {row: self._sampling.generator(first + row) for row in range(len(prompts))}
+        unread: list[Any] = [prompt.ids for prompt in prompts]
+        for made in range(1, self._most + 1):
+            logits = cache.extend(unread)
+            for row, generator in list(running.items()):
+                chosen = self._sampling.choose(logits[row], generator)
+                token = self._token(first + row, chosen, is_last=made == self._most)
+                unread[row] = [] if token.end else [chosen]
+                if token.end:
+                    del running[row]
+                    cache.clear(row)
+                yield token
+            if not running:
+                return
+
+    def _token(self, row: int, chosen: int, is_last: bool) -> Token:
+        stops, speller = chosen in self._stop, self.prompts[row].speller
+        text = speller.add([] if stops else [chosen], stops or is_last) if speller else None
+        return Token(row, chosen, text, "stop" if stops else "length" if is_last else None)
+
+    def _prompt(self, name: str, prompt: Any) -> Prompt:
+        if isinstance(prompt, Mapping):
+            raise InputError(f"`{name}` is one message", "a conversation is a list of them: [[{...}, {...}]]")
+        speller = None
+        if isinstance(prompt, str):
+            tokenizer = require_tokenizer(self._tokenizer)
+            prompt = tokenizer.ids(name, prompt)
+            speller = Speller(tokenizer, prompt)
+        elif isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
+            tokenizer = require_tokenizer(self._tokenizer)
+            prompt, speller = tokenizer.chat_ids(name, prompt), Speller(tokenizer, [])
+        ids, limit = token_ids(name, prompt, self._vocab), self._manifest.signature.max_sequence
+        if not len(ids):
+            raise InputError(f"`{name}` is empty", "give at least one token to continue from")
+        if len(ids) + max(self._most - 1, 0) > limit:
+            room = f"lower `max_new_tokens` to {limit + 1 - len(ids)}" if len(ids) <= limit else "shorten it"
+            raise InputError(
+                f"the cache would be full: `{name}` has {len(ids)} tokens, {self._most} more are asked for, "
+                f"and this model holds {limit}",
+                f"{room}, or compile with a higher `limits.sequence`",
+            )
+        return Prompt(ids, speller)
+
+    def _stop_ids(self, stop: object) -> list[int]:
+        ids = [
+            require_tokenizer(self._tokenizer).single_token(token) if isinstance(token, str) else token
+            for token in each("stop", stop, '[2] or ["\\n"]')
+        ]
+        return [int(token) for token in token_ids("stop", ids, self._vocab)]

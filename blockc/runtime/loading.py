@@ -1,0 +1,69 @@
+"""From a bundle's folder to an engine that has been seen to work here."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from blockc.engines import GPU_TARGETS, GraphRunner, Tensors
+from blockc.errors import BlockcError
+from blockc.runtime.bundle import MANIFEST, PROBES, open_bundle
+from blockc.runtime.cache import Stepped
+from blockc.runtime.engine import Engine
+from blockc.runtime.inputs import whole_number
+from blockc.runtime.replay import replay
+from blockc.runtime.start import start_runner
+
+
+def load(bundle: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
+    """Verify a bundle's files, start its engine, and replay one of its probes.
+
+    If a GPU engine was not checked on this model of GPU with this library, all of them are replayed.
+
+    Args:
+        bundle: The folder that `blockc compile` wrote.
+        threads: The CPU threads that one call may use. Default: one for each physical core.
+
+    Raises:
+        InputError: The folder is not a whole, unchanged bundle.
+        MachineError: This machine cannot run it.
+        CheckError: The engine gives wrong numbers here.
+    """
+    threads = None if threads is None else whole_number("threads", threads)
+    folder = Path(bundle)
+    # A compile may swap the folder meanwhile, and files of two bundles must never be mixed.
+    while True:
+        before = _identity(folder)
+        try:
+            engine = _load(folder, threads)
+        except (BlockcError, OSError):
+            if _identity(folder) == before:
+                raise
+        else:
+            if _identity(folder) == before:
+                return engine
+
+
+def _identity(folder: Path) -> tuple[int, int] | None:
+    try:
+        status = (folder / MANIFEST).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _load(folder: Path, threads: int | None) -> Engine:
+    bundle = open_bundle(folder)
+    check = bundle.passed_check()
+    runner = start_runner(bundle, threads)
+    engine = Engine(bundle, runner)
+    is_new_here = bundle.manifest.target in GPU_TARGETS and runner.device != check.device
+    replay(probing(engine, runner), folder / PROBES, check, everything=is_new_here)
+    return engine
+
+
+def probing(engine: Engine, runner: GraphRunner) -> Callable[..., Tensors]:
+    """Like `engine.run`, but a decoder takes each row in pieces, so that its cache is tested too."""
+    if not engine.bundle.manifest.decoding:
+        return engine.run
+    stepped = Stepped(runner, engine.bundle.manifest, in_pieces=True)
+    return lambda **inputs: stepped.run(inputs)

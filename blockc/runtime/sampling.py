@@ -1,0 +1,49 @@
+"""Chooses the next token from its logits."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from blockc.errors import InputError
+from blockc.runtime.inputs import whole_number
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.temperature, Real) and 0 <= float(self.temperature) < math.inf):
+            raise InputError(f"`temperature` is {self.temperature!r}", "give 0 for greedy, or more to sample")
+        if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < float(self.top_p) <= 1):
+            raise InputError(f"`top_p` is {self.top_p!r}", "give a number above 0 and at most 1")
+        if self.top_k is not None:
+            whole_number("top_k", self.top_k)
+        if self.seed is not None:
+            whole_number("seed", self.seed, least=0)
+        for name in ("top_k", "top_p"):
+            if getattr(self, name) is not None and not self.temperature:
+                raise InputError(f"`{name}` has no effect on greedy decoding", "also give a `temperature`")
+
+    def generator(self, row: int) -> np.random.Generator:
+        """Each row draws from a stream of its own, so that no other row can change its tokens."""
+        return np.random.default_rng(None if self.seed is None else [self.seed, row])
+
+    def choose(self, logits: np.ndarray, generator: np.random.Generator) -> int:
+        if not self.temperature:
+            return int(logits.argmax())
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
+        if self.top_k is not None and self.top_k < len(weights):
+            weights[weights < np.partition(weights, -self.top_k)[-self.top_k]] = 0
+        if self.top_p is not None and self.top_p < 1:
+            falling = np.sort(weights)[::-1]
+            totals = falling.cumsum()
+            weights[weights < falling[np.searchsorted(totals, self.top_p * totals[-1])]] = 0
+        totals = weights.cumsum()
+        return int(np.searchsorted(totals, generator.random() * totals[-1], side="right"))

@@ -1,0 +1,129 @@
+"""The bundle's tokenizer: text to ids, and ids back to text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from blockc.errors import InputError, suggest
+from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER, Bundle
+from blockc.runtime.chat import ChatTemplate
+from blockc.runtime.inputs import MASK, each
+
+_INCOMPLETE = "\ufffd"
+
+
+class Tokenizer:
+    """It never changes, so threads can share it."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        manifest = bundle.manifest
+        assert manifest.text
+        self._settings, self._signature = manifest.text, manifest.signature
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(bundle.path / TOKENIZER))
+        self._chat = None
+        if CHAT_TEMPLATE in manifest.files:
+            source = (bundle.path / CHAT_TEMPLATE).read_text(encoding="utf-8")
+            self._chat = ChatTemplate(source, manifest.text.special_tokens)
+
+    def ids(self, name: str, text: str) -> list[int]:
+        return list(self._tokenizer.encode(_encodable(name, text)).ids)
+
+    def chat_ids(self, name: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if self._chat is None:
+            raise InputError(
+                f"`{name}` is a conversation, and this model has no chat template", "pass a string"
+            )
+        text = _encodable(name, self._chat.render(name, messages))
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)  # the template writes them
+
+    def single_token(self, text: str) -> int:
+        ids = self._tokenizer.encode(_encodable("stop", text), add_special_tokens=False).ids
+        if len(ids) != 1:
+            raise InputError(
+                f"the stop token {text!r} is {len(ids)} tokens", "give single tokens, or their ids"
+            )
+        return int(ids[0])
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
+
+    def encode(self, texts: object, prompt: str | None, truncate: bool) -> list[tokenizers.Encoding]:
+        """Each item is a string or a pair of them."""
+        prefix, limit = self._prefix(prompt), self._signature.max_sequence
+        items = [
+            _item(f"texts[{row}]", item, prefix)
+            for row, item in enumerate(each("texts", texts, '["a text"]'))
+        ]
+        encodings: list[tokenizers.Encoding] = self._tokenizer.encode_batch_fast(items)
+        for row, encoding in enumerate(encodings):
+            if len(encoding) > limit:
+                cause = f"`texts[{row}]` is {len(encoding)} tokens long, and this model takes {limit}"
+                raise InputError(
+                    cause, "shorten it, or compile with `text.truncate` or a higher `limits.sequence`"
+                )
+            if not truncate and encoding.overflowing:
+                cause = f"`texts[{row}]` is longer than the {len(encoding)} tokens that this model reads"
+                raise InputError(cause, "shorten it, or let it be truncated")
+        return encodings
+
+    def padded(self, encodings: Sequence[tokenizers.Encoding]) -> dict[str, np.ndarray]:
+        shape = len(encodings), max([1, *map(len, encodings)])
+        inputs = {name: np.zeros(shape, np.int64) for name in self._signature.inputs}
+        for row, encoding in enumerate(encodings):
+            inputs["input_ids"][row, : len(encoding)], inputs[MASK][row, : len(encoding)] = encoding.ids, 1
+            if self._settings.token_types:
+                inputs["token_type_ids"][row, : len(encoding)] = encoding.type_ids
+        return inputs
+
+    def _prefix(self, prompt: str | None) -> str:
+        prompts, name = self._settings.prompts, self._settings.default_prompt if prompt is None else prompt
+        if name and name not in prompts:
+            remedy = suggest(str(name), prompts) if prompts else "it has none; put the prefix in each text"
+            raise InputError(f"this model has no prompt named `{name}`", remedy)
+        return prompts[name] if name else ""
+
+
+def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise InputError(
+            "this bundle has no tokenizer", "pass token ids, or compile with `text: true` in the spec"
+        )
+    return tokenizer
+
+
+def _item(name: str, item: object, prefix: str) -> str | tuple[str, str]:
+    if isinstance(item, list | tuple | np.ndarray) and len(item) == 2:
+        return prefix + _encodable(name, item[0]), _encodable(name, item[1])
+    return prefix + _encodable(name, item)
+
+
+def _encodable(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"`{name}` holds a {type(text).__name__}", "give a string, or a pair of strings")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"`{name}` is not valid Unicode at character {error.start}", "decode it as UTF-8"
+        ) from None
+    return text
+
+
+class Speller:
+    """Turns tokens into text as they come. A token's spelling depends on those around it."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
+        self._tokenizer, self._context, self._held = tokenizer, list(context), list[int]()
+
+    def add(self, ids: Sequence[int], is_last: bool) -> str:
+        self._held += ids
+        before, after = (
+            self._tokenizer.decode(self._context),
+            self._tokenizer.decode(self._context + self._held),
+        )
+        if len(after) <= len(before) or (after.endswith(_INCOMPLETE) and not is_last):
+            return ""
+        self._context, self._held = self._held, []
+        return after[len(before) :]

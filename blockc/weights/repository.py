@@ -1,0 +1,137 @@
+"""A model's files: a local folder, or a Hugging Face model at one commit."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from blockc.errors import InputError, MachineError
+
+CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def require_content(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(f"{path} is a Git LFS pointer, not the file itself", "run `git lfs pull`")
+
+
+class Repository(ABC):
+    name: str
+    """An absolute path, or a Hugging Face id."""
+    revision: str | None = None
+
+    @abstractmethod
+    def file(self, name: str) -> Path | None:
+        """The file on this machine, or None if the model has none of that name."""
+
+    def text(self, name: str) -> str | None:
+        if not (path := self.file(name)):
+            return None
+        try:
+            require_content(path)
+            return path.read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}", "check its permissions") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8 text", "save it as UTF-8") from None
+
+    def json(self, name: str, kind: type = dict) -> Any:
+        """The file's JSON object or array, which is empty if there is no such file."""
+        if (text := self.text(name)) is None:
+            return kind()
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            content, detail = None, f": {error}"
+        else:
+            detail = ""
+        if not isinstance(content, kind):
+            wanted = "object" if kind is dict else "array"
+            raise InputError(
+                f"{self.file(name)} is not a JSON {wanted}{detail}", "repair it, or fetch it again"
+            )
+        return content
+
+
+class Folder(Repository):
+    def __init__(self, path: Path) -> None:
+        """`path` is the folder, or a file in it."""
+        self.path, self.name = path, str(path)
+        self._folder = path if path.is_dir() else path.parent
+
+    def file(self, name: str) -> Path | None:
+        path = self._folder / name
+        return path if path.is_file() else None
+
+
+class HubModel(Repository):
+    """`revision` becomes a commit with the first file found, so that all files belong together."""
+
+    def __init__(self, name: str, revision: str | None, tried: Path) -> None:
+        self.name, self.revision, self.tried = name, revision, tried
+        self._is_found = False
+
+    def file(self, name: str) -> Path | None:
+        # Imported here because it is slow, and most specs never reach the hub.
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        try:
+            # The cache also remembers which files a commit lacks, which is what makes offline use work.
+            if self._is_found and not isinstance(
+                try_to_load_from_cache(self.name, name, revision=self.revision), str | None
+            ):
+                return None
+            path = Path(hf_hub_download(self.name, name, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            remedy = "accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN"
+            raise InputError(f"the Hugging Face model {self.name} is gated", remedy) from None
+        except errors.RevisionNotFoundError:
+            raise InputError(
+                f"{self.name} has no revision `{self.revision}`", "correct the revision"
+            ) from None
+        except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            status = response.status_code if response else None
+            if status == 404 and not isinstance(error, errors.RepositoryNotFoundError):
+                return None  # a mirror may not say whether it is the file or the model that is missing
+            if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+                raise self.missing() from None
+            raise MachineError(
+                f"`{self.name}` is not a local path ({self.tried}), "
+                f"and Hugging Face cannot be reached for {name}",
+                "check the network and HF_HUB_OFFLINE, or download the model and give its folder",
+            ) from None
+        self.revision, self._is_found = path.parents[name.count("/")].name, True
+        return path
+
+    def missing(self, holding: str = "") -> InputError:
+        at = f" at revision `{self.revision}`" if self.revision else ""
+        return InputError(
+            f"`{self.name}` is not a local path ({self.tried}), and Hugging Face serves no such model{at}"
+            + (f" that holds {holding}" if holding else ""),
+            "check the spelling; for a private model, run `hf auth login` or set HF_TOKEN",
+        )
+
+
+def find_repository(source: str, revision: str | None, folder: Path) -> Folder | HubModel:
+    """A local file or folder wins over a Hugging Face model of the same name."""
+    path = (folder / Path(source).expanduser()).absolute()
+    if not path.exists():
+        is_local = source.endswith((*CHECKPOINT_SUFFIXES, ".json")) or (
+            "/" in source and path.parent.is_dir()
+        )
+        if _HUB_ID.fullmatch(source) and not is_local:
+            return HubModel(source, revision, path)
+        raise InputError(
+            f"there is no checkpoint at {path}",
+            "a path in a spec is relative to the spec's folder, and one in a command to the current folder",
+        )
+    if revision:
+        raise InputError(f"{path} is local, so it has no revision", "remove the revision")
+    return Folder(path)
