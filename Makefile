@@ -4,7 +4,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-gpu lint bench schema
+.PHONY: demo test test-slow test-gpu lint bench bench-encoder bench-decoder schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
@@ -26,8 +26,16 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-bench/installed
+bench: bench-encoder
+	$(MAKE) bench-decoder
+
+bench-encoder: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.encoder $(ARGS)
+
+# It asks for `onnxruntime`, which must not stand beside blockc's own build. So both run on that build.
+bench-decoder: .venv-bench/installed
+	.venv-bench/bin/pip install --quiet --no-deps --constraint constraints.txt onnxruntime-genai
+	.venv-bench/bin/python -m benchmarks.decoder $(ARGS)
 
 schema: .venv/installed
 	$(BIN)/blockc schema > specs/schema.json

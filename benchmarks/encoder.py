@@ -2,9 +2,6 @@
 
 import argparse
 import statistics
-import subprocess
-import sys
-import time
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
@@ -15,7 +12,7 @@ import psutil
 from huggingface_hub import snapshot_download
 
 from benchmarks import peers
-from benchmarks.harness import Inputs, Start, Worker, race, typical_seconds
+from benchmarks.harness import Inputs, Start, Worker, race, run_python, typical_seconds
 from blockc.spec import read_spec
 
 SPEC = Path(__file__).parents[1] / "specs" / "minilm.yaml"
@@ -41,15 +38,6 @@ def workloads() -> dict[str, Inputs]:
         ids = random.integers(1000, 30000, mask.shape) * mask
         batches[name] = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
     return batches
-
-
-def run_python(*arguments: object) -> float:
-    """Seconds for the whole process, imports included."""
-    began = time.perf_counter()
-    result = subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True)
-    if result.returncode:
-        raise SystemExit(result.stdout + result.stderr)
-    return time.perf_counter() - began
 
 
 def build(model: str, repeats: int) -> None:

@@ -6,6 +6,8 @@ An idle process is suspended, because thread pools spin after their work and wou
 import multiprocessing
 import random
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
@@ -16,11 +18,20 @@ import psutil
 
 Inputs = Mapping[str, np.ndarray]
 Round = dict[str, float]
-Start = Callable[[], Callable[[Inputs], np.ndarray]]
-"""Loads an engine, and returns a function from NumPy inputs to a NumPy output."""
+Start = Callable[[], Callable[[Any], Any]]
+"""Loads an engine, and returns a function from its inputs to its output."""
 
 # Short turns, because a shared machine's speed drifts within a second.
 _SECONDS_PER_TURN = 0.03
+
+
+def run_python(*arguments: object) -> float:
+    """Seconds for the whole process, imports included."""
+    began = time.perf_counter()
+    result = subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True)
+    if result.returncode:
+        raise SystemExit(result.stdout + result.stderr)
+    return time.perf_counter() - began
 
 
 def _serve(start: Start, connection: Connection) -> None:
@@ -53,7 +64,7 @@ class Worker:
     def __exit__(self, *_: Any) -> None:
         self._process.kill()
 
-    def turn(self, inputs: Inputs) -> tuple[np.ndarray, float]:
+    def turn(self, inputs: Any) -> tuple[Any, float]:
         self._process.resume()
         self._connection.send(inputs)
         result = self._connection.recv()
