@@ -1,9 +1,13 @@
 """Which keys each `kind` of a section needs and takes. A key that would have no effect is an error."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from blockc.spec import schema
+from blockc.spec.document import Key
 from blockc.spec.model import HeadKind, PositionKind, ScalingKind
+
+Refuse = Callable[[Key, str, str], None]
+"""Reports a key, the cause and the remedy."""
 
 # Required keys, then optional ones.
 _KEYS: dict[str, tuple[str, str]] = {
@@ -23,14 +27,14 @@ _KEYS: dict[str, tuple[str, str]] = {
 }
 
 
-def misfits(section: schema.Section) -> Iterator[tuple[str, str, str]]:
-    """The key, the cause and the remedy for each key that is missing or out of place."""
+def fits_its_kind(section: schema.Section, key: Key, refuse: Refuse) -> bool:
     given = {name: value for name, value in section if name in section.model_fields_set and value is not None}
     kind = given.pop("kind")
     required, optional = (names.split() for names in _KEYS[kind])
-    for name in required:
-        if name not in given:
-            yield name, f"it is required with `kind: {kind}`", f"add `{name}:` beside `kind`"
-    for name in given:
-        if name not in required + optional:
-            yield name, f"it has no effect with `kind: {kind}`", "remove it, or change `kind`"
+    missing = [name for name in required if name not in given]
+    surplus = [name for name in given if name not in required + optional]
+    for name in missing:
+        refuse((*key, name), f"it is required with `kind: {kind}`", f"add `{name}:` beside `kind`")
+    for name in surplus:
+        refuse((*key, name), f"it has no effect with `kind: {kind}`", "remove it, or change `kind`")
+    return not (missing or surplus)

@@ -1,20 +1,18 @@
 """From what the file says to the resolved Spec, with the rules that span several keys."""
 
 import math
-import operator
 from typing import TypeVar
 
 from blockc.errors import Problem, suggest
 from blockc.spec import model, schema
 from blockc.spec.document import Key, Node, dotted
-from blockc.spec.frequencies import slow_and_fast, waves
-from blockc.spec.kinds import misfits
+from blockc.spec.kinds import fits_its_kind
+from blockc.spec.positions import added_positions, rotary_waves
 
 S = TypeVar("S", bound=schema.Section)
 
 DEFAULT_RATIO = 4
 DEFAULT_SEQUENCE = 2048
-MOST_ROTATED = 4096
 # Two ways to give one value: setting either replaces the other.
 RIVALS = {"ratio": "hidden", "hidden": "ratio"}
 
@@ -49,7 +47,7 @@ class _Resolver:
         self.check_name()
         self.check_weights()
         self.check_text()
-        limits, positions = self.limits(), self.added_positions()
+        limits, positions = self.limits(), added_positions(written, self.refuse)
         selections = [self.select(index) for index in range(len(written.overrides))]
         spec = model.Spec(
             name=written.name or stem,
@@ -67,12 +65,6 @@ class _Resolver:
         if spec.generates:
             self.check_decoder(spec)
         return spec
-
-    def fits_its_kind(self, section: schema.Section, key: Key) -> bool:
-        found = list(misfits(section))
-        for name, cause, remedy in found:
-            self.refuse((*key, name), cause, remedy)
-        return not found
 
     def check_name(self) -> None:
         name = self.written.name
@@ -117,59 +109,6 @@ class _Resolver:
             self.refuse(("limits", "sequence"), cause, f"lower it to {learned} or less")
         return model.Limits(limits.batch, sequence)
 
-    def added_positions(self) -> model.LearnedPositions | model.Waves | None:
-        written, width = self.written.positions, self.written.width
-        if not (written and written.kind is model.PositionKind.ROTARY):
-            for entry, changes in enumerate(self.written.overrides):
-                if changes.positions.model_fields_set:
-                    cause = "only rotary positions can differ between layers"
-                    self.refuse(("overrides", entry, "positions"), cause, "remove it")
-        if not (written and self.fits_its_kind(written, ("positions",))):
-            return None
-        if written.kind is model.PositionKind.SINUSOIDAL:
-            if width % 2:
-                self.refuse(("positions", "kind"), "sines and cosines come in pairs", "use an even `width`")
-            return waves(width, written.base, written.pairs or model.Pairs.INTERLEAVED)
-        if written.size and written.offset >= written.size:
-            self.refuse(("positions", "offset"), "it leaves no row of the table", "lower it")
-        return model.LearnedPositions(written.size, written.offset) if written.size else None
-
-    def rotary(
-        self, written: schema.PositionsSection | None, head_size: int, limits: model.Limits
-    ) -> model.Waves | None:
-        if not (written and written.kind is model.PositionKind.ROTARY):
-            return None
-        size, scaling = int(head_size * written.fraction), written.scaling
-        if size % 2 or not 0 < size <= MOST_ROTATED:
-            cause = f"it would rotate {size} channels of a head of {head_size}"
-            self.refuse(
-                ("positions", "fraction"), cause, f"make that an even number from 2 to {MOST_ROTATED}"
-            )
-            return None
-        if scaling and not self.scaling_is_sound(scaling, size, limits):
-            return None
-        return waves(size, written.base, written.pairs or model.Pairs.HALVES, scaling)
-
-    def scaling_is_sound(self, scaling: schema.ScalingSection, size: int, limits: model.Limits) -> bool:
-        key, kinds, original = ("positions", "scaling"), model.ScalingKind, scaling.original or 1
-        if not self.fits_its_kind(scaling, key):
-            return False
-        if scaling.kind in (kinds.DYNAMIC, kinds.LONGROPE) and limits.sequence > original:
-            cause = (
-                f"beyond {original} tokens, `{scaling.kind}` changes its frequencies with the longest row "
-                "of a batch, so rows would affect each other"
-            )
-            self.refuse((*key, "kind"), cause, f"set `limits.sequence` to {original} or less")
-        elif scaling.short is not None and len(scaling.short) != size // 2:
-            self.refuse(
-                (*key, "short"), f"it has {len(scaling.short)} items", f"give {size // 2}, one per pair"
-            )
-        elif scaling.kind in (kinds.LLAMA3, kinds.YARN) and operator.ge(*slow_and_fast(scaling)):
-            self.refuse((*key, "slow"), "it must be below `fast`", "swap or correct the two")
-        else:
-            return True
-        return False
-
     def select(self, entry: int) -> set[int]:
         layers, chosen = range(self.written.layers), set[int]()
         for selector in self.written.overrides[entry].layers:
@@ -194,7 +133,7 @@ class _Resolver:
             ffn = _merge(ffn, changes.ffn)
             positions = positions and _merge(positions, changes.positions)
         self.origins = [(), *(("overrides", entry) for entry in entries)]
-        rotary = self.rotary(positions, self.head_size(attention), limits)
+        rotary = rotary_waves(positions, self.head_size(attention), limits, self.refuse)
         self.origins[0] = ("block",)
         if not attention.input_norm and norm.placement is not model.Placement.PRE:
             cause = f"only `pre` placement can do without it, and this is `{norm.placement}`"
@@ -262,7 +201,7 @@ class _Resolver:
             norm = self.outer_norm(written.dense.norm, ("head", "dense", "norm"))
             dense = model.Dense(written.dense.activation, written.dense.bias, norm)
         self.origins = [()]
-        self.fits_its_kind(written, ("head",))
+        fits_its_kind(written, ("head",), self.refuse)
         if written.kind is kinds.LANGUAGE_MODEL:
             vocab = self.written.embeddings.vocab if self.written.embeddings else 1
             output = model.Projection(vocab, bool(written.bias), written.tied, written.softcap)
