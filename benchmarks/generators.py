@@ -25,7 +25,7 @@ def start_blockc(bundle: Path, threads: int) -> Stream:
     import blockc
 
     engine = blockc.load(bundle, threads=threads)
-    return lambda prompt, count: (token.id for token in engine.stream([prompt], count, stop=[]))
+    return lambda prompt, count: (token.id for token in engine.stream([prompt], count, ignore_eos=True))
 
 
 def start_transformers(model: str, threads: int) -> Stream:
@@ -39,7 +39,7 @@ def start_transformers(model: str, threads: int) -> Stream:
     def stream(prompt: list[int], count: int) -> Iterator[int]:
         cache = None
         for _ in range(count):
-            outputs = decoder(torch.tensor([prompt]), past_key_values=cache, logits_to_keep=1)
+            outputs = decoder(torch.tensor([prompt]), cache=cache, logits_to_keep=1)
             cache, prompt = outputs.past_key_values, [int(outputs.logits.argmax())]
             yield prompt[0]
 

@@ -90,6 +90,13 @@ def test_what_cannot_be_placed_is_listed_and_never_dropped():
     assert "list them here: mystery width: 1" in spec.read_text()
 
 
+def test_the_names_that_a_draft_offers_can_be_ignored_as_they_stand(write_spec):
+    source = saved(torch_encoder().state_dict() | {f"layers.{i}.tril": torch.ones(5, 7) for i in (0, 1)})
+    assert "list them here: layers.{i}.tril" in blockc.import_model(source).read_text()
+    layout = {"base": "torch-encoder", "ignore": ["layers.{i}.tril"]}
+    assert blockc.compile(write_spec(weights={"source": source, "layout": layout})).passed_check()
+
+
 def test_a_checkpoint_with_no_layers():
     with pytest.raises(InputError, match="no numbered layers"):
         blockc.import_model(saved(nn.Linear(3, 3)))

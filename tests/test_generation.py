@@ -40,7 +40,7 @@ def test_rows_stop_by_themselves(engine, build):
     assert engine.generate(PROMPTS, 16, stop=stop) == cut
     stopping = build(**merged(DECODER, {"head": {"stop": stop}}))
     assert stopping.generate(PROMPTS, 16) == cut
-    assert stopping.generate(PROMPTS, 16, stop=[]) == free
+    assert stopping.generate(PROMPTS, 16, ignore_eos=True) == free
 
 
 def test_a_stream_gives_the_same_tokens_and_says_why_each_row_ended(engine):
@@ -118,6 +118,8 @@ def test_edges(engine):
         ({"temperature": 1, "top_p": 0}, "`top_p` is 0"),
         ({"temperature": 1, "seed": -1}, "`seed` is -1"),
         ({"stop": 2}, "`stop` is a int"),
+        ({"prompts": np.array([[1, 2], [3, 0]])}, "looks like padding"),
+        ({"stop": [""]}, "is empty"),
         ({"stop": [99]}, "is 99"),
     ],
 )

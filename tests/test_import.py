@@ -110,6 +110,9 @@ def test_a_setting_can_be_declared_harmless(llama):
     edit_json("model/config.json", trained_by="us")
     assert "--ignore trained_by" in refusal()
     assert "no effect: trained_by" in blockc.import_model("model", ignore=["trained_by"]).read_text()
+    edit_json("model/config.json", is_decoder=True)
+    with pytest.raises(InputError, match=r"`is_decoder: true` in config\.json is not modelled"):
+        blockc.import_model("model", ignore=["trained_by", "is_decoder"])
 
 
 @pytest.mark.parametrize("kind", ["AutoModelForQuestionAnswering", "AutoModelForSequenceClassification"])

@@ -95,7 +95,7 @@ def test_memory_follows_the_largest_layer_and_the_engine(tmp_path):
         engine = blockc.load("bundle")
         print({name: f"{size / 1e9:.2f} GB" for name, size in compiling.items()}, plain)
         assert engine.bundle.manifest.parameters > 1.5e9
-        assert len(engine.generate([[1, 2, 3]], 4, stop=[])[0]) == 4
+        assert len(engine.generate([[1, 2, 3]], 4, ignore_eos=True)[0]) == 4
         assert compiling["Writing the graph"] < 500e6 + engine.bundle.manifest.parameters
         assert compiling["private"] < plain["private"] + 2e9
         assert compiling["resident"] < plain["resident"] + 2e9

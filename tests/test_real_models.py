@@ -9,8 +9,8 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from blockc.weights.repository import Folder, find_repository
-from blockc.weights.tokenizer import read_tokenization
+from blockc.hub.repository import Folder, find_repository
+from blockc.hub.tokenizer import read_tokenization
 from tests.support import assert_close, imported
 
 TEXTS = [

@@ -12,7 +12,7 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import blockc
 from blockc import InputError
@@ -143,6 +143,8 @@ def test_score_is_predict(labels, config):
     oracle.save("saved", create_model_card=False)
     for folder in ("model", "saved"):
         assert_close(imported(folder).score(PAIRS), oracle.predict(PAIRS))
+    with pytest.raises(InputError, match="one pair or two texts"):
+        imported().score(PAIRS[0])
 
 
 def test_text_that_is_too_long_or_no_text():
@@ -150,6 +152,7 @@ def test_text_that_is_too_long_or_no_text():
     engine = imported("sentences")
     for texts, words in [
         ("the cat", "`texts` is a str"),
+        ({"a", "b"}, "`texts` is a set"),
         ([None], r"`texts\[0\]` holds a NoneType"),
         (["a", b"b"], "holds a bytes"),
         (["\ud800"], "not valid Unicode"),
@@ -214,8 +217,46 @@ def test_a_stream_holds_a_character_back_until_it_is_whole(chatty, monkeypatch):
         "!",
         "",
     ]
-    with pytest.raises(InputError, match="'ab' is 2 tokens"):
-        engine.generate(["a"], 1, stop=["ab"])
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "count"),
+    [
+        (["ab;"], "a aab a", 10),
+        (["b a", "ab "], "a a", 6),
+        (["zz"], "a aab aab;z", 12),
+        (["</s>"], "a aab aab;z", 12),
+    ],
+)
+def test_a_stop_string_ends_the_text_wherever_tokens_part_it(chatty, monkeypatch, stop, text, count):
+    engine, ids = imported(), chatty[1]("a aab aab;z</s>more").input_ids
+    script = iter([*ids[:count], *ids])
+    monkeypatch.setattr("blockc.runtime.sampling.Sampling.choose", lambda *_: next(script))
+    options = {"stop": stop, "ignore_eos": stop == ["</s>"]}
+    assert engine.generate(["x"], 16, **options) == [text]
+    assert engine.generate([[5]], 16, **options) == [ids[:count]]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"legacy": True}, {"add_prefix_space": False}, {"add_eos_token": True}]
+)
+def test_a_sentencepiece_tokenizer_in_its_older_form(settings):
+    pieces = ["<unk>", "<s>", "</s>", "<0x0A>", *"▁athe.", "▁a", "▁t", "▁th"]
+    merges = [("▁", "a"), ("▁", "t"), ("▁t", "h")]
+    old = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    old.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    old.add_special_tokens(pieces[:3])
+    old.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    published("llama", intermediate_size=40)
+    old.save("model/tokenizer.json")
+    Path("model/tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "LlamaTokenizer"} | settings)
+    )
+    engine, oracle = imported(), transformers.AutoTokenizer.from_pretrained("model")
+    for text in ("the a.", " the", "a</s>the", "a</s>\nthe"):
+        ids = oracle(text).input_ids
+        assert engine.tokenize([text])["input_ids"].tolist() == [ids]
+        assert engine.decode(ids[1:]) == oracle.decode(ids[1:])
 
 
 def test_a_chat_template_refuses_and_runs_no_code(chatty):

@@ -24,7 +24,8 @@ Subject = str | os.PathLike[str] | Callable[..., Any]
 
 _OTHER_CAUSES = (
     "check that both use the same weights, that the layout swaps no tensors of equal shape (gate and up, "
-    "query and key, the two norms), and that the model ran in fp32 with dropout off"
+    "query and key, the two norms) and has `by_head` and `transpose` right, and that the model ran in fp32 "
+    "with dropout off"
 )
 _Measures = Mapping[str, Measure]
 

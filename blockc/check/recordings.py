@@ -45,7 +45,7 @@ def read_recording(path: Path, signature: Signature) -> Recording:
         remedy = "save plain arrays under their tensor names, with `numpy.savez(path, name=array, ...)`"
         raise InputError(f"cannot read {path} as an .npz file: {error}", remedy) from None
     known = [*signature.inputs, PADDING_MASK, *signature.outputs]
-    for name in arrays.keys() - known:
+    if name := min(arrays.keys() - known, default=None):
         raise InputError(
             f"{path} holds `{name}`, which is no input or output of this spec", suggest(name, known)
         )

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from blockc.errors import InputError
+from blockc.errors import InputError, Place
+from blockc.hub.repository import Folder, HubModel, find_repository
 from blockc.importer.draft import draft
 from blockc.importer.family import choose_family
 from blockc.importer.published import describe_published
@@ -14,7 +15,6 @@ from blockc.spec import parse_spec
 from blockc.weights import load_weights
 from blockc.weights.checkpoint import read_checkpoint
 from blockc.weights.layout import FAMILIES
-from blockc.weights.repository import Folder, HubModel, find_repository
 from blockc.weights.sources import STANDARD_NAMES, Source
 
 
@@ -92,7 +92,8 @@ def _published(
     try:
         load_weights(parse_spec(text, destination), repository)
     except InputError as error:  # its places are in a file that will not be written
-        raise InputError([replace(problem, place=None) for problem in error.problems]) from None
+        place = Place(str(own_family)) if own_family else None
+        raise InputError([replace(problem, place=place) for problem in error.problems]) from None
     return text
 
 

@@ -103,7 +103,7 @@ def rotary(
     kind = (renamed or {}).get(kind, kind)
     if kind not in _SCALING_KEYS:
         raise _refuse(f"the rotary scaling `{kind}`", list(_SCALING_KEYS))
-    for key in sorted(given.keys() - f"{_ROTARY_KEYS} {_SCALING_KEYS[kind]}".split()):
+    if key := min(given.keys() - f"{_ROTARY_KEYS} {_SCALING_KEYS[kind]}".split(), default=None):
         raise _refuse(f"`{key}: {json.dumps(given[key])[:80]}` among the rotary parameters")
     if fraction is None and given.get("partial_rotary_factor", 1) != 1:
         raise _refuse("for this family, `partial_rotary_factor`")

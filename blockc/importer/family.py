@@ -15,14 +15,13 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from blockc.errors import InputError, Problem, listing, suggest
+from blockc.errors import InputError, Problem, listing
 from blockc.importer import conventions
 from blockc.spec.document import Node, read_document
 from blockc.spec.schema import FamilySection
 from blockc.spec.validation import validate
-from blockc.weights.layout import FAMILIES
+from blockc.weights.layout import FAMILIES, find_base
 
-_LONGEST_CHAIN = 8
 _ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 
 
@@ -41,7 +40,9 @@ class Family:
         for key, value in config.items():
             if key in written.config or value is None:
                 continue
-            if any(fnmatchcase(key, pattern) for pattern in (*written.harmless, *ignored)):
+            # A model's own code may do what its family does. The other requirements are known to matter.
+            waived = ignored if key not in allowed or key == "auto_map" else []
+            if any(fnmatchcase(key, pattern) for pattern in (*written.harmless, *waived)):
                 continue
             stated = f"`{key}: {json.dumps(value)[:80]}` in config.json"
             if key in allowed and value not in allowed[key]:
@@ -61,7 +62,10 @@ class Family:
         variables = {**settings, "layer": layer}
         for name in self.written.let:
             variables[name] = self.part(f"let.{name}", variables)
-        return self.part("spec", variables)
+        spec = self.part("spec", variables)
+        if not isinstance(spec.get("block"), dict):
+            raise InputError("`spec.block` is required", "add it, or `extends`", self.root.locate(("spec",)))
+        return spec
 
     def part(self, key: str, variables: Mapping[str, Any]) -> Any:
         """A section of the file, with its expressions evaluated. It is empty if the file lacks it."""
@@ -100,15 +104,7 @@ def read_family(path: Path, depth: int = 0) -> Family:
         raise InputError(problems)
     if written.extends is None:
         return Family(path, root, written)
-    place, shipped = root.locate(("extends",)), {each.stem: each for each in sorted(FAMILIES.glob("*.yaml"))}
-    if depth > _LONGEST_CHAIN:
-        raise InputError("this family extends itself", "remove `extends`", place)
-    is_file = written.extends.endswith((".yaml", ".yml"))
-    if not is_file and written.extends not in shipped:
-        raise InputError(
-            f"there is no shipped family `{written.extends}`", suggest(written.extends, shipped), place
-        )
-    base = read_family(path.parent / written.extends if is_file else shipped[written.extends], depth + 1)
+    base = read_family(find_base(written.extends, path.parent, root.locate(("extends",)), depth), depth + 1)
     root = _merged(base.root.assign(("examples",), None), root)
     merged = FamilySection.model_validate(root.data())
     return Family(

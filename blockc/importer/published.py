@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from blockc.errors import InputError, listing, suggest
+from blockc.hub.repository import Repository
+from blockc.hub.tokenizer import read_tokenization
 from blockc.importer.conventions import ARCHITECTURES
 from blockc.importer.family import Family
 from blockc.importer.layers import Section, factor_layers, without_nulls
@@ -13,8 +15,6 @@ from blockc.importer.writing import Manuscript
 from blockc.spec.model import HeadKind
 from blockc.spec.schema import MOST_LAYERS, SpecSection
 from blockc.weights.layout import read_layout
-from blockc.weights.repository import Repository
-from blockc.weights.tokenizer import read_tokenization
 
 # TensorRT attends over the whole cache, and the check must outgrow every window below the limit.
 _USUAL_LIMIT = 4096

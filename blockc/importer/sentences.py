@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from blockc.errors import InputError
-from blockc.weights.repository import Repository
+from blockc.hub.repository import Repository
 
 _POOLS = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _OLD_POOLS = {"cls_token": "cls", "mean_tokens": "mean"}

@@ -6,13 +6,13 @@ from pathlib import Path
 from tokenizers import normalizers
 
 from blockc.errors import InputError
+from blockc.hub.repository import find_repository
+from blockc.hub.tokenizer import read_tokenization
 from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER
 from blockc.runtime.chat import ChatTemplate
 from blockc.runtime.manifest import Text
 from blockc.spec import SpecFile
 from blockc.weights import Weights
-from blockc.weights.repository import find_repository
-from blockc.weights.tokenizer import read_tokenization
 
 
 def save_text(folder: Path, file: SpecFile, weights: Weights) -> Text | None:

@@ -67,7 +67,8 @@ class Cache:
     def feed(self, ids: Sequence[np.ndarray], everywhere: bool) -> Iterator[tuple[int, Results]]:
         """For each chunk of each row, the results at its last token or at all of them. Trusts the ids."""
         counts, most = [len(new) for new in ids], self._decoding.most_tokens
-        for row in np.flatnonzero(self._lengths + counts > self.capacity).tolist():
+        if (overfull := self._lengths + counts > self.capacity).any():
+            row = int(overfull.argmax())
             raise InputError(
                 f"the cache is full: row {row} holds {self._lengths[row]} of {self.capacity} tokens, "
                 f"and {counts[row]} more do not fit",

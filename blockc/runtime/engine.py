@@ -90,6 +90,9 @@ class Engine:
             raise InputError(
                 "this model does not score texts", "that takes `head.kind: sequence_classification`"
             )
+        if isinstance(pairs, tuple) and len(pairs) == 2 and isinstance(pairs[0], str):
+            remedy = "for one pair write [(first, second)], and for two texts [first, second]"
+            raise InputError("`pairs` could be one pair or two texts", remedy)
         scores = _SCORES[self.bundle.manifest.score](self._per_text("logits", pairs, prompt, truncate))
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
@@ -102,7 +105,8 @@ class Engine:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
-        stop: Sequence[int | str] | None = None,
+        stop: Sequence[int | str] = (),
+        ignore_eos: bool = False,
     ) -> list[Any]:
         """Continue each prompt: new ids for a list of ids, new text for a string or a conversation.
 
@@ -112,19 +116,20 @@ class Engine:
             top_k: Sample among the k likeliest tokens.
             top_p: Of those, sample among the fewest whose probabilities reach p.
             seed: Makes sampling repeatable.
-            stop: The tokens that end a row, in place of the model's. New ids include it; text does not.
+            stop: Ids or strings that end a row. New ids include them, and new text does not.
+            ignore_eos: Go on past the model's own stop tokens.
 
         Raises:
             InputError: A prompt is empty, holds an unknown id, or would overfill the cache.
         """
         generation = self._generation(
-            prompts, max_new_tokens, Sampling(temperature, top_k, top_p, seed), stop
+            prompts, max_new_tokens, Sampling(temperature, top_k, top_p, seed), stop, ignore_eos
         )
         rows: list[list[Token]] = [[] for _ in generation.prompts]
         for token in generation.tokens(self._graph):
             rows[token.row].append(token)
         return [
-            "".join(token.text or "" for token in row) if prompt.speller else [token.id for token in row]
+            "".join(token.text or "" for token in row) if prompt.is_text else [token.id for token in row]
             for prompt, row in zip(generation.prompts, rows, strict=True)
         ]
 
@@ -137,11 +142,12 @@ class Engine:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
-        stop: Sequence[int | str] | None = None,
+        stop: Sequence[int | str] = (),
+        ignore_eos: bool = False,
     ) -> Iterator[Token]:
         """Like `generate`, but yields each token as it is chosen. Work stops when iteration does."""
         sampling = Sampling(temperature, top_k, top_p, seed)
-        return self._generation(prompts, max_new_tokens, sampling, stop).tokens(self._graph)
+        return self._generation(prompts, max_new_tokens, sampling, stop, ignore_eos).tokens(self._graph)
 
     def prompt_length(self, prompt: str | Sequence[Mapping[str, Any]]) -> int:
         """The tokens that a string or a conversation takes as a prompt."""
@@ -178,10 +184,17 @@ class Engine:
             raise InputError("this model does not generate", "that takes `head.kind: language_model`")
 
     def _generation(
-        self, prompts: Prompts, max_new_tokens: int, sampling: Sampling, stop: Sequence[int | str] | None
+        self,
+        prompts: Prompts,
+        max_new_tokens: int,
+        sampling: Sampling,
+        stop: Sequence[int | str],
+        ignore_eos: bool,
     ) -> Generation:
         self._require_decoder()
-        return Generation(self.bundle.manifest, self._tokenizer, prompts, max_new_tokens, sampling, stop)
+        return Generation(
+            self.bundle.manifest, self._tokenizer, prompts, max_new_tokens, sampling, stop, ignore_eos
+        )
 
     def _per_text(self, output: str, texts: Texts, prompt: str | None, truncate: bool) -> np.ndarray:
         """A batch at a time, so that memory does not grow with the number of texts."""

@@ -12,7 +12,8 @@ from blockc.runtime.cache import Cache
 from blockc.runtime.inputs import each, token_ids, whole_number
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.sampling import Sampling
-from blockc.runtime.text import Speller, Tokenizer, require_tokenizer
+from blockc.runtime.spelling import Speller
+from blockc.runtime.text import Tokenizer, require_tokenizer
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Token:
     """The index of the prompt that it continues."""
     id: int
     text: str | None
-    """What it adds, if the prompt was text. Empty for a stop token, and while a character is incomplete."""
+    """What it adds, if the prompt was text. Empty while a character or a stop string may be incomplete."""
     end: Literal["stop", "length"] | None
     """On a row's last token, why it is the last."""
 
@@ -29,6 +30,7 @@ class Token:
 @dataclass(frozen=True)
 class Prompt:
     ids: np.ndarray
+    is_text: bool
     speller: Speller | None
 
 
@@ -42,15 +44,26 @@ class Generation:
         prompts: object,
         max_new_tokens: int,
         sampling: Sampling,
-        stop: Sequence[int | str] | None,
+        stop: Sequence[int | str],
+        ignore_eos: bool,
     ) -> None:
         assert manifest.decoding
         self._manifest, self._tokenizer, self._sampling = manifest, tokenizer, sampling
         self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
         self._most = whole_number("max_new_tokens", max_new_tokens, least=0)
-        self._stop = set(manifest.decoding.stop if stop is None else self._stop_ids(stop))
+        stop_ids, self._stop_strings = self._stops(stop)
+        self._stop_ids = {*stop_ids, *(() if ignore_eos else manifest.decoding.stop)}
         given = each("prompts", prompts, '["Once upon"] or [[1, 5, 9], [7]]')
         self.prompts = [self._prompt(f"prompts[{row}]", prompt) for row, prompt in enumerate(given)]
+        if (
+            getattr(prompts, "ndim", 0) == 2
+            and len(given) > 1
+            and not all(each.ids[-1] for each in self.prompts)
+        ):
+            raise InputError(
+                "a row of `prompts` ends in the id 0, which looks like padding",
+                "pass the texts, or a list of unpadded rows; if that id is meant, pass `prompts.tolist()`",
+            )
 
     def tokens(self, runner: GraphRunner) -> Iterator[Token]:
         batch = self._manifest.signature.max_batch
@@ -77,21 +90,20 @@ class Generation:
                 return
 
     def _token(self, row: int, chosen: int, is_last: bool) -> Token:
-        stops, speller = chosen in self._stop, self.prompts[row].speller
-        text = speller.add([] if stops else [chosen], stops or is_last) if speller else None
+        stops, prompt, text = chosen in self._stop_ids, self.prompts[row], None
+        if prompt.speller:
+            spelt = prompt.speller.add([] if stops else [chosen], stops or is_last)
+            stops, text = stops or prompt.speller.has_stopped, spelt if prompt.is_text else None
         return Token(row, chosen, text, "stop" if stops else "length" if is_last else None)
 
     def _prompt(self, name: str, prompt: Any) -> Prompt:
         if isinstance(prompt, Mapping):
             raise InputError(f"`{name}` is one message", "a conversation is a list of them: [[{...}, {...}]]")
-        speller = None
-        if isinstance(prompt, str):
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+        is_text = is_chat or isinstance(prompt, str)
+        if is_text:
             tokenizer = require_tokenizer(self._tokenizer)
-            prompt = tokenizer.ids(name, prompt)
-            speller = Speller(tokenizer, prompt)
-        elif isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
-            tokenizer = require_tokenizer(self._tokenizer)
-            prompt, speller = tokenizer.chat_ids(name, prompt), Speller(tokenizer, [])
+            prompt = tokenizer.chat_ids(name, prompt) if is_chat else tokenizer.ids(name, prompt)
         ids, limit = token_ids(name, prompt, self._vocab), self._manifest.signature.max_sequence
         if not len(ids):
             raise InputError(f"`{name}` is empty", "give at least one token to continue from")
@@ -102,11 +114,20 @@ class Generation:
                 f"and this model holds {limit}",
                 f"{room}, or compile with a higher `limits.sequence`",
             )
-        return Prompt(ids, speller)
+        if not (is_text or self._stop_strings):
+            return Prompt(ids, is_text, None)
+        context = [] if is_chat else ids.tolist()
+        return Prompt(ids, is_text, Speller(require_tokenizer(self._tokenizer), context, self._stop_strings))
 
-    def _stop_ids(self, stop: object) -> list[int]:
-        ids = [
-            require_tokenizer(self._tokenizer).single_token(token) if isinstance(token, str) else token
-            for token in each("stop", stop, '[2] or ["\\n"]')
-        ]
-        return [int(token) for token in token_ids("stop", ids, self._vocab)]
+    def _stops(self, stop: object) -> tuple[list[int], list[str]]:
+        ids, strings = [], []
+        for item in each("stop", stop, '[2] or ["\\n"]'):
+            if not isinstance(item, str):
+                ids.append(item)
+            elif not item:
+                raise InputError("a stop string is empty", "remove it")
+            elif (special := require_tokenizer(self._tokenizer).special_id(item)) is not None:
+                ids.append(special)
+            else:
+                strings.append(item)
+        return token_ids("stop", ids, self._vocab).tolist(), strings

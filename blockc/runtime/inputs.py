@@ -37,8 +37,8 @@ def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[st
 
 
 def each(name: str, items: Any, example: str) -> list[Any]:
-    """The items of a list. A string or mapping would iterate too, and give nonsense."""
-    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+    """The items of a list. A string, mapping or set would iterate too, and give nonsense."""
+    if isinstance(items, str | bytes | Mapping | set | frozenset) or not isinstance(items, Iterable):
         raise InputError(f"`{name}` is a {type(items).__name__}", f"pass a list, such as {example}")
     return list(items)
 

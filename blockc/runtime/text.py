@@ -11,8 +11,6 @@ from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER, Bundle
 from blockc.runtime.chat import ChatTemplate
 from blockc.runtime.inputs import MASK, each
 
-_INCOMPLETE = "\ufffd"
-
 
 class Tokenizer:
     """It never changes, so threads can share it."""
@@ -38,13 +36,12 @@ class Tokenizer:
         text = _encodable(name, self._chat.render(name, messages))
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)  # the template writes them
 
-    def single_token(self, text: str) -> int:
-        ids = self._tokenizer.encode(_encodable("stop", text), add_special_tokens=False).ids
-        if len(ids) != 1:
-            raise InputError(
-                f"the stop token {text!r} is {len(ids)} tokens", "give single tokens, or their ids"
-            )
-        return int(ids[0])
+    def special_id(self, text: str) -> int | None:
+        """Special tokens spell as nothing, so they can be told only by their ids."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        return next(
+            (index for index, token in added.items() if token.special and token.content == text), None
+        )
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
@@ -79,7 +76,7 @@ class Tokenizer:
 
     def _prefix(self, prompt: str | None) -> str:
         prompts, name = self._settings.prompts, self._settings.default_prompt if prompt is None else prompt
-        if name and name not in prompts:
+        if name and not (isinstance(name, str) and name in prompts):
             remedy = suggest(str(name), prompts) if prompts else "it has none; put the prefix in each text"
             raise InputError(f"this model has no prompt named `{name}`", remedy)
         return prompts[name] if name else ""
@@ -109,21 +106,3 @@ def _encodable(name: str, text: object) -> str:
             f"`{name}` is not valid Unicode at character {error.start}", "decode it as UTF-8"
         ) from None
     return text
-
-
-class Speller:
-    """Turns tokens into text as they come. A token's spelling depends on those around it."""
-
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
-        self._tokenizer, self._context, self._held = tokenizer, list(context), list[int]()
-
-    def add(self, ids: Sequence[int], is_last: bool) -> str:
-        self._held += ids
-        before, after = (
-            self._tokenizer.decode(self._context),
-            self._tokenizer.decode(self._context + self._held),
-        )
-        if len(after) <= len(before) or (after.endswith(_INCOMPLETE) and not is_last):
-            return ""
-        self._context, self._held = self._held, []
-        return after[len(before) :]

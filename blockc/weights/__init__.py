@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from blockc.errors import InputError
+from blockc.hub.repository import Folder, HubModel, find_repository
 from blockc.spec import SpecFile
 from blockc.weights.binding import bind, bind_any
 from blockc.weights.checkpoint import read_checkpoint
 from blockc.weights.layout import Layout, build_layout
-from blockc.weights.repository import Folder, HubModel, find_repository
 from blockc.weights.seeded import seeded_weights
 from blockc.weights.sources import Source
 from blockc.weights.tensors import Rounded, Weight

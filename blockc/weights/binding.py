@@ -174,7 +174,13 @@ def _split(stacked: Weight, parameters: tuple[str, ...], shapes: Shapes, groups:
 
 def _ignored(name: str, layout: Layout) -> bool:
     patterns = [unwrapped(prefix + pattern) for pattern in layout.ignore for prefix in ("", *layout.prefixes)]
-    return any(fnmatchcase(name, pattern + inside) for pattern in patterns for inside in ("", ".*"))
+    spellings = name, re.sub(r"\.\d+\.", ".{i}.", name, count=1)
+    return any(
+        fnmatchcase(each, pattern + inside)
+        for each in spellings
+        for pattern in patterns
+        for inside in ("", ".*")
+    )
 
 
 def _describe(

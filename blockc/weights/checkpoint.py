@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from blockc.errors import InputError
+from blockc.hub.repository import require_content
 from blockc.weights.pickled import read_pickled
-from blockc.weights.repository import require_content
 from blockc.weights.sources import Source
 from blockc.weights.tensors import Stored
 

@@ -70,10 +70,7 @@ def build_layout(written: LayoutSection, node: Node, folder: Path) -> Layout:
 def _extend(written: LayoutSection, node: Node, folder: Path, file: Path | None, depth: int) -> Layout:
     base = Layout("inline")
     if written.base is not None:
-        place = node.locate(("base",))
-        if depth > _LONGEST_CHAIN:
-            raise InputError("this layout is its own base", "remove `base`", place)
-        base = read_layout(_find(written.base, folder, place), depth + 1)
+        base = read_layout(find_base(written.base, folder, node.locate(("base",)), depth), depth + 1)
     entries = tuple(
         Entry(name, source, None if file else node.locate(("map", name)))
         for name, source in written.map.items()
@@ -88,13 +85,16 @@ def _extend(written: LayoutSection, node: Node, folder: Path, file: Path | None,
     )
 
 
-def _find(name: str, folder: Path, place: Place) -> Path:
+def find_base(name: str, folder: Path, place: Place, depth: int) -> Path:
+    """The file that a layout's `base` or a family's `extends` names."""
+    if depth > _LONGEST_CHAIN:
+        raise InputError("this file is its own base", "remove the line", place)
     if name.endswith((".yaml", ".yml")):
         return (folder / name).parent.resolve() / Path(name).name  # an import has yet to make the folder
     shipped = shipped_layouts()
     if path := shipped.get(name.lower().replace("_", "-")):
         return path
-    raise InputError(f"there is no shipped layout `{name}`", suggest(name, shipped), place)
+    raise InputError(f"there is no shipped layout or family `{name}`", suggest(name, shipped), place)
 
 
 def read_layout(path: Path, depth: int = 0) -> Layout:

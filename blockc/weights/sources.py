@@ -4,7 +4,7 @@ import json
 from pathlib import Path, PurePosixPath
 
 from blockc.errors import InputError, listing
-from blockc.weights.repository import CHECKPOINT_SUFFIXES, Folder, HubModel, Repository
+from blockc.hub.repository import CHECKPOINT_SUFFIXES, Folder, HubModel, Repository
 
 STANDARD_NAMES = (
     "model.safetensors",
@@ -64,7 +64,8 @@ def _shards(entry: Path, repository: Repository) -> tuple[Path, ...]:
         )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(
-            f"{entry} is not a shard index", "it must be JSON with a `weight_map` from tensors to files"
+            f"{entry} is not a shard index",
+            "give the model's folder, or JSON with a `weight_map` from tensors to files",
         ) from None
     if outside := [str(name) for name in names if name.is_absolute() or ".." in name.parts]:
         raise InputError(

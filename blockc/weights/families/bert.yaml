@@ -13,7 +13,7 @@ config:
 require:
   position_embedding_type: [absolute]
   is_causal: [false]
-harmless: [directionality, pooler_*]
+harmless: [cell, directionality, emb_size, pooler_*, pre_trained, structure]
 spec:
   width: = hidden_size
   layers: = num_hidden_layers

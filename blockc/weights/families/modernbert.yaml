@@ -21,6 +21,9 @@ config:
   classifier_pooling: cls
   classifier_activation: gelu
   classifier_bias: false
+require:
+  is_causal: [false]
+  causal_mask: [false]
 # Published configs carry `layer_norm_eps` and `position_embedding_type`, which the model never reads.
 harmless:
   - decoder_bias

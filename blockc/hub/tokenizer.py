@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from blockc.errors import BlockcError, InputError
-from blockc.weights.repository import Repository
+from blockc.hub.repository import Repository
 
 _BERT = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
 _ROBERTA = {
@@ -101,6 +101,8 @@ def _apply_settings(
             strip_accents=settings.get("strip_accents"),
             lowercase=settings.get("do_lower_case", True),
         )
+    if kind == "llama" and getattr(tokenizer.model, "byte_fallback", False):
+        _mark_spaces(tokenizer, settings)
     if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
         tokenizer.pre_tokenizer.add_prefix_space = bool(settings["add_prefix_space"])
     described = {
@@ -113,6 +115,16 @@ def _apply_settings(
     known |= {token.content for token in new}
     others = map(_content, settings.get("additional_special_tokens") or [])
     tokenizer.add_special_tokens([token for token in (*special.values(), *others) if token not in known])
+
+
+def _mark_spaces(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """Older files put SentencePiece's space after every special token. Only `legacy` asks for that."""
+    prefixes = settings.get("add_prefix_space") is not False
+    scheme = "never" if not prefixes else "always" if settings.get("legacy") else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefixes))])
 
 
 def _chat_template(repository: Repository, settings: dict[str, Any]) -> str | None:

@@ -121,6 +121,10 @@ class HubModel(Repository):
 
 def find_repository(source: str, revision: str | None, folder: Path) -> Folder | HubModel:
     """A local file or folder wins over a Hugging Face model of the same name."""
+    if "://" in source:
+        raise InputError(
+            f"{source} is a URL", "give a local path, or a Hugging Face id such as `owner/model`"
+        )
     path = (folder / Path(source).expanduser()).absolute()
     if not path.exists():
         is_local = source.endswith((*CHECKPOINT_SUFFIXES, ".json")) or (
