@@ -5,6 +5,7 @@ engine = blockc.load("build/minilm")
 outputs = engine.run(input_ids=ids, attention_mask=mask)
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from blockc.errors import BlockcError, CheckError, InputError, MachineError
@@ -25,26 +26,24 @@ __all__ = [
     "compile",
     "import_model",
     "load",
+    "trainable",
 ]
 
 if TYPE_CHECKING:
     from blockc.importer import import_model
     from blockc.pipeline import compile
     from blockc.runtime.finish import build
+    from blockc.training import trainable
 else:
 
     def __getattr__(name: str) -> object:
         # The compiler imports torch and onnx, which a service that only loads bundles must not pay for.
-        if name == "compile":
-            from blockc.pipeline import compile
-
-            return compile
-        if name == "build":
-            from blockc.runtime.finish import build
-
-            return build
-        if name == "import_model":
-            from blockc.importer import import_model
-
-            return import_model
+        homes = {
+            "compile": "pipeline",
+            "build": "runtime.finish",
+            "import_model": "importer",
+            "trainable": "training",
+        }
+        if name in homes:
+            return getattr(import_module(f"blockc.{homes[name]}"), name)
         raise AttributeError(f"module 'blockc' has no attribute {name!r}")

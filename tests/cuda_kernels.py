@@ -1,7 +1,7 @@
 """The types that ONNX Runtime's CUDA provider has a kernel for, at opsets 17 and 24.
 
-From docs/OperatorKernels.md in its repository, at commit f216d452. The type is that of the first
-input, or for Where of the second.
+From docs/OperatorKernels.md in its repository, at commit f216d452, and from Flatten on at 008eeb96.
+The type is that of the first input, or for Where of the second.
 """
 
 FLOATS = {"FLOAT", "FLOAT16", "BFLOAT16"}
@@ -25,6 +25,10 @@ _GROUPS = {
     "ReduceMean": FLOATS | {"INT32"},
     "GroupQueryAttention": {"FLOAT16", "BFLOAT16"},
     "PackedMultiHeadAttention": {"FLOAT", "FLOAT16"},
+    "Flatten GatherElements": FLOATS | INTEGERS | {"BOOL"},
+    "TopK": {"FLOAT", "FLOAT16"} | INTEGERS,
+    "Xor": {"BOOL"},
+    "Exp MoE": {"FLOAT", "FLOAT16"},
 }
 KERNELS = {name: types for names, types in _GROUPS.items() for name in names.split()}
 OPSETS = (17, 24)

@@ -1,11 +1,12 @@
 """Random valid specs that draw on every key."""
 
+import copy
 import random
 
 from blockc.spec.model import Activation, Nonlinearity, Placement
 
 
-def random_spec(seed, layers=None):
+def _basic_spec(seed, layers=None):
     draw = random.Random(seed)
     width = draw.choice([8, 15, 24, 32, 42, 64, 96])
     layers = layers or draw.randint(1, 4)
@@ -78,3 +79,77 @@ def random_spec(seed, layers=None):
             weights=[{"seed": seed}],
         )
     )
+
+
+def random_spec(seed, layers=None):
+    """Each variant of the catalogue appears wherever it combines with the rest."""
+    spec, draw = _basic_spec(seed, layers), random.Random(-seed - 1)
+    generates, encoding = seed % 3 == 2, spec.get("positions", {}).get("kind")
+
+    if seed % 4 == 0:
+        return spec
+
+    def vary(stack, is_encoder):
+        is_plain = stack.get("positions", {}).get("kind") != "alibi"
+        for block in (stack["block"], *stack.get("overrides", [])):
+            attention, ffn = block["attention"], block["ffn"]
+            kinds = ["none", "window", *["linear"] * is_plain]
+            kinds += [] if generates and not is_encoder else ["sparse"]
+            kinds += [] if generates or is_encoder or "patches" in stack else ["mask", "global"]
+            sparse = {"size": draw.choice([1, 4, 7]), "seed": seed}
+            sparse |= {f"{name}_blocks": draw.randint(0, 2) for name in ("window", "global", "random")}
+            attention |= {"kind": "softmax", "mask": False, "sparse": None, "global_tokens": None}
+            attention |= {
+                "none": {},
+                "window": {"window": draw.choice([2, 9, 40])},
+                "linear": {"kind": "linear", "window": None, "scale": None, "softcap": None},
+                "sparse": {"sparse": sparse, "window": None, "causal": False},
+                "mask": {"mask": True},
+                "global": {"global_tokens": {"separate": draw.random() < 0.5}, "window": 5, "causal": False},
+            }[draw.choice(kinds)]
+            if draw.random() < 0.35 and not is_encoder:
+                count = draw.randint(2, 6)
+                ffn["experts"] = {
+                    "count": count,
+                    "top_k": draw.randint(1, count),
+                    "renormalize": draw.random() < 0.5,
+                }
+            if draw.random() < 0.3:
+                ffn["adapter"] = {"size": 3, "placement": draw.choice(["serial", "parallel"]), "scale": 0.5}
+        return stack
+
+    extra = draw.choice(["none", "none", "memory", "encoder", "patches"])
+    if extra == "patches" and not generates and encoding != "learned":
+        del spec["limits"]["sequence"]
+        spec.pop("embeddings", None)
+        spec["patches"] = {"size": 2, "image": [6, 14], "channels": 2, "class_token": draw.random() < 0.5}
+    elif extra in ("memory", "encoder"):
+        spec["block"]["cross_attention"] = {
+            "heads": 2,
+            "kv_heads": draw.randint(1, 2),
+            "head_size": draw.choice([4, 16]),
+        }
+        spec["limits"]["memory"] = draw.choice([1, 12, 70])
+        for block in (spec["block"], *spec.get("overrides", [])):
+            block["norm"]["placement"] = (
+                block["norm"]["placement"].replace("parallel_shared", "deepnorm").replace("parallel", "post")
+            )
+        if generates or extra == "encoder":
+            spec.get("embeddings", {}).pop("token_types", None)
+            encoder = {
+                "layers": draw.randint(1, 2),
+                "block": copy.deepcopy(spec["block"]),
+                "final_norm": True,
+            }
+            del encoder["block"]["cross_attention"]
+            encoder["block"]["attention"]["causal"] = False
+            if "embeddings" in spec:
+                encoder |= {"embeddings": dict(spec["embeddings"]), "tied": draw.random() < 0.5}
+                spec["embeddings"]["start"] = [1]
+            spec["encoder"] = vary(encoder | {"positions": {"kind": "alibi"}} if seed % 2 else encoder, True)
+    if draw.random() < 0.3:
+        adapters = {"a": {"rank": 2}, "b": {"targets": ["key", "output"]}}
+        spec["lora"] = draw.choice(
+            [{"mode": "switchable", "adapters": adapters}] * 2 + [{"adapters": {"a": {}}}]
+        )
+    return vary(spec, False)

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_ir
 import onnxruntime
 import torch
 import transformers
 
 import blockc
+from blockc.check.hosts import host_for
 from blockc.engines import GPU_TARGETS
-from blockc.executor import Executor
 
 ROOT = Path(__file__).parents[1]
 TINY = {
@@ -90,9 +89,13 @@ def published(model_type, kind="AutoModelForCausalLM", folder="model", **setting
     """A tiny random transformers model, saved."""
     sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
     sizes |= {"max_position_embeddings": 64, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": None}
+    if model_type == "vit":
+        sizes = {key: sizes[key] for key in ("hidden_size", "num_hidden_layers", "num_attention_heads")}
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes | settings))
     # The default kernel leaves out soft caps.
     model = randomised(getattr(transformers, kind).from_config(config, attn_implementation="eager"))
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.copy_(torch.randn(model.config.vocab_size).bfloat16())
     for parameter in model.parameters():  # so that an engine of any dtype holds the same weights
         parameter.data = parameter.data.bfloat16().float()
     model.save_pretrained(folder)
@@ -112,7 +115,7 @@ def on_this_cpu(bundle):
     """The engine; or for a GPU target, its graph on the executor."""
     if bundle.manifest.target not in GPU_TARGETS:
         return blockc.load(bundle)
-    return blockc.Engine(bundle, Executor(onnx_ir.load(bundle.served_graph)))
+    return blockc.Engine(bundle, host_for(bundle, stepped=bool(bundle.manifest.decoding))([]))
 
 
 def saved(content, name="model.pt"):

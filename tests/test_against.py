@@ -6,8 +6,6 @@ import torch
 
 import blockc
 from blockc import CheckError, InputError
-from blockc.reference import Transformer
-from blockc.spec import read_spec
 from examples import own_model
 from tests.support import MASK, TOKENS, cli, randomised, saved, states, torch_encoder
 
@@ -162,7 +160,7 @@ def test_a_model_that_cannot_reach_the_limit(write_spec, model):
 
 def test_what_a_function_leaves_out_stays_unconfirmed(write_spec):
     spec = write_spec(**TOKENS)
-    model = randomised(Transformer(read_spec(spec).spec))
+    model = randomised(blockc.trainable(spec))
     summary = blockc.compile(
         spec, weights=saved(model), against=lambda x: model(x)["last_hidden_state"].numpy()
     ).summary()

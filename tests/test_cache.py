@@ -142,7 +142,8 @@ def test_the_cache_is_updated_by_the_targets_own_operator(engine):
         (manifest.target, manifest.dtype, graph.opset_imports[""])
         in [("cpu", "fp32", 24), ("cuda", "fp16", 24)]
     )
-    assert writers == {
+    # On the CPU, the layer with a short window leaves that kernel.
+    assert writers - ({"TensorScatter"} if grouped and manifest.target == "cpu" else set()) == {
         "GroupQueryAttention"
         if grouped
         else "TensorScatter"

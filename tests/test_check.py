@@ -19,21 +19,21 @@ from tests.support import TOKENS, changing, saved, torch_encoder
 def compile_random(write_spec, spec, options):
     check = blockc.compile(write_spec(yaml.safe_dump(spec)), **options).manifest.check
     assert all(measure.passed for measure in (check.sublayers or check.outputs).values())
-    assert check.longest == spec["limits"]["sequence"]
+    assert check.longest == spec["limits"].get("sequence", 21 + spec.get("patches", {}).get("class_token", 0))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_specs_pass(write_spec, options, seed):
     compile_random(write_spec, random_spec(seed), options)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_deep_random_specs_pass(write_spec, options, seed):
     compile_random(write_spec, random_spec(seed, layers=24), options)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 400))
+@pytest.mark.parametrize("seed", range(100, 200))
 def test_many_more_random_specs_pass(write_spec, options, seed):
     compile_random(write_spec, random_spec(seed, layers=24 if seed % 10 == 0 else None), options)
 

@@ -35,14 +35,14 @@ ROTATION = {"num_heads": 4, "rotary_embedding_dim": 4}
 CASES = [
     *(
         (name, [X], {})
-        for name in ("Abs", "Erf", "Relu", "Sigmoid", "Tanh", "Shape", "Size", "Transpose", "Gelu")
+        for name in ("Abs", "Erf", "Exp", "Relu", "Sigmoid", "Tanh", "Shape", "Size", "Transpose", "Gelu")
     ),
     *((name, [X, GAIN], {}) for name in ("Add", "Sub", "Mul", "Div", "Max", "Min")),
     *(
         (name, [I, J], {})
         for name in ("Div", "Mod", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
     ),
-    *((name, [FLAGS, FLAGS[0]], {}) for name in ("And", "Or")),
+    *((name, [FLAGS, FLAGS[0]], {}) for name in ("And", "Or", "Xor")),
     *((name, [FLAGS], {}) for name in ("Not", "NonZero")),
     *(
         (name, [X, ints([1])], {"keepdims": keep})
@@ -60,6 +60,9 @@ CASES = [
     ("Gather", [X, ints([[2, -1], [0, 0]])], {}),
     ("Gather", [X, ints(1)], {"axis": 1}),
     ("GatherND", [QKV[0], ints([[1, 5], [0, 2]])], {}),
+    ("Flatten", [QKV[0]], {"axis": 2}),
+    ("GatherElements", [X, ints([[7, 0], [1, 1], [2, 5]])], {"axis": 1}),
+    ("TopK", [X.round(), ints([3])], {"axis": 1}),
     ("Pad", [QKV[0], ints([0, 2, 0, 1, 1, 3])], {}),
     ("Range", [ints(1), ints(8), ints(3)], {}),
     ("Reshape", [QKV[0], ints([0, -1, 0, 2])], {}),
@@ -104,6 +107,19 @@ CASES = [
             (1, 3, ints([7], np.int32), {"rotary_interleaved": 1}),
         ]
     ),
+    *(
+        (
+            "MoE",
+            [X, floats(3, 4), floats(4, rows, 8), floats(4, rows), floats(4, 8, 6), floats(4, 8)],
+            {
+                "k": 2,
+                "activation_type": activation,
+                "normalize_routing_weights": 1,
+                "swiglu_fusion": rows // 12,
+            },
+        )
+        for activation, rows in (("relu", 6), ("silu", 6), ("swiglu", 12))
+    ),
     ("BiasGelu", [X, BIAS], {}),
     ("FastGelu", [X, BIAS], {}),
     ("QuickGelu", [X], {"alpha": 1.0}),
@@ -117,7 +133,9 @@ CASES = [
 def one_node(name, inputs, attributes, outputs=None):
     names = ["" if array is None else f"in{at}" for at, array in enumerate(inputs)]
     feeds = {key: array for key, array in zip(names, inputs, strict=True) if key}
-    outputs = outputs or (["a", "", "", "b"] if "Skip" in name else ["a", "b"] if name == "Split" else ["a"])
+    outputs = outputs or (
+        ["a", "", "", "b"] if "Skip" in name else ["a", "b"] if name in ("Split", "TopK") else ["a"]
+    )
     unread = ["keys", "values"] if name == "GroupQueryAttention" else []
     domain = MICROSOFT if (MICROSOFT, name) in OPERATORS else ""
     graph = helper.make_graph(

@@ -30,31 +30,44 @@ EXAMPLES = [
 every_example = pytest.mark.parametrize(("family", "model_type", "example"), EXAMPLES)
 
 
+def auto_class(family, head):
+    if "encoder" in family.written.spec and head == "language_model":
+        return "AutoModelForSeq2SeqLM"
+    return "AutoModelForImageClassification" if head and "patches" in family.written.spec else CLASSES[head]
+
+
 def main_class(family):
-    return CLASSES[
-        "language_model" if "language_model" in family.written.heads else "sequence_classification"
-    ]
+    return auto_class(
+        family, "language_model" if "language_model" in family.written.heads else "sequence_classification"
+    )
 
 
 @torch.no_grad()
 def assert_matches(engine, model):
+    name, wanted = (
+        "logits" if "logits" in engine.signature.outputs else "last_hidden_state",
+        engine.signature.inputs,
+    )
+    if "pixel_values" in wanted:
+        pixels = torch.randn(wanted["pixel_values"].sized(3, 0))
+        assert_close(engine.run(pixel_values=pixels)[name], model(pixels)[name])
+        return
     ids, mask = torch.randint(4, 50, (3, LENGTH)), np.ones((3, LENGTH), int)
     mask[1, 20:], mask[2, :30] = 0, 0
-    extras = (
-        {"token_type_ids": ids % model.config.type_vocab_size}
-        if "token_type_ids" in engine.signature.inputs
-        else {}
-    )
-    name = list(engine.signature.outputs)[-1]
-    found = engine.run(input_ids=ids, attention_mask=mask, **extras)[name]
-    expected = [
-        model(ids[None, row, real], **{key: x[None, row, real] for key, x in extras.items()})[name][0]
-        for row, real in enumerate(mask == 1)
-    ]
-    if found.ndim == 2:
-        assert_close(found, torch.stack(expected))
-    else:
-        assert_close(found[mask == 1], torch.cat(expected))
+    if "decoder_input_ids" in wanted:  # BART classifies at the token that ends a text
+        ids[0, -1] = ids[1, 19] = ids[2, -1] = model.config.eos_token_id = 2
+    extras = {"token_type_ids": ids % model.config.type_vocab_size} if "token_type_ids" in wanted else {}
+    marks = [{"global_attention_mask": (ids % 7 == 0).long()}] if "global_attention_mask" in wanted else []
+    for given in (extras | each for each in ({}, *marks)):
+        found = engine.run(input_ids=ids, attention_mask=mask, **given)[name]
+        expected = [
+            model(ids[None, row, real], **{key: x[None, row, real] for key, x in given.items()})[name][0]
+            for row, real in enumerate(mask == 1)
+        ]
+        if found.ndim == 2:
+            assert_close(found, torch.stack(expected))
+        else:
+            assert_close(found[mask == 1], torch.cat(expected))
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
@@ -67,7 +80,9 @@ def test_a_family_has_an_example_with_settings_of_its_own(family):
 @every_example
 def test_each_head_matches_transformers(family, model_type, example):
     for head in (None, *family.written.heads):
-        model = published(model_type, CLASSES[head], **example, **({"num_labels": 3} if head else {}))
+        model = published(
+            model_type, auto_class(family, head), **example, **({"num_labels": 3} if head else {})
+        )
         engine = imported()
         assert ("logits" in engine.signature.outputs) == bool(head)
         assert_matches(engine, model)
@@ -99,9 +114,14 @@ def test_the_defaults_are_those_of_transformers(family):
     [case for case in EXAMPLES if "language_model" in case.values[0].written.heads],
 )
 def test_greedy_tokens_match_transformers(family, model_type, example):
-    model, prompts = published(model_type, **example), [[5, 9, 7, 30, 2, 8, 11], [4], [17, 3]]
+    model, prompts = (
+        published(model_type, main_class(family), **example),
+        [[5, 9, 7, 30, 2, 8, 11], [4], [17, 3]],
+    )
     expected = [
-        model.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0, len(prompt) :].tolist()
+        model.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False, forced_eos_token_id=None)[
+            0, -20:
+        ].tolist()
         for prompt in prompts
     ]
     assert imported().generate(prompts, max_new_tokens=20) == expected

@@ -64,7 +64,7 @@ def test_shipped_specs(spec, options):
     assert blockc.load(blockc.compile(spec, **options)).bundle.manifest.check.engine_has_run
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_specs(write_spec, options, seed):
     spec = write_spec(yaml.safe_dump(random_spec(seed)))
     assert blockc.compile(spec, fuse=seed != 0, **options).manifest.check.engine_has_run

@@ -109,3 +109,31 @@ def test_tokenizers_are_rebuilt_from_their_vocabulary_files(name):
     )
     for text in TEXTS:
         assert ours.encode(text, f" {text}").ids == theirs(text, f" {text}").input_ids
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_vit_matches_transformers():
+    name, pixels = "google/vit-base-patch16-224", torch.rand(3, 3, 14, 14) * 2 - 1
+    pixels = torch.nn.functional.interpolate(pixels, 224, mode="bicubic")
+    model, engine = transformers.AutoModelForImageClassification.from_pretrained(name), imported(name)
+    assert_close(engine.run(pixel_values=pixels)["logits"], model(pixels).logits)
+    assert list(engine.labels) == list(model.config.id2label.values())
+
+
+@pytest.mark.slow
+def test_bart_summarises_as_transformers_does():
+    name, texts = "facebook/bart-large-cnn", [LONG[:400] + TEXTS[1], TEXTS[1]]
+    model, tokenizer = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    greedy = {"num_beams": 1, "min_length": 0, "no_repeat_ngram_size": 0, "forced_eos_token_id": None}
+    expected = [
+        model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=25, **greedy)[0]
+        for text in texts
+    ]
+    found = imported(name).generate(texts, 24)  # its first new token is one of `embeddings.start`
+    assert found == tokenizer.batch_decode(
+        expected, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )

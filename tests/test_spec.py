@@ -39,19 +39,15 @@ def test_defaults():
     assert (spec.name, spec.positions, spec.final_norm, spec.embeddings, spec.head) == ("spec", *[None] * 4)
     assert (layer.norm.kind, layer.placement, layer.norm.eps, layer.norm.bias) == ("layer", "pre", 1e-5, True)
     assert (layer.ffn.activation, layer.ffn.hidden, layer.ffn.bias) == ("gelu", 256, True)
-    assert tuple(vars(layer.attention).values()) == (
-        4,
-        4,
-        16,
-        0.25,
-        False,
-        None,
-        *[True] * 3,
-        False,
-        None,
-        None,
-        False,
-    )
+    stated = {key: value for key, value in vars(layer.attention).items() if value}
+    assert stated == {
+        "heads": 4,
+        "kv_heads": 4,
+        "head_size": 16,
+        "scale": 0.25,
+        "kind": "softmax",
+    } | dict.fromkeys(("bias", "output_bias", "input_norm"), True)
+    assert (spec.limits.batch, spec.limits.sequence) == (32, 2048)
 
 
 @pytest.mark.parametrize(

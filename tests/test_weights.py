@@ -15,7 +15,6 @@ from safetensors.torch import save_file
 
 import blockc
 from blockc import InputError
-from blockc.reference import Transformer
 from blockc.spec import read_spec
 from blockc.weights import load_weights
 from tests.support import TOKENS, cli, contents, graph_of, randomised, saved, torch_encoder
@@ -219,7 +218,7 @@ def test_bad_layouts(load, state, layout, words):
 
 def test_the_references_own_state_dict_needs_no_layout(write_spec):
     spec = write_spec(**TOKENS, final_norm=True, block={"ffn": {"activation": "swiglu"}})
-    model = randomised(Transformer(read_spec(spec).spec))
+    model = randomised(blockc.trainable(spec))
     assert set(blockc.compile(spec, weights=saved(model), against=model).manifest.against.outputs) == {
         "last_hidden_state",
         "sentence_embedding",

@@ -9,12 +9,15 @@ import numpy as np
 
 from blockc.check.alternatives import Change, alternatives
 from blockc.check.budget import conclusive, measure
-from blockc.check.probes import longest_probes, rows_of, short_probes, window_probes
+from blockc.check.probes import longest_probes, short_probes, variant_probes
 from blockc.check.recordings import Recording, read_recording, record
+from blockc.check.routing import near_ties
+from blockc.check.rows import rows_of
 from blockc.check.truth import answer
 from blockc.errors import CheckError, InputError, Problem
 from blockc.progress import Progress, track
-from blockc.runtime.manifest import Comparison, Measure, Signature
+from blockc.runtime.manifest import Comparison, Measure
+from blockc.runtime.signature import Signature
 from blockc.runtime.summary import describe
 from blockc.spec import SpecFile
 from blockc.weights import Parameters
@@ -43,9 +46,13 @@ def compare(
         )
     spec = file.spec
     # Short rows come first, because trying every alternative on a long one would take minutes.
-    short = _compare(file, parameters, record(subject, rows_of(short_probes(spec)), signature), progress)
+    short = _compare(
+        file, parameters, record(subject, rows_of(short_probes(spec, signature)), signature), progress
+    )
+    if not (longer := rows_of(variant_probes(spec, signature) + longest_probes(spec, signature))):
+        return short
     try:
-        recordings = record(subject, rows_of(window_probes(spec) + longest_probes(spec)), signature)
+        recordings = record(subject, longer, signature)
     except InputError as error:
         remedy = "shorter inputs work, so set `limits.sequence` to the longest that your model takes"
         raise InputError(error.problems[0].cause, remedy, file.place("limits.sequence")) from error
@@ -60,7 +67,19 @@ def _compare(
 
     def judge(candidate: SpecFile) -> tuple[Recording, _Measures]:
         answers = answer(candidate.spec, parameters, recordings[0].rows)
-        results = [(found, measure(found.outputs, answers, found.rows)) for found in recordings]
+        # Your model may take either side of a router's near-tie, and does not say which.
+        rows, ties = recordings[0].rows, near_ties(answers, "fp32")
+        kept = [at for at, close in enumerate(ties) if not close.any()] or list(range(len(rows)))
+        answers, rows = answers.of_rows(kept), [rows[at] for at in kept]
+        results = [
+            (
+                found,
+                measure(
+                    {name: [each[at] for at in kept] for name, each in found.outputs.items()}, answers, rows
+                ),
+            )
+            for found in recordings
+        ]
         return min(results, key=lambda result: _error(result[1]))
 
     recording, measures = judge(file)

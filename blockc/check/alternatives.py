@@ -10,6 +10,8 @@ from blockc.runtime.manifest import Comparison
 from blockc.spec import SpecFile, parameter_shapes
 from blockc.spec.model import (
     Activation,
+    AdapterPlacement,
+    AttentionKind,
     Nonlinearity,
     NormKind,
     Pairs,
@@ -18,7 +20,7 @@ from blockc.spec.model import (
     PositionKind,
     Waves,
 )
-from blockc.spec.resolve import divisors
+from blockc.spec.sublayers import divisors
 
 Change = dict[str, object]
 """One key first, then any keys that must follow it for the parameters to keep their shapes."""
@@ -41,6 +43,15 @@ def unconfirmed_values(file: SpecFile, against: Comparison | None) -> dict[str, 
             "block.ffn.activation": block.ffn.activation,
         }
         defaults |= {"block.norm.kind": block.norm.kind} if block.norm.bias is False else {}
+        if experts := block.ffn.experts:
+            defaults |= {
+                f"block.ffn.experts.{key}": getattr(experts, key) for key in ("top_k", "renormalize")
+            }
+        if adapter := block.ffn.adapter:
+            defaults |= {
+                f"block.ffn.adapter.{key}": getattr(adapter, key)
+                for key in ("placement", "activation", "scale")
+            }
         defaults |= {"embeddings.scale": 1} if written.embeddings else {}
         if any(layer.attention.rotary for layer in file.spec.layers):
             defaults |= {"positions.base": 10000, "positions.pairs": Pairs.HALVES}
@@ -83,11 +94,17 @@ def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
             *usual,
             *(near for w in windows if w for near in (w - 1, w + 1, w // 2, w // 2 + 1)),
         ],
+        "ffn.experts.top_k": [*range(1, 9)],
+        "ffn.experts.renormalize": [False, True],
+        "ffn.adapter.placement": [*AdapterPlacement],
+        "ffn.adapter.activation": [*Nonlinearity],
+        "attention.kind": [*AttentionKind],
         "attention.scale": [None, 1.0, spec.width**-0.5, *(1 / size for size in sizes)],
     }
-    for section in ["block", *(f"overrides.{entry}" for entry in range(len(written.overrides)))]:
+    blocks = ["block", "encoder.block"] if spec.encoder else ["block"]
+    for section in [*blocks, *(f"overrides.{entry}" for entry in range(len(written.overrides)))]:
         for key, values in in_block.items():
-            if section == "block" or file.states(f"{section}.{key}"):
+            if section in blocks or file.states(f"{section}.{key}"):
                 yield from ({f"{section}.{key}": value} for value in values)
         yield from _head_counts(file, f"{section}.attention")
     elsewhere: dict[str, list[object]] = {

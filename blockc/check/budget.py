@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from blockc.check.probes import Row
+from blockc.check.rows import Row
 from blockc.check.truth import Answers, Values
 from blockc.runtime.budget import MANTISSA_BITS, judge, token_errors
 from blockc.runtime.manifest import Measure
@@ -32,7 +32,7 @@ def measure(
     for name in found:
         by_row = errors_by_row(name, found[name], answers)
         noise = np.concatenate(errors_by_row(name, answers.rounded[precision][name], answers))
-        worst = rows[int(np.argmax([row.max() for row in by_row]))].probe
+        worst = rows[int(np.argmax([row.max(initial=0) for row in by_row]))].probe
         measures[name] = judge(np.concatenate(by_row), noise, noise.max(), worst)
     return measures
 
@@ -51,5 +51,6 @@ def token_sizes(name: str, rows: list[np.ndarray]) -> list[np.ndarray]:
         sizes = [np.linalg.norm(row, axis=1) for row in rows]
         peers = [np.concatenate(sizes)] * len(sizes) if name == "logits" else sizes
         return [
-            np.maximum(own, np.sqrt(np.mean(all_**2)) or 1.0) for own, all_ in zip(sizes, peers, strict=True)
+            np.maximum(own, np.sqrt(np.sum(all_**2) / (len(all_) or 1)) or 1.0)
+            for own, all_ in zip(sizes, peers, strict=True)
         ]

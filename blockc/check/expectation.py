@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from blockc.check.budget import errors_by_row, token_sizes
-from blockc.check.probes import Probe, Row, make_probes, rows_of
-from blockc.check.truth import Answers, Values, answer
+from blockc.check.probes import make_probes
+from blockc.check.routing import near_ties
+from blockc.check.rows import Probe, Row, rows_of
+from blockc.check.truth import CHOSEN, Answers, Values, answer
 from blockc.errors import CheckError
 from blockc.progress import Progress
-from blockc.runtime.manifest import Signature
 from blockc.runtime.replay import StoredProbe
+from blockc.runtime.signature import Signature
 from blockc.spec import SpecFile
 from blockc.weights import Parameters
 
@@ -29,22 +31,32 @@ class Expectation:
 
     def only(self, names: Container[str]) -> "Expectation":
         """For the probes of these names."""
-
-        def kept(values: Values) -> Values:
-            return {
-                name: [found for row, found in zip(self.rows, rows, strict=True) if row.probe in names]
-                for name, rows in values.items()
-            }
-
         probes = [probe for probe in self.probes if probe.name in names]
-        rounded = {precision: kept(values) for precision, values in self.answers.rounded.items()}
-        return replace(
-            self, probes=probes, rows=rows_of(probes), answers=Answers(kept(self.answers.truth), rounded)
+        kept = [at for at, row in enumerate(self.rows) if row.probe in names]
+        return replace(self, probes=probes, rows=rows_of(probes), answers=self.answers.of_rows(kept))
+
+    def following(self, chosen: Values, progress: Progress) -> "Expectation":
+        """With the reference made to pick these experts. Only rows where it picked others run again."""
+        old, count = self.answers, len(self.rows)
+        changed = [
+            at
+            for at in range(count)
+            if any((np.sort(rows[at]) != np.sort(old.truth[name][at])).any() for name, rows in chosen.items())
+        ]
+        if not changed:
+            return self
+        rows, theirs = (
+            [self.rows[at] for at in changed],
+            {name: [ids[at] for at in changed] for name, ids in chosen.items()},
         )
+        new = answer(self.file.spec, self.parameters, rows, old.rounded, progress, theirs)
+        places = dict(zip(changed, range(count, count + len(changed)), strict=True))
+        return replace(self, answers=(old + new).of_rows([places.get(at, at) for at in range(count)]))
 
     def stored(self, signature: Signature, precision: str) -> list[StoredProbe]:
         parts: list[dict[str, dict[str, np.ndarray]]] = [{} for _ in self.probes]
-        for name, truth in self.answers.truth.items():
+        for name in self.answers.outputs:
+            truth = self.answers.truth[name]
             tokens, sizes = np.concatenate(truth), np.concatenate(token_sizes(name, truth))
             noise, start = (
                 np.concatenate(errors_by_row(name, self.answers.rounded[precision][name], self.answers)),
@@ -62,13 +74,32 @@ class Expectation:
                 }.items():
                     part.setdefault(field, {})[name] = array
                 start += len(places)
-        return [StoredProbe(probe.inputs, **part) for probe, part in zip(self.probes, parts, strict=True)]
+        each = zip(self.probes, parts, self._routing(precision), strict=True)
+        return [StoredProbe(probe.inputs, **part, routing=routing) for probe, part, routing in each]
+
+    def _routing(self, precision: str) -> list[dict[str, np.ndarray]]:
+        stored: list[dict[str, np.ndarray]] = [{} for _ in self.probes]
+        if routers := self.answers.routers:
+            ids = np.hstack([np.concatenate(self.answers.truth[CHOSEN + scope]) for scope in routers])
+            ends = np.cumsum([probe.real.sum() for probe in self.probes])[:-1]
+            for name, tokens in (
+                ("ids", ids),
+                ("is_close", np.concatenate(near_ties(self.answers, precision))),
+            ):
+                for probe, part, own in zip(self.probes, stored, np.split(tokens, ends), strict=True):
+                    part[name] = np.zeros((*probe.real.shape, own.shape[1]), own.dtype)
+                    part[name][probe.real] = own
+        return stored
 
 
 def expect(
-    file: SpecFile, parameters: Parameters, precisions: Iterable[str], progress: Progress
+    file: SpecFile,
+    parameters: Parameters,
+    signature: Signature,
+    precisions: Iterable[str],
+    progress: Progress,
 ) -> Expectation:
-    probes = make_probes(file.spec)
+    probes = make_probes(file.spec, signature)
     rows = rows_of(probes)
     answers = answer(file.spec, parameters, rows, {"fp32", *precisions}, progress)
     if not all(np.isfinite(row).all() for found in answers.rounded["fp32"].values() for row in found):

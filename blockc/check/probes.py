@@ -1,62 +1,41 @@
-"""Test inputs, drawn from what the spec allows."""
+"""Which probes a spec needs."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-
-import numpy as np
-
-from blockc.engines import Tensors
-from blockc.runtime.inputs import MASK
+from blockc.check.drawing import ProbeMaker
+from blockc.check.rows import Probe
+from blockc.runtime.signature import Signature
 from blockc.spec import Spec, parameter_count
+from blockc.spec.model import AttentionKind
 
 # What the longest probe may cost: a few seconds of float64, and 1 GiB of attention scores.
 _MOST_FLOPS = 1e11
 _MOST_SCORES = 2**28
 _ALWAYS_AFFORDABLE = 64
+_SEVERAL_BLOCKS = 301
+# A mask for every pair of tokens travels in the bundle: this one takes 16 MiB.
+_LONGEST_MASK = 2048
 
-STEPPED = ("padded on the right", "no padding", "longer than the window", "longest")
+STEPPED = (
+    "padded on the right",
+    "no padding",
+    "longer than the window",
+    "longest",
+    "every adapter",
+    "memories of every kind",
+)
 """The probes for a step graph on the CPU. It never sees padding, and each row costs several calls."""
 
 
-@dataclass(frozen=True)
-class Probe:
-    name: str
-    inputs: Tensors
-
-    @property
-    def real(self) -> np.ndarray:
-        return self.inputs[MASK].astype(bool)
-
-    def covered(self, per_token: bool) -> np.ndarray:
-        """Where a tensor holds a result: at the real tokens, or else at the rows that have any."""
-        return self.real if per_token else np.asarray(self.real.any(axis=1))
-
-    def real_rows(self, tensor: np.ndarray, per_token: bool = True) -> list[np.ndarray]:
-        """For each row that has real tokens, the tensor's [tokens, ...] or else its [1, width]."""
-        pairs = zip(tensor, self.covered(per_token), strict=True)
-        return [row[covered] for row, covered in pairs if covered.any()]
-
-
-@dataclass(frozen=True)
-class Row:
-    """One sequence alone and unpadded."""
-
-    probe: str
-    inputs: Tensors
-
-
-def rows_of(probes: Iterable[Probe]) -> list[Row]:
-    rows = []
-    for probe in probes:
-        names = [name for name in probe.inputs if name != MASK]
-        for tensors in zip(*(probe.real_rows(probe.inputs[name]) for name in names), strict=True):
-            rows.append(Row(probe.name, dict(zip(names, tensors, strict=True))))
-    return rows
-
-
-def short_probes(spec: Spec) -> list[Probe]:
+def short_probes(spec: Spec, signature: Signature) -> list[Probe]:
     """The first is the one that every load replays."""
-    maker = _Maker(spec, seed=0)
+    maker = ProbeMaker(signature, seed=0)
+    if spec.patches:
+        # An image is many tokens, so only a head with few outputs needs many.
+        few = (
+            spec.head and spec.head.pool and (spec.head.output.size if spec.head.output else spec.width) < 64
+        )
+        return maker.make("one image", ["1"]) + maker.make(
+            "several images", ["1"] * max(24 if few else 3, 1 + len(spec.adapters))
+        )
     probes = [
         *maker.make("padded on the right", ["1" * 19, "1" * 7, "1", ""]),
         *maker.make("padded on the left", ["0" * 4 + "1" * 9, "0" * 11 + "11"]),
@@ -69,34 +48,89 @@ def short_probes(spec: Spec) -> list[Probe]:
         # At this size a norm's eps matters as much as its variance.
         probes += maker.make("small values", ["1" * 5], size=2**-10)
         # Its square overflows fp16. Single tokens, so that no softmax turns it into noise.
-        for probe in maker.make("one large value", ["1", "1"]):
-            probe.inputs["hidden_states"][:, 0, -1] = 900
+        for probe in maker.make("one large value", ["1", "1"], memories=["1", "1"]):
+            probe.inputs[spec.main_input][:, 0, -1] = 900
             probes.append(probe)
     if spec.head and spec.head.pool:
         probes += maker.make("many rows", ["1" * (1 + row % 4) for row in range(24)])
+    if spec.adapters:
+        probes += maker.make("every adapter", ["1" * 6] * (1 + len(spec.adapters)))
+    if rounds := max(
+        (-(-each.count // each.top_k) for layer in spec.layers if (each := layer.ffn.experts)), default=0
+    ):
+        # Short rows, because a near-tie that goes the other way on another machine spoils its whole row.
+        probes += maker.make("every expert", ["1"] * 16 + ["1" * 16] * min(rounds, 64))
     return probes
 
 
-def window_probes(spec: Spec) -> list[Probe]:
-    windows = [layer.attention.window or 0 for layer in spec.layers]
-    widest = max((window for window in windows if window < spec.limits.sequence), default=0)
-    if not widest:
+def variant_probes(spec: Spec, signature: Signature) -> list[Probe]:
+    """For what only shows on longer rows, or with a memory."""
+    if spec.patches:
         return []
-    length = min(widest + 8, spec.limits.sequence)
-    return _Maker(spec, seed=1).make("longer than the window", ["1" * length, "0" * (length - 1) + "1"])
+    maker, probes = ProbeMaker(signature, seed=1), []
+    length, memory = (_past_the_windows(each) for each in (spec, spec.encoder))
+    if length or memory:
+        rows = [["1" * (size or 9), "0" * ((size or 9) - 1) + "1"] for size in (length, memory)]
+        probes += maker.make("longer than the window", rows[0], memories=rows[1])
+    if any(lengths := [_several_blocks(each) for each in (spec, spec.encoder)]):
+        rows = [
+            ["1" * size, "01" * (size // 3), "0" * (size // 5) + "1" * (size - size // 5)]
+            for size in (each or 9 for each in lengths)
+        ]
+        probes += maker.make("several blocks", rows[0], memories=rows[1])
+    if spec.limits.memory:
+        probes += maker.make(
+            "memories of every kind", ["1" * 7] * 4, memories=["1" * 23, "", "0011010", "0001"]
+        )
+    return probes
 
 
-def longest_probes(spec: Spec) -> list[Probe]:
-    return _Maker(spec, seed=2).make("longest", ["1" * _affordable_length(spec)])
+def longest_probes(spec: Spec, signature: Signature) -> list[Probe]:
+    if spec.patches:
+        return []
+    length = _affordable_length(spec)
+    memory = (
+        _affordable_length(spec.encoder)
+        if spec.encoder
+        else length
+        if length < spec.limits.sequence
+        else 2**12
+    )
+    return ProbeMaker(signature, seed=2).make("longest", ["1" * length], memories=["1" * memory])
 
 
-def make_probes(spec: Spec) -> list[Probe]:
+def make_probes(spec: Spec, signature: Signature) -> list[Probe]:
     # Runtimes pick other kernels for a batch like a service's than for small or single rows.
     length = min(128, _affordable_length(spec))
-    batch = _Maker(spec, seed=3).make(
-        "padded, with long rows", ["1" * -(-length // part) for part in (1, 2, 5, 9, 16, 30, 64, 99)]
+    rows = ["1" * -(-length // part) for part in (1, 2, 5, 9, 16, 30, 64, 99)]
+    batch = [] if spec.patches else ProbeMaker(signature, seed=3).make("padded, with long rows", rows)
+    return (
+        short_probes(spec, signature)
+        + variant_probes(spec, signature)
+        + batch
+        + longest_probes(spec, signature)
     )
-    return short_probes(spec) + window_probes(spec) + batch + longest_probes(spec)
+
+
+def _past_the_windows(spec: Spec | None) -> int:
+    windows = [layer.attention.window or 0 for layer in spec.layers] if spec else []
+    widest = max((window for window in windows if spec and window < spec.limits.sequence), default=0)
+    return widest + 8 if widest else 0
+
+
+def _several_blocks(spec: Spec | None) -> int:
+    """A length at which attention that folds rows has blocks with neighbours on both sides."""
+    if not spec:
+        return 0
+    lengths = [0]
+    for each in (layer.attention for layer in spec.layers):
+        if each.sparse:
+            lengths.append((each.sparse.seen + 2) * each.sparse.size + 1)
+        elif each.kind is AttentionKind.LINEAR or (each.window and each.window < spec.limits.sequence):
+            lengths.append(max(_SEVERAL_BLOCKS, 4 * (each.window or 0)))
+    # Below the number of blocks that it sees, a sparse layer would pass as a dense one.
+    is_sparse = any(layer.attention.sparse for layer in spec.layers)
+    return min(max(lengths), spec.limits.sequence if is_sparse else _affordable_length(spec))
 
 
 def _affordable_length(spec: Spec) -> int:
@@ -105,39 +139,6 @@ def _affordable_length(spec: Spec) -> int:
     heads = max(layer.attention.heads for layer in spec.layers)
     by_flops = ((per_token**2 + 4 * per_pair * _MOST_FLOPS) ** 0.5 - per_token) / (2 * per_pair)
     affordable = int(min(by_flops, (_MOST_SCORES / heads) ** 0.5))
+    if any(layer.attention.mask for layer in spec.layers):
+        affordable = min(affordable, _LONGEST_MASK)
     return min(spec.limits.sequence, max(_ALWAYS_AFFORDABLE, affordable))
-
-
-class _Maker:
-    def __init__(self, spec: Spec, seed: int) -> None:
-        self.spec, self.random = spec, np.random.default_rng(seed)
-
-    def make(self, name: str, patterns: list[str], size: float = 1.0) -> list[Probe]:
-        """A pattern has 1 for a real token. The result is cut and split to fit the spec's limits."""
-        limits, length = self.spec.limits, max(map(len, patterns))
-        real = np.array([[mark == "1" for mark in pattern.ljust(length, "0")] for pattern in patterns])
-        real = real[:, -limits.sequence :] if patterns[0].startswith("0") else real[:, : limits.sequence]
-        return [
-            Probe(name, self.inputs(real[start : start + limits.batch], size))
-            for start in range(0, len(real), limits.batch)
-        ]
-
-    def inputs(self, real: np.ndarray, size: float) -> Tensors:
-        """Padding holds junk that would wreck any result it reached."""
-        tokens = self.spec.embeddings
-        if not tokens:
-            states = self.random.standard_normal((*real.shape, self.spec.width), np.float32) * np.float32(
-                size
-            )
-            states[~real] = np.nan
-            return {"hidden_states": states, MASK: real.astype(np.int64)}
-        inputs = {"input_ids": self.ids(real, tokens.vocab), MASK: real.astype(np.int64)}
-        if tokens.token_types:
-            inputs["token_type_ids"] = self.ids(real, tokens.token_types)
-        return inputs
-
-    def ids(self, real: np.ndarray, count: int) -> np.ndarray:
-        ids = self.random.integers(count, size=real.shape)
-        if real.shape[1] > 2:
-            ids[0, -2:] = 0, count - 1
-        return np.where(real, ids, count + 1000)

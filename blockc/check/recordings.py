@@ -12,13 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from blockc.check.probes import Probe, Row, rows_of
+from blockc.check.rows import Probe, Row, rows_of
 from blockc.check.truth import Values
 from blockc.errors import InputError, listing, suggest
-from blockc.runtime.inputs import MASK, PADDING_MASK, prepare_inputs
-from blockc.runtime.manifest import Signature
+from blockc.runtime.inputs import accepted_names, prepare_inputs
+from blockc.runtime.signature import ADAPTER_IDS, EXPERT_IDS, GLOBAL_MASK, PAIR_MASK, SEQUENCE, Signature
 
-_TYPES = "token_type_ids"
+# Inputs that a model need not take, and what their zeros mean.
+_OPTIONAL = {
+    "token_type_ids": "all token types 0",
+    PAIR_MASK: f"no `{PAIR_MASK}`",
+    GLOBAL_MASK: "no global tokens",
+    ADAPTER_IDS: "no adapter",
+}
 _WRAP_IT = (
     "pass a function of a [1, sequence, ...] tensor instead, such as `against=lambda x: model.encode(x)`"
 )
@@ -29,10 +35,7 @@ class Recording:
     subject: str
     rows: Sequence[Row]
     outputs: Values
-
-    @property
-    def longest(self) -> int:
-        return max(len(tensor) for row in self.rows for tensor in row.inputs.values())
+    longest: int
 
 
 def read_recording(path: Path, signature: Signature) -> Recording:
@@ -44,16 +47,18 @@ def read_recording(path: Path, signature: Signature) -> Recording:
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         remedy = "save plain arrays under their tensor names, with `numpy.savez(path, name=array, ...)`"
         raise InputError(f"cannot read {path} as an .npz file: {error}", remedy) from None
-    known = [*signature.inputs, PADDING_MASK, *signature.outputs]
+    known = [*accepted_names(signature), *_comparable(signature)]
     if name := min(arrays.keys() - known, default=None):
         raise InputError(
             f"{path} holds `{name}`, which is no input or output of this spec", suggest(name, known)
         )
-    outputs = {name: arrays.pop(name) for name in signature.outputs if name in arrays}
+    outputs = {name: arrays.pop(name) for name in _comparable(signature) if name in arrays}
     if not outputs:
-        raise InputError(f"{path} holds no output to compare", f"save one of: {listing(signature.outputs)}")
+        raise InputError(
+            f"{path} holds no output to compare", f"save one of: {listing(_comparable(signature))}"
+        )
     try:
-        probe = Probe(path.name, prepare_inputs(signature, arrays))
+        probe = Probe(path.name, prepare_inputs(signature, arrays), signature)
     except InputError as error:
         raise InputError(f"in {path}, {error.problems[0].cause}", error.problems[0].remedy) from None
     if probe.real.sum(axis=1).max(initial=0) < min(2, signature.max_sequence):
@@ -66,15 +71,22 @@ def read_recording(path: Path, signature: Signature) -> Recording:
         str(path),
         rows_of([probe]),
         {name: probe.real_rows(array, signature.outputs[name].per_token) for name, array in outputs.items()},
+        int(probe.real.sum(axis=1).max()),
     )
 
 
 def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature) -> list[Recording]:
     """One recording for each order of axes that the model may take."""
     subject = f"your {type(model).__name__}"
-    if _TYPES in signature.inputs and _TYPES not in _parameters(model):
-        subject += " with all token types 0"
-        rows = [Row(row.probe, {**row.inputs, _TYPES: np.zeros_like(row.inputs[_TYPES])}) for row in rows]
+    if absent := [name for name in _OPTIONAL if name in signature.inputs and name not in _parameters(model)]:
+        subject += f" with {' and '.join(map(_OPTIONAL.__getitem__, absent))}"
+        rows = [
+            Row(row.probe, {**row.inputs, **{name: np.zeros_like(row.inputs[name]) for name in absent}})
+            for row in rows
+        ]
+    rows = [
+        row for row in rows if all(x.size for x in row.inputs.values())
+    ]  # few models take an empty memory
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     # Such a module may or may not transpose inside. Only the right order can match the reference.
     doubtful = any(getattr(module, "batch_first", True) is False for module in modules)
@@ -96,11 +108,26 @@ def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature)
                 )
             label = subject + (", called as [sequence, batch]" if sequence_first else "")
             recordings.append(
-                Recording(label, rows, {name: [result[name] for result in results] for name in again})
+                Recording(
+                    label,
+                    rows,
+                    {name: [result[name] for result in results] for name in again},
+                    max(_length(row, signature) for row in rows),
+                )
             )
     if not recordings:
         raise failures[-1]
     return recordings
+
+
+def _comparable(signature: Signature) -> list[str]:
+    return [name for name in signature.outputs if name != EXPERT_IDS]
+
+
+def _length(row: Row, signature: Signature) -> int:
+    return (
+        len(row.inputs[signature.mains[SEQUENCE]]) if SEQUENCE in signature.mains else signature.max_sequence
+    )
 
 
 def _parameters(model: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -127,21 +154,23 @@ def _evaluating(model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
 def _call(
     model: Callable[..., Any], row: Row, signature: Signature, sequence_first: bool
 ) -> dict[str, np.ndarray]:
-    batch_axis = int(sequence_first)
-    main, *others = (torch.tensor(array).unsqueeze(batch_axis) for array in row.inputs.values())
-    length = main.shape[1 - batch_axis]
-    offered = dict(zip(list(row.inputs)[1:], others, strict=True)) | {
-        MASK: torch.ones(1, length, dtype=torch.int64)
+    batch_axis, length, accepted = int(sequence_first), _length(row, signature), _parameters(model)
+    mains = {
+        name: torch.tensor(x).unsqueeze(batch_axis) for name, x in row.inputs.items() if name not in _OPTIONAL
     }
-    extras = {name: tensor for name, tensor in offered.items() if name in _parameters(model)}
-    for name, parameter in _parameters(model).items():
+    offered = {name: torch.tensor(x)[None] for name, x in row.inputs.items() if name in _OPTIONAL}
+    for axis, name in signature.masks.items():
+        offered[name] = torch.ones(1, len(row.inputs[signature.mains[axis]]), dtype=torch.int64)
+    extras = {name: tensor for name, tensor in offered.items() if name in accepted}
+    for name, parameter in accepted.items():
         if name.endswith("padding_mask") and parameter.default is parameter.empty:
             extras[name] = torch.zeros(1, length, dtype=torch.bool)
+    by_name = len(mains) > 1 and mains.keys() <= accepted.keys()
     try:
-        result = model(main, **extras)
+        result = model(**mains, **extras) if by_name else model(*mains.values(), **extras)
     except Exception as error:  # the user's code may raise anything
-        cause = f"calling your model on `{next(iter(row.inputs))}` {list(main.shape)} failed: {error!r}"
-        raise InputError(cause, _WRAP_IT) from error
+        given = " and ".join(f"`{name}` {list(x.shape)}" for name, x in mains.items())
+        raise InputError(f"calling your model on {given} failed: {error!r}", _WRAP_IT) from error
 
     outputs = {}
     for name, tensor in _named(result, signature).items():
@@ -155,17 +184,17 @@ def _named(result: object, signature: Signature) -> dict[str, torch.Tensor]:
     if isinstance(result, tuple | list) and result:
         result = result[0]
     if isinstance(result, torch.Tensor | np.ndarray):
-        last, output = list(signature.outputs.items())[-1]
+        last, output = _comparable(signature)[-1], signature.outputs[_comparable(signature)[-1]]
         is_last = result.ndim == len(output.shape) and (
             result.ndim == 2 or result.shape[-1] == output.shape[-1]
         )
         return {last if is_last else "last_hidden_state": torch.as_tensor(result)}
     if isinstance(result, Mapping) and (
-        named := {name: result[name] for name in signature.outputs if name in result}
+        named := {name: result[name] for name in _comparable(signature) if name in result}
     ):
         return {name: torch.as_tensor(value) for name, value in named.items()}
     cause = f"your model returned a {type(result).__name__} with no output to compare"
-    raise InputError(cause, f"return a tensor, or a dict with one of: {listing(signature.outputs)}")
+    raise InputError(cause, f"return a tensor, or a dict with one of: {listing(_comparable(signature))}")
 
 
 def _check_output(label: str, array: np.ndarray, wanted: tuple[int, ...]) -> None:

@@ -5,38 +5,55 @@ from collections.abc import Iterator, Sequence
 from blockc.check.budget import measure
 from blockc.check.expectation import Expectation
 from blockc.check.hosts import Host
-from blockc.check.probes import Probe
-from blockc.check.truth import STREAM, Values, as_inputs, stages
-from blockc.engines import Runner, Tensors
-from blockc.runtime.budget import folded
+from blockc.check.routing import choices, measure_routing
+from blockc.check.rows import Probe
+from blockc.check.truth import Values, first_states, stages, updated
+from blockc.engines import Runner
 from blockc.runtime.cache import Stepped
-from blockc.runtime.manifest import SLOTS, Manifest, Measure
+from blockc.runtime.manifest import MEMORY_SLOTS, SLOTS, Manifest, Measure
+from blockc.runtime.signature import EXPERT_IDS
 
 
 def judge_sublayers(
     host: Host, manifest: Manifest, expected: Expectation, precision: str, stepped: bool
 ) -> Iterator[tuple[str, Measure]]:
     """Each stage in order, and then each output."""
-    traced, rows = _trace(host, manifest, expected.probes, stepped), expected.rows
-    inputs: list[Tensors] = [row.inputs for row in rows]
-    *inner, last = stages(expected.file.spec, expected.parameters)
+    traced, rows, spec = _trace(host, manifest, expected.probes, stepped), expected.rows, expected.file.spec
+    states = first_states(spec, rows, choices(traced.pop(EXPERT_IDS, []), manifest.routers))
+    *inner, last = stages(spec, expected.parameters)
     for stage in inner:
-        stream = {STREAM: traced[manifest.taps[stage.name]]}
-        yield stage.name, measure(stream, stage.answer(inputs, {precision: inputs}), rows, precision)[STREAM]
-        inputs = as_inputs(stream)
-    outputs = {name: traced[name] for name in manifest.signature.outputs}
-    yield from measure(outputs, last.answer(inputs, {precision: inputs}), rows, precision).items()
+        stream, answers = (
+            {stage.stream: traced[manifest.taps[stage.name]]},
+            stage.answer(states, {precision: states}),
+        )
+        for result in measure_routing(answers, rows, precision).values():
+            yield f"{answers.routers[0]}.router", result
+        yield stage.name, measure(stream, answers, rows, precision)[stage.stream]
+        states = updated(states, stream)
+    answers = last.answer(states, {precision: states})
+    yield from measure({name: traced[name] for name in answers.outputs}, answers, rows, precision).items()
 
 
 def _trace(host: Host, manifest: Manifest, probes: Sequence[Probe], stepped: bool) -> Values:
     taps = sorted(set(manifest.taps.values()))
-    runner: Runner = Stepped(host(taps), manifest, in_pieces=True) if stepped else host([*taps, SLOTS])
+    encoders = [name for name in taps if name.startswith("encoder.")]
+    wanted = [*taps, *([MEMORY_SLOTS] if encoders else [])]
+    runner: Runner = Stepped(host(wanted), manifest, in_pieces=True) if stepped else host([*wanted, SLOTS])
     traced: Values = {}
     for probe in probes:
         found = runner.run(probe.inputs)
         for name in taps:
-            tokens = found[name] if stepped else found[name][found[SLOTS] - 1]
-            traced.setdefault(name, []).extend(probe.real_rows(tokens))
-        for name, output in manifest.signature.outputs.items():
-            traced.setdefault(name, []).extend(map(folded, probe.real_rows(found[name], output.per_token)))
+            tokens = (
+                found[name]
+                if stepped
+                else found[name][found[MEMORY_SLOTS if name in encoders else SLOTS] - 1]
+            )
+            rows = (
+                probe.memory_rows(tokens, is_unpadded=stepped)
+                if name in encoders
+                else probe.real_rows(tokens)
+            )
+            traced.setdefault(name, []).extend(rows)
+        for name, rows in probe.outputs_by_row(found).items():
+            traced.setdefault(name, []).extend(rows)
     return traced

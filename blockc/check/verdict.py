@@ -1,7 +1,7 @@
 """The check of a saved bundle against the reference. Each function raises `CheckError` unless it passes."""
 
+import re
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import numpy as np
 import onnx_ir
@@ -10,17 +10,18 @@ from blockc.check.budget import conclusive, loosest, measure, tight
 from blockc.check.expectation import CHECK_THE_SCALES, Expectation
 from blockc.check.hosts import Host, host_for
 from blockc.check.probes import STEPPED
+from blockc.check.routing import choices, measure_routing, unreached_experts
 from blockc.check.sublayers import judge_sublayers
 from blockc.check.truth import Values
 from blockc.engines import DEVICE_PASSES, GPU_TARGETS, GraphRunner, Tensors
 from blockc.errors import CheckError, Place, Problem
 from blockc.executor import Executor
 from blockc.progress import Progress, track
-from blockc.runtime.budget import folded
-from blockc.runtime.bundle import GRAPH, STEP_GRAPH, Bundle
+from blockc.runtime.bundle import Bundle
 from blockc.runtime.cache import Stepped
 from blockc.runtime.engine import Engine
 from blockc.runtime.manifest import CheckResult, Measure
+from blockc.runtime.signature import EXPERT_IDS
 from blockc.runtime.start import start_runner
 from blockc.runtime.summary import describe
 
@@ -35,21 +36,25 @@ _REPORT_IT = (
 
 def check_graph(
     bundle: Bundle, twins: Mapping[str, onnx_ir.Model], expected: Expectation, progress: Progress
-) -> CheckResult:
-    """On the CPU. Half precision hides wiring faults, so each such graph comes with a twin in fp32."""
+) -> tuple[CheckResult, Expectation]:
+    """On the CPU. Half precision hides wiring faults, so each such graph comes with a twin in fp32.
+
+    Also returns the expectation as it is when the reference picks the experts that the graph does.
+    """
     manifest = bundle.manifest
     if manifest.target in GPU_TARGETS:
         _require_checkable_on_device(expected, manifest.precision)
 
-    def judged(graph: str, judge: _Judge) -> tuple[Measures, str, Measures, Measures]:
-        structure = judge.graph(partial(Executor, twins[graph]), "fp32")[1] if twins else {}
-        return structure, *judge.graph(host_for(bundle, graph), manifest.dtype)
+    def judged(judge: _Judge) -> tuple[Measures, str, Measures, Measures]:
+        structure = judge.graph(host_for(bundle, judge.stepped, twins), "fp32")[1] if twins else {}
+        return structure, *judge.graph(host_for(bundle, judge.stepped), manifest.dtype)
 
-    structure, device, outputs, sublayers = judged(GRAPH, _Judge(bundle, expected, progress, stepped=False))
+    whole = _Judge(bundle, expected, progress, stepped=False)
+    structure, device, outputs, sublayers = judged(whole)
     steps: Measures = {}
     if manifest.decoding:
-        _, _, steps, _ = judged(STEP_GRAPH, _Judge(bundle, expected.only(STEPPED), progress, stepped=True))
-    return CheckResult(
+        _, _, steps, _ = judged(_Judge(bundle, expected.only(STEPPED), progress, stepped=True))
+    result = CheckResult(
         device=device,
         engine_has_run=manifest.target not in GPU_TARGETS,
         probes=tuple(probe.name for probe in expected.probes),
@@ -58,7 +63,9 @@ def check_graph(
         sublayers=sublayers,
         structure=structure,
         steps=steps,
+        unreached_experts=unreached_experts(whole.expected.answers),
     )
+    return result, whole.expected
 
 
 def check_engine(bundle: Bundle, expected: Expectation, progress: Progress) -> CheckResult:
@@ -77,7 +84,8 @@ def check_engine(bundle: Bundle, expected: Expectation, progress: Progress) -> C
 
 def _require_checkable_on_device(expected: Expectation, precision: str) -> None:
     """A GPU engine shows only its outputs, so no sublayer can make up for a budget that admits anything."""
-    noise = measure(expected.answers.rounded[precision], expected.answers, expected.rows, precision)
+    rounded = {name: expected.answers.rounded[precision][name] for name in expected.answers.outputs}
+    noise = measure(rounded, expected.answers, expected.rows, precision)
     for name, result in noise.items():
         if not result.overall.budget < _ADMITS_ANYTHING:
             raise CheckError(
@@ -124,7 +132,10 @@ class _Judge:
         """Unless `strictly`, an inconclusive comparison fails no finite result: the sublayers decide."""
         for run in self.ways_to_run(runner):
             found, problems = self.run_probes(run)
-            outputs = measure(found, self.expected.answers, self.expected.rows, precision)
+            chosen = choices(found.pop(EXPERT_IDS, []), self.bundle.manifest.routers)
+            self.expected = self.expected.following(chosen, self.progress)
+            answers, rows = self.expected.answers, self.expected.rows
+            outputs = measure(found, answers, rows, precision) | measure_routing(answers, rows, precision)
             for name, result in outputs.items():
                 if not result.passed and (
                     strictly or conclusive(result, precision) or np.isinf(result.overall.error)
@@ -154,10 +165,10 @@ class _Judge:
         found: Values = {}
         leaks: dict[str, str] = {}
         for probe in track(self.expected.probes, "Checking the engine", self.progress):
-            for name, tensor in run(probe.inputs).items():
-                per_token = self.bundle.manifest.signature.outputs[name].per_token
-                found.setdefault(name, []).extend(map(folded, probe.real_rows(tensor, per_token)))
-                if tensor[~probe.covered(per_token)].any():
+            outputs = run(probe.inputs)
+            for name, rows in probe.outputs_by_row(outputs).items():
+                found.setdefault(name, []).extend(rows)
+                if outputs[name][~probe.covered(probe.signature.outputs[name].per_token)].any():
                     leaks.setdefault(name, probe.name)
         return found, [
             Problem(f'the engine\'s `{name}` is not zero at the padding of the probe "{probe}"', _REPORT_IT)
@@ -176,7 +187,5 @@ class _Judge:
         return Problem(f"{cause}: {describe(result)}", place=self.place(stage))
 
     def place(self, scope: str) -> Place:
-        first, *rest = scope.split(".")
-        if first == "layers":
-            return self.expected.file.place(".".join(["block", *rest[1:2]]))
-        return self.expected.file.place("head" if first in ("sentence_embedding", "logits") else first)
+        key = re.sub(r"layers\.\d+(\.\w+)?.*", r"block\1", scope)
+        return self.expected.file.place("head" if key in ("sentence_embedding", "logits") else key)

@@ -29,7 +29,11 @@ def try_engine(engine: Engine, texts: list[str], raw: bool, options: dict[str, A
 
 def _generate(engine: Engine, text: str, as_chat: bool, options: dict[str, Any]) -> None:
     prompt = [{"role": "user", "content": text}] if as_chat else text
-    room = engine.signature.max_sequence + 1 - engine.prompt_length(prompt)
+    room = (
+        engine.signature.max_sequence
+        + 1
+        - (len(engine.signature.decoder_start) or engine.prompt_length(prompt))
+    )
     options = {"max_new_tokens": max(1, min(_USUAL_NEW_TOKENS, room))} | options
     end = None
     for token in engine.stream([prompt], **options):

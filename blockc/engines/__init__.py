@@ -11,7 +11,7 @@ Tensors = Mapping[str, np.ndarray]
 Arrays = Mapping[str, np.ndarray | DeviceArray]
 Step = Callable[[Tensors], dict[str, np.ndarray]]
 
-TOKENS, PAST_LENGTHS, READ = "token_ids", "past_lengths", "read_tokens"
+TOKENS, PAST_LENGTHS, READ, MEMORY_LENGTHS = "token_ids", "past_lengths", "read_tokens", "memory_lengths"
 """A step graph's inputs, beside its caches."""
 
 PLAN_TARGETS = ("tensorrt", "tensorrt-rtx")
@@ -25,7 +25,8 @@ INDEX_NODES = "blockc.index_nodes"
 
 class BoundCache(NamedTuple):
     past: str
-    present: str
+    present: str | None
+    """None for one that is only read."""
     buffer: Any
 
 
@@ -42,8 +43,12 @@ class Runner(Protocol):
 class GraphRunner(Runner, Protocol):
     """One graph on one runtime."""
 
-    def zeros(self, shape: tuple[int, ...]) -> Any:
+    def zeros(self, name: str, shape: tuple[int, ...]) -> Any:
         """For a step graph: a cache where it computes and in its type. A slice of rows shares the memory."""
+        ...
+
+    def hold(self, name: str, values: np.ndarray) -> Any:
+        """Likewise, with these float32 values, which its type holds exactly."""
         ...
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:

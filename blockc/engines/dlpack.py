@@ -97,3 +97,10 @@ def address_of(array: np.ndarray | DeviceArray) -> int:
 
 def is_on_gpu(value: object) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == CUDA
+
+
+def narrowed(values: np.ndarray, dtype: str) -> np.ndarray:
+    """The bits of float32 values in a type that holds them exactly. bf16 is a float32's upper half."""
+    if dtype == "bf16":
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(np.float16).view(np.uint16) if dtype == "fp16" else values

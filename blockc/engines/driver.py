@@ -76,6 +76,13 @@ class Gpu:
             )  # other streams do not wait for it
         return DeviceArray.over(memory.address, memory, shape, (CUDA, _ORDINAL), "<u2" if half else "<f4")
 
+    def upload(self, array: np.ndarray) -> DeviceArray:
+        memory = Memory(self, array.nbytes)
+        with self.current():
+            checked(cu.cuMemcpyHtoD(memory.address, address_of(array), array.nbytes))
+            checked(cu.cuStreamSynchronize(cu.CUstream(cu.CU_STREAM_LEGACY)))
+        return DeviceArray.over(memory.address, memory, array.shape, (CUDA, _ORDINAL), array.dtype.str)
+
     def borrow(self, name: str, tensor: Any) -> np.ndarray | DeviceArray:
         """Hidden states stay where they are. Ids and masks come to the host, where they are checked."""
         try:

@@ -33,8 +33,11 @@ class Session:
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
 
-    def zeros(self, shape: tuple[int, ...]) -> np.ndarray:
+    def zeros(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         return np.zeros(shape, np.float32)
+
+    def hold(self, name: str, values: np.ndarray) -> np.ndarray:
+        return values
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
         return bind_caches(self._session, caches, "cpu")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from blockc.engines import INDEX_NODES, BoundCache, Step, Tensors
-from blockc.engines.dlpack import DeviceArray
+from blockc.engines.dlpack import DeviceArray, narrowed
 from blockc.engines.ort_library import NAME, new_options, onnxruntime, open_session, run_binding
-from blockc.engines.ort_steps import bind_caches, cache_is_half
+from blockc.engines.ort_steps import bind_caches, input_dtypes
 from blockc.errors import MachineError, listing
 
 if TYPE_CHECKING:
@@ -59,13 +59,17 @@ class Session:
     def __init__(self, graph: Path, tf32: bool, gpu: "Gpu") -> None:
         self._session = open_session(graph, cuda_options(), PROVIDER, provider_settings(tf32), _INSTALL)
         require_placement(self._session)
+        self._dtypes = input_dtypes(self._session)
         self._gpu, self.device = gpu, f"{gpu.name} ({NAME})"
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         return run_bound(self._session, inputs, "cuda")
 
-    def zeros(self, shape: tuple[int, ...]) -> DeviceArray:
-        return self._gpu.zeros(shape, cache_is_half(self._session))
+    def zeros(self, name: str, shape: tuple[int, ...]) -> DeviceArray:
+        return self._gpu.zeros(shape, half=self._dtypes[name] != "fp32")
+
+    def hold(self, name: str, values: np.ndarray) -> DeviceArray:
+        return self._gpu.upload(narrowed(values, self._dtypes[name]))
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
         return bind_caches(self._session, caches, "cuda")

@@ -16,8 +16,8 @@ from blockc.progress import Progress
 
 # A TensorRT-RTX plan serves all of these. Turing needs one of its own.
 _PORTABLE = ("SM80", "SM86", "SM89", "SM120", "SM121")
-_TUNED = {"batch": 8, "sequence": 128}
-_TUNED_FOR_STEPS = {"batch": 1, "sequence": 1, "reads": 1}
+_TUNED = {"batch": 8, "sequence": 128, "memory": 128}
+_TUNED_FOR_STEPS = {"batch": 1, "sequence": 1, "reads": 1, "memory": 128}
 _REMEDY = "lower `limits` if it is out of memory, or compile with --no-fuse if a kernel is missing"
 
 

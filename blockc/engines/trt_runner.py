@@ -2,14 +2,14 @@
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blockc.engines import READ, Arrays, BoundCache, Step, Tensors
-from blockc.engines.dlpack import DeviceArray, address_of
+from blockc.engines import READ, TOKENS, Arrays, BoundCache, Step, Tensors
+from blockc.engines.dlpack import DeviceArray, address_of, narrowed
 from blockc.engines.driver import Memory, Recording, Stream, find_gpu
 from blockc.engines.repeats import Repeats
 from blockc.engines.trt_library import Library, library
@@ -21,10 +21,13 @@ _SCRATCH = ""
 class Session:
     groups_rows = False
 
-    def __init__(self, target: str, plan: Path, remedy: str) -> None:
+    def __init__(
+        self, target: str, plan: Path, remedy: str, mask_of: Callable[[Tensors], np.ndarray]
+    ) -> None:
+        """`mask_of` gives the mask that a whole graph's outputs are shaped like."""
         # First, because attributes are released in order, and contexts must go before what they use.
         self._idle: deque[_Lane] = deque()
-        self._library, self._gpu = library(target), find_gpu()
+        self._library, self._gpu, self._mask_of = library(target), find_gpu(), mask_of
         self.device = f"{self._gpu.name} ({self._gpu.architecture}, {self._library.name})"
         trt = self._library.trt
         with self._gpu.current():
@@ -49,25 +52,29 @@ class Session:
         self.empty, self.borrow = self._gpu.empty, self._gpu.borrow
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        leading = inputs["attention_mask"].shape
+        leading = self._mask_of(inputs).shape
         shapes = {name: (*leading[: len(shape) - 1], shape[-1]) for name, shape in self._outputs.items()}
         outputs = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
         self.run_into(inputs, outputs)
         return outputs
 
-    def zeros(self, shape: tuple[int, ...]) -> DeviceArray:
-        kind = self._engine.get_tensor_dtype(
-            next(name for name in self._outputs if name.startswith("present"))
-        )
-        return self._gpu.zeros(shape, half=kind != self._library.trt.DataType.FLOAT)
+    def zeros(self, name: str, shape: tuple[int, ...]) -> DeviceArray:
+        return self._gpu.zeros(shape, half=self._dtype(name) != "fp32")
+
+    def hold(self, name: str, values: np.ndarray) -> DeviceArray:
+        return self._gpu.upload(narrowed(values, self._dtype(name)))
+
+    def _dtype(self, name: str) -> str:
+        return {"FLOAT": "fp32", "HALF": "fp16", "BF16": "bf16"}[self._engine.get_tensor_dtype(name).name]
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
         presents = {cache.present for cache in caches}
-        widths = {name: shape[-1] for name, shape in self._outputs.items() if name not in presents}
+        shapes = {name: shape[1:] for name, shape in self._outputs.items() if name not in presents}
 
         def step(inputs: Tensors) -> dict[str, np.ndarray]:
-            outputs = {
-                name: np.empty((len(inputs[READ]), width), np.float32) for name, width in widths.items()
+            outputs = {  # a state has a row for each of the batch, and a matrix one for each token read
+                name: np.empty((len(inputs[READ if len(shape) == 1 else TOKENS]), *shape), np.float32)
+                for name, shape in shapes.items()
             }
             self.run_into(inputs, outputs, caches)
             return outputs
@@ -109,7 +116,10 @@ class _Lane:
 
     def _launch(self, inputs: Arrays, caches: Sequence[BoundCache]) -> None:
         # A CUDA graph holds addresses as well as shapes.
-        shape = *(array.shape for array in inputs.values()), *(address_of(cache.buffer) for cache in caches)
+        shape = (
+            *(array.shape for array in inputs.values()),
+            *((address_of(cache.buffer), cache.buffer.shape) for cache in caches),
+        )
         if recorded := self._recorded.get(shape):
             recorded[1].launch()
             return
@@ -128,7 +138,7 @@ class _Lane:
 
     def _bind(self, context: Any, inputs: Arrays, caches: Sequence[BoundCache]) -> None:
         for past, present, buffer in caches:
-            for name in (past, present):
+            for name in filter(None, (past, present)):
                 self._library.require(context.set_tensor_address(name, address_of(buffer)), f"bind `{name}`")
         for name, array in [*inputs.items(), *((cache.past, cache.buffer) for cache in caches)]:
             self._library.require(context.set_input_shape(name, array.shape), f"take `{name}` {array.shape}")

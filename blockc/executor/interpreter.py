@@ -30,7 +30,7 @@ class Executor:
         self._steps = [(node, _bind(node)) for node in graph]
         self._outputs = [*(str(value.name) for value in graph.outputs), *extra_outputs]
         self._last_uses = {value.name: node for node in graph for value in node.inputs if value is not None}
-        self._cache_type = DTYPES.get(graph.inputs[-1].dtype or ir.DataType.UNDEFINED)  # caches come last
+        self._types = {value.name: DTYPES.get(value.dtype or ir.DataType.UNDEFINED) for value in graph.inputs}
         self.overflows: list[str] = []
         """The nodes at which finite values have become infinite in fp16, in the order met."""
 
@@ -38,8 +38,11 @@ class Executor:
         """Half-precision outputs come back as float32."""
         return _arrays(self._evaluate({name: torch.tensor(array) for name, array in inputs.items()}))
 
-    def zeros(self, shape: tuple[int, ...]) -> torch.Tensor:
-        return torch.zeros(shape, dtype=self._cache_type)
+    def zeros(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.zeros(shape, dtype=self._types[name])
+
+    def hold(self, name: str, values: np.ndarray) -> torch.Tensor:
+        return torch.tensor(values, dtype=self._types[name])
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
         def step(inputs: Tensors) -> dict[str, np.ndarray]:
@@ -48,7 +51,8 @@ class Executor:
                 | {cache.past: cache.buffer for cache in caches}
             )
             for cache in caches:
-                cache.buffer.copy_(found.pop(cache.present))
+                if cache.present:
+                    cache.buffer.copy_(found.pop(cache.present))
             return _arrays(found)
 
         return step

@@ -17,6 +17,7 @@ from blockc.executor.table import DTYPES, MICROSOFT, common_type, operator, requ
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": torch.abs,
     "Erf": torch.erf,
+    "Exp": torch.exp,
     "Not": torch.logical_not,
     "Relu": torch.relu,
     "Sigmoid": torch.sigmoid,
@@ -42,6 +43,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Mul": torch.mul,
     "Or": torch.logical_or,
     "Sub": torch.sub,
+    "Xor": torch.logical_xor,
 }
 # These stay in the input's type: ONNX promises no wider accumulator, so a graph must not count on one.
 _REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
@@ -97,7 +99,23 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 @operator("CumSum")
 def cumulative_sum(x: Tensor, axis: Tensor, /, *, exclusive: int = 0) -> Tensor:
     total = x.cumsum(int(axis), dtype=x.dtype)
-    return total - x if exclusive else total
+    return total.roll(1, int(axis)).index_fill(int(axis), torch.tensor(0), 0) if exclusive else total
+
+
+@operator("Flatten")
+def flatten(x: Tensor, /, *, axis: int) -> Tensor:
+    return x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel())
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, /, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, indices)
+
+
+@operator("TopK")
+def top_k(x: Tensor, count: Tensor, /, *, axis: int = -1) -> tuple[Tensor, ...]:
+    """Of equal values the first wins, as the standard says."""
+    return tuple(part.narrow(axis, 0, int(count)) for part in x.sort(dim=axis, descending=True, stable=True))
 
 
 @operator("Expand")
@@ -215,6 +233,40 @@ def skip_layer_norm(
 def skip_rms_norm(x: Tensor, skip: Tensor, gain: Tensor, /, *, epsilon: float) -> tuple[Tensor | None, ...]:
     common_type(x, skip)
     return rms_norm(x + skip, gain, epsilon=epsilon), None, None, x + skip
+
+
+@operator("MoE", MICROSOFT)
+def mixture_of_experts(
+    x: Tensor,
+    scores: Tensor,
+    first: Tensor,
+    first_bias: Tensor | None,
+    second: Tensor,
+    second_bias: Tensor | None = None,
+    /,
+    *,
+    k: int,
+    activation_type: str,
+    normalize_routing_weights: int,
+    swiglu_fusion: int = 0,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+) -> Tensor:
+    common_type(x, scores, first, second)
+    require(activation_type in ("relu", "silu", "swiglu"), f"MoE with {activation_type}")
+    require(normalize_routing_weights and swiglu_fusion == (activation_type == "swiglu"), "MoE in this form")
+    best, chosen = top_k(scores.float(), torch.tensor(k))
+    shares, mixed = torch.zeros(scores.shape).scatter(1, chosen, best.softmax(1)), torch.zeros(x.shape)
+    for expert in sorted(set(chosen.flatten().tolist())):
+        tokens = (chosen == expert).any(1)
+        hidden = gemm(x[tokens], first[expert], None if first_bias is None else first_bias[expert], transB=1)
+        if activation_type == "swiglu":
+            hidden = quick_gelu(hidden[:, ::2], alpha=activation_alpha) * (hidden[:, 1::2] + activation_beta)
+        else:
+            hidden = getattr(functional, activation_type)(hidden)
+        result = gemm(hidden, second[expert], None if second_bias is None else second_bias[expert], transB=1)
+        mixed[tokens] += result * shares[tokens, expert, None]
+    return mixed.to(x.dtype)
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:

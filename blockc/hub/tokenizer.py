@@ -25,6 +25,8 @@ _IMPLIED = {
     "electra": _BERT,
     "gpt2": dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>"),
     "roberta": _ROBERTA,
+    "bart": _ROBERTA,
+    "longformer": _ROBERTA,
 }
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
@@ -74,7 +76,7 @@ def _assemble(repository: Repository, kind: str, special: dict[str, str]) -> Tok
         ids = {token: index for index, token in enumerate(vocabulary.removesuffix("\n").split("\n"))}
         tokenizer = Tokenizer(models.WordPiece(ids, unk_token=special["unk_token"]))
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-    elif kind in ("gpt2", "roberta") and (merges := repository.text("merges.txt")):
+    elif kind in _IMPLIED and (merges := repository.text("merges.txt")):
         pairs = [line.split(" ") for line in merges.split("\n") if line and not line.startswith("#version")]
         ids = repository.json("vocab.json")
         tokenizer = Tokenizer(models.BPE(ids, [(left, right) for left, right in pairs]))
@@ -84,7 +86,7 @@ def _assemble(repository: Repository, kind: str, special: dict[str, str]) -> Tok
         return None
     if kind != "gpt2":
         sep, cls = ((special[role], ids[special[role]]) for role in ("sep_token", "cls_token"))
-        process = processors.RobertaProcessing if kind == "roberta" else processors.BertProcessing
+        process = processors.RobertaProcessing if _IMPLIED[kind] is _ROBERTA else processors.BertProcessing
         tokenizer.post_processor = process(sep, cls)
     return tokenizer
 

@@ -13,6 +13,8 @@ from blockc.spec.model import HeadKind
 ARCHITECTURES: dict[str, HeadKind | None] = {
     "ForCausalLM": HeadKind.LANGUAGE_MODEL,
     "LMHeadModel": HeadKind.LANGUAGE_MODEL,
+    "ForConditionalGeneration": HeadKind.LANGUAGE_MODEL,
+    "ForImageClassification": HeadKind.SEQUENCE_CLASSIFICATION,
     "ForSequenceClassification": HeadKind.SEQUENCE_CLASSIFICATION,
     "ForTokenClassification": HeadKind.TOKEN_CLASSIFICATION,
     # Such a checkpoint is published as a base for other heads.

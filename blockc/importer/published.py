@@ -1,6 +1,7 @@
 """The spec of a model in Hugging Face's format."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,14 @@ from blockc.weights.layout import read_layout
 
 # TensorRT attends over the whole cache, and the check must outgrow every window below the limit.
 _USUAL_LIMIT = 4096
-_PREFERENCES = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
+_PREFERENCES = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "forced_eos_token_id": None,
+}
 
 
 def describe_published(
@@ -58,11 +66,15 @@ class _Description:
         kind = self.head_kind(asked_head, wrapping)
         spec = self.stack()
         context = spec.get("limits", {}).get("sequence")
-        text = self.text(kind, wrapping, context)
+        text = None if "patches" in spec else self.text(kind, wrapping, context)
+        if "encoder" in spec and kind is HeadKind.LANGUAGE_MODEL:
+            spec["embeddings"]["start"] = self.start_tokens(spec["embeddings"].get("start"))
         spec |= {
             "head": self.head(kind, wrapping) if kind else None,
             "text": text,
-            "limits": spec.get("limits", {}) | {"sequence": self.limit(spec, context, text)},
+            "limits": None
+            if "patches" in spec
+            else spec.get("limits", {}) | {"sequence": self.limit(spec, context, text)},
             "weights": {"layout": self.layout(layout, kind, bool(asked_head or wrapping.pooling))},
         }
         order = list(SpecSection.model_fields)
@@ -71,19 +83,20 @@ class _Description:
             {key: spec[key] for key in ordered if spec[key] is not None}, self.preface, self.notes
         )
 
-    def stack(self) -> Section:
-        count = self.family.part("spec.layers", self.settings)
+    def stack(self, section: str = "") -> Section:
+        count = self.family.part(f"spec.{section}layers", self.settings)
         if type(count) is not int or not 1 <= count <= MOST_LAYERS:
             raise InputError(f"config.json gives {count!r} layers", f"blockc takes 1 to {MOST_LAYERS}")
-        spec = factor_layers([self.family.spec_for(at, self.settings) for at in range(count)])
+        wholes = [self.family.spec_for(at, self.settings) for at in range(count)]
+        spec = factor_layers([whole["encoder"] if section else whole for whole in wholes])
         attention = spec["block"]["attention"]
         implied = {"kv_heads": attention["heads"], "input_norm": True}
-        if attention["heads"] * attention.get("head_size", 0) == spec["width"]:
+        if attention["heads"] * attention.get("head_size", 0) == wholes[0]["width"]:
             implied["head_size"] = attention["head_size"]
         spec["block"]["attention"] = {
             key: value for key, value in attention.items() if implied.get(key) != value
         }
-        return spec
+        return spec | ({"encoder": self.stack("encoder.")} if "encoder" in spec else {})
 
     def head_kind(self, asked: str | None, wrapping: Wrapping) -> HeadKind | None:
         choices = ["none", *HeadKind]
@@ -124,8 +137,19 @@ class _Description:
         count = len(names) or self.config.get("num_labels") or 2
         return [str(names.get(str(index), f"LABEL_{index}")) for index in range(min(count, 2**16))]
 
+    @cached_property
+    def generation(self) -> Mapping[str, Any]:
+        return self.repository.json("generation_config.json") or self.config
+
+    def start_tokens(self, usual: int | None) -> list[int]:
+        tokens = (
+            self.generation.get("decoder_start_token_id", usual),
+            self.generation.get("forced_bos_token_id"),
+        )
+        return [token for token in tokens if token is not None]
+
     def stop_tokens(self) -> list[int]:
-        generation = self.repository.json("generation_config.json") or self.config
+        generation = self.generation
         if preferred := [
             key for key, usual in _PREFERENCES.items() if generation.get(key) not in (None, usual)
         ]:

@@ -63,4 +63,6 @@ def _show(value: object) -> str:
         settings = ((field.name, getattr(value, field.name)) for field in fields(value))
         shown = ", ".join(f"{name}={_show(setting)}" for name, setting in settings if setting is not None)
         return type(value).__name__ + (f"<{shown}>" if shown else "")
+    if isinstance(value, tuple):
+        return f"{len(value)} x {_show(value[0])}"
     return str(list(value.shape)) if hasattr(value, "shape") else str(value)

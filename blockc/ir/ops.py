@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from blockc.errors import CompilerBug
-from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling
+from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling, Sparse
 from blockc.weights import Weight
 
-BATCH, SEQUENCE, READS = "batch", "sequence", "reads"
+BATCH, SEQUENCE, MEMORY, READS = "batch", "sequence", "memory", "reads"
 
 
 class Element(StrEnum):
@@ -39,6 +39,11 @@ def _expect(found: object, wanted: object) -> None:
         raise CompilerBug(f"expected {wanted}, found {found}")
 
 
+def _arrangement(slots: str, axis: int | str) -> Type:
+    """Its shape is the axis of its slots, that of the caller's tokens, and that of the keys' slots."""
+    return Type(Element.ARRANGEMENT, (slots, axis, slots))
+
+
 def _slots(arrangement: Type) -> int | str:
     _expect(arrangement.element, Element.ARRANGEMENT)
     return arrangement.shape[0]
@@ -61,8 +66,18 @@ class Arrange(Op):
     packed: bool = False
 
     def infer(self, mask: Type) -> list[Type]:
-        _expect(mask, Type(Element.INDEX, (BATCH, SEQUENCE)))
-        return [Type(Element.ARRANGEMENT, ("tokens" if self.packed else "slots",))]
+        axis, slots = mask.shape[-1], "tokens" if self.packed else "slots"
+        _expect(mask, Type(Element.INDEX, (BATCH, axis)))
+        return [_arrangement(slots if axis == SEQUENCE else f"{axis}_{slots}", axis)]
+
+
+@dataclass(frozen=True)
+class Attach(Op):
+    """An arrangement with what some attention needs beside it: a mask, global marks, or a memory."""
+
+    def infer(self, arrangement: Type, extra: Type) -> list[Type]:
+        keys = extra if extra.element is Element.ARRANGEMENT else arrangement
+        return [Type(Element.ARRANGEMENT, (*arrangement.shape[:2], _slots(keys)))]
 
 
 @dataclass(frozen=True)
@@ -73,7 +88,7 @@ class Resume(Op):
         _expect(
             [tokens, past_lengths], [Type(Element.INDEX, (BATCH, SEQUENCE)), Type(Element.INDEX, (BATCH,))]
         )
-        return [Type(Element.ARRANGEMENT, ("tokens",))]
+        return [_arrangement("tokens", SEQUENCE)]
 
 
 @dataclass(frozen=True)
@@ -81,8 +96,8 @@ class Select(Op):
     """The slots that the caller reads."""
 
     def infer(self, x: Type, slots: Type) -> list[Type]:
-        _expect([x, slots], [_floats(x.shape[0], x.shape[-1]), Type(Element.INDEX, (READS,))])
-        return [_floats(READS, x.shape[-1])]
+        _expect(slots, Type(Element.INDEX, (READS,)))
+        return [Type(x.element, (READS, *x.shape[1:]))]
 
 
 @dataclass(frozen=True)
@@ -90,7 +105,7 @@ class Pack(Op):
     """An input's real tokens, in their slots. What the padding held goes no further."""
 
     def infer(self, x: Type, arrangement: Type) -> list[Type]:
-        _expect(x.shape[:2], (BATCH, SEQUENCE))
+        _expect(x.shape[:2], (BATCH, arrangement.shape[1]))
         return [Type(x.element, (_slots(arrangement), *x.shape[2:]))]
 
 
@@ -100,7 +115,7 @@ class Unpack(Op):
 
     def infer(self, x: Type, arrangement: Type) -> list[Type]:
         _expect(x, _floats(_slots(arrangement), x.shape[-1]))
-        return [_floats(BATCH, SEQUENCE, x.shape[-1])]
+        return [_floats(BATCH, arrangement.shape[1], x.shape[-1])]
 
 
 @dataclass(frozen=True)
@@ -108,6 +123,15 @@ class Positions(Op):
     """For each slot, the number of real tokens before it in its row."""
 
     def infer(self, arrangement: Type) -> list[Type]:
+        return [Type(Element.INDEX, (_slots(arrangement),))]
+
+
+@dataclass(frozen=True)
+class Spread(Op):
+    """For each slot, the number that its row has."""
+
+    def infer(self, numbers: Type, arrangement: Type) -> list[Type]:
+        _expect(numbers, Type(Element.INDEX, (BATCH,)))
         return [Type(Element.INDEX, (_slots(arrangement),))]
 
 
@@ -132,6 +156,20 @@ class Linear(Op):
         _expect(x, _floats(x.shape[0], columns))
         _expect(self.bias.shape if self.bias else (rows,), (rows,))
         return [_floats(x.shape[0], rows)]
+
+
+@dataclass(frozen=True)
+class Patches(Op):
+    """An image's patches, row by row and projected, after any class token; and a mask with no padding."""
+
+    size: int
+    projection: Linear
+    class_token: Weight | None
+
+    def infer(self, pixels: Type) -> list[Type]:
+        width, inputs = self.projection.weight.shape
+        _expect(pixels.shape[:2], (BATCH, inputs // self.size**2))
+        return [_floats(BATCH, SEQUENCE, width), Type(Element.INDEX, (BATCH, SEQUENCE))]
 
 
 class _Elementwise(Op):
@@ -216,16 +254,28 @@ class Rotate(Op):
 
 @dataclass(frozen=True)
 class Cache:
-    """The keys and values of a row's earlier tokens, which last from one call to the next."""
+    """What a layer keeps of a row's earlier tokens, or of its memory, from one call to the next."""
 
     layer: int
     capacity: int | None
     """None if each caller chooses."""
 
 
-@dataclass(frozen=True)
-class Attention(Op):
-    """Softmax attention among the real tokens of each row. Consecutive query heads share a key head.
+class Keys(StrEnum):
+    """Where an attention's keys come from, and what besides the operator hides some of them."""
+
+    OWN = "own"
+    MASKED = "masked"
+    """The row's own, under the call's mask, which is attached to the arrangement."""
+    MEMORY = "memory"
+    """The attached memory's. If it is empty, the result is zeros."""
+    CHOSEN = "chosen"
+    """Those that a rule has laid out for a kernel."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixer(Op):
+    """Mixes the real tokens of each row. Consecutive query heads share a key head.
 
     After the arrangement it takes the query, key and value: as three matrices, or side by side in one.
     """
@@ -233,18 +283,11 @@ class Attention(Op):
     heads: int
     kv_heads: int
     head_size: int
-    scale: float
     causal: bool
-    window: int | None
-    softcap: float | None = None
-    slopes: Weight | None = None
-    """ALiBi: times the distance, it is added to each head's scores, after any cap."""
     rotate: Rotate | None = None
     """Applies to the query and the key."""
     cache: Cache | None = None
-    """The new keys and values are appended to it, and attention is over all of it."""
-    padded_from: int | None = None
-    """The model's own head size, if the projections pad each head with zeros."""
+    """The new tokens join it, and all of it is mixed."""
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -252,10 +295,86 @@ class Attention(Op):
         return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
 
     def infer(self, arrangement: Type, *projections: Type) -> list[Type]:
-        slots = _slots(arrangement)
-        widths = (sum(self.widths),) if len(projections) == 1 else self.widths
-        _expect(list(projections), [_floats(slots, width) for width in widths])
-        return [_floats(slots, self.widths[0])]
+        slots, keys = _slots(arrangement), arrangement.shape[2]
+        parts = list(map(_floats, (slots, keys, keys), self.widths))
+        _expect(list(projections), [_floats(slots, sum(self.widths))] if len(projections) == 1 else parts)
+        return parts[:1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearAttention(Mixer):
+    """Values weighted by (elu(query) + 1) . (elu(key) + 1). Its cache is a state of a fixed size."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Mixer):
+    """Values weighted by a softmax."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    slopes: Weight | None = None
+    """ALiBi: times the distance, it is added to each head's scores, after any cap."""
+    keys: Keys = Keys.OWN
+    global_tokens: int | None = None
+    """The most in a row. Their marks are attached, and three more matrices may follow for their queries."""
+    sparse: Sparse | None = None
+    longest: int = 0
+    """The most tokens in a row."""
+    padded_from: int | None = None
+    """The model's own head size, if the projections pad each head with zeros."""
+
+    @property
+    def sees_its_row(self) -> bool:
+        """Whether causality and the window alone say which keys a query sees."""
+        return self.keys is Keys.OWN and not (self.global_tokens or self.sparse)
+
+    def infer(self, arrangement: Type, *projections: Type) -> list[Type]:
+        if self.keys is Keys.MEMORY and self.cache:
+            _expect(projections, (_floats(_slots(arrangement), self.widths[0]),))
+            return list(projections)
+        if self.global_tokens and len(projections) == 6:
+            _expect(projections[3:], projections[:3])
+        return super().infer(arrangement, *(projections[:3] if self.global_tokens else projections))
+
+
+@dataclass(frozen=True)
+class Network(Op):
+    """down(activate(up(x))), or down(activate(gate(x)) * up(x)). A part of `Experts`."""
+
+    activate: Activate
+    gate: Linear | None
+    up: Linear
+    down: Linear
+
+    def infer(self, x: Type) -> list[Type]:
+        hidden = self.up.infer(x)
+        _expect((self.gate or self.up).infer(x), hidden)
+        return self.down.infer(*hidden)
+
+
+@dataclass(frozen=True)
+class Experts(Op):
+    """The weighted sum of the networks with the highest scores, and which ones those are."""
+
+    router: Linear
+    networks: tuple[Network, ...]
+    top_k: int
+    renormalize: bool
+
+    def infer(self, x: Type) -> list[Type]:
+        _expect(self.router.infer(x), [_floats(x.shape[0], len(self.networks))])
+        _expect({network.infer(x)[0] for network in self.networks}, {x})
+        return [x, Type(Element.INDEX, (x.shape[0], self.top_k))]
+
+
+@dataclass(frozen=True)
+class Numbers(Op):
+    """Matrices of ids side by side, in the type that callers get."""
+
+    def infer(self, *ids: Type) -> list[Type]:
+        _expect({(each.element, each.shape[0]) for each in ids}, {(Element.INDEX, ids[0].shape[0])})
+        return [_floats(ids[0].shape[0], sum(int(each.shape[1]) for each in ids))]
 
 
 @dataclass(frozen=True)

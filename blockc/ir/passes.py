@@ -19,6 +19,16 @@ def drop_padding(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
+def drop_unused(graph: Graph) -> Graph:
+    needed, kept = {*graph.outputs, *graph.taps.values()}, []
+    for node in reversed(graph.nodes):
+        if needed.intersection(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    inputs = {name: kind for name, kind in graph.inputs.items() if name in needed}
+    return replace(graph, inputs=inputs, nodes=tuple(reversed(kept)))
+
+
 def pack_projections(graph: Graph) -> Graph:
     """Compute query, key and value in one product, which saves short inputs two kernel launches.
 
@@ -29,9 +39,8 @@ def pack_projections(graph: Graph) -> Graph:
     producers = {name: node for node in graph.nodes for name in node.outputs}
     replacements: dict[Node, list[Node]] = {}
     for node in graph.nodes:
-        if not isinstance(node.op, ops.Attention) or not (
-            node.op.causal or node.op.heads == node.op.kv_heads
-        ):
+        op = node.op
+        if not (isinstance(op, ops.Attention) and op.sees_its_row and (op.causal or op.heads == op.kv_heads)):
             continue
         arrangement, *names = node.inputs
         parts = [producers[name] for name in names]
@@ -57,20 +66,18 @@ def pad_heads(smallest: int, largest: int) -> Pass:
 
     def pad_heads(graph: Graph) -> Graph:
         changed: dict[Node, ops.Op] = {}
-        # Zeros would change a head's norm.
-        normed = {node.outputs[0] for node in graph.nodes if isinstance(node.op, ops.HeadNorm)}
         for node in graph.nodes:
-            op = node.op
-            if not isinstance(op, ops.Attention) or normed.intersection(node.inputs):
+            if not isinstance(op := node.op, ops.Attention):
                 continue
             size = max(smallest, -(-op.head_size // 8) * 8)
-            if op.head_size < size <= largest:
+            feeders = [other for other in graph.nodes if other.outputs[0] in node.inputs[1:]]
+            readers = [other for other in graph.nodes if node.outputs[0] in other.inputs]
+            # Zeros would change a head's norm, and a switchable adapter's sum has no weights to hold them.
+            linears = {other: other.op for other in feeders + readers if isinstance(other.op, ops.Linear)}
+            if op.head_size < size <= largest and len(linears) == len(feeders + readers):
                 changed[node] = replace(op, head_size=size, padded_from=op.head_size)
-                for other in graph.nodes:
-                    if other.outputs[0] in node.inputs[1:] or node.outputs[0] in other.inputs:
-                        changed[other] = _padded(
-                            other, op.head_size, size, feeds=other.outputs[0] in node.inputs
-                        )
+                for other, linear in linears.items():
+                    changed[other] = _padded(linear, op.head_size, size, feeds=other in feeders)
         return replace(
             graph, nodes=tuple(replace(node, op=changed.get(node, node.op)) for node in graph.nodes)
         )
@@ -78,10 +85,8 @@ def pad_heads(smallest: int, largest: int) -> Pass:
     return pad_heads
 
 
-def _padded(node: Node, old: int, new: int, feeds: bool) -> ops.Linear:
-    if not isinstance(node.op, ops.Linear):
-        raise CompilerBug(f"{node.scope}: heads can be padded only between projections")
-    weight, bias = node.op.weight, node.op.bias
+def _padded(linear: ops.Linear, old: int, new: int, feeds: bool) -> ops.Linear:
+    weight, bias = linear.weight, linear.bias
     if feeds:
         return ops.Linear(
             PaddedBlocks(weight, 0, old, new), PaddedBlocks(bias, 0, old, new) if bias else None

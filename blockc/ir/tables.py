@@ -58,3 +58,18 @@ class AlibiSlopes:
         power_of_two = 1 << int(np.log2(self.heads))
         slopes = series(power_of_two) + series(2 * power_of_two)[::2]
         return torch.tensor(slopes[: self.heads], dtype=torch.float32).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Switches:
+    """A row for each adapter, and one for none: ones at the ranks that are its own, and zeros elsewhere."""
+
+    ranks: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.ranks) + 1, sum(self.ranks)
+
+    def load(self) -> torch.Tensor:
+        owners = np.repeat(np.arange(1, self.shape[0]), self.ranks)
+        return torch.from_numpy(np.arange(self.shape[0])[:, None] == owners).float()

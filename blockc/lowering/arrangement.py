@@ -8,81 +8,59 @@ Padding is never multiplied by zero: it is left behind by a gather, so NaN in it
 A row with no real token gets one blank slot, so that no kernel meets an empty row or batch.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from blockc.lowering.emitter import BOOL, FLOAT, INT32, INT64, Emitter, Value
-from blockc.runtime.manifest import SLOTS
+from blockc.lowering.pairing import Pairing
 from blockc.weights import Weight
 
 
-class Arrangement(ABC):
-    def __init__(self, emit: Emitter) -> None:
-        self.emit = emit
-        self._shared: dict[object, Value] = {}
+class Arrangement(Pairing):
+    """As a pairing, it has a group for each row."""
 
     @abstractmethod
     def pack(self, x: Value, width: int | None) -> Value:
         """From the caller's view to slots. The width is None for ids."""
 
     @abstractmethod
-    def to_rows(self, x: Value, width: int) -> Value: ...
-
-    @abstractmethod
-    def from_rows(self, x: Value, width: int) -> Value: ...
-
-    @abstractmethod
     def positions(self) -> Value:
         """[slots]: each slot's place in its row."""
+
+    @abstractmethod
+    def owners(self) -> Value:
+        """[slots]: each slot's row."""
 
     @property
     @abstractmethod
     def last_keys_and_length(self) -> tuple[Value, Value]:
         """In int32: each row's last position, and the length of the longest."""
 
-    @property
-    @abstractmethod
-    def _distances(self) -> Value:
-        """How far each key lies before each query. It broadcasts to [batch, 1, queries, keys]."""
-
     @abstractmethod
     def _within(self, causal: bool) -> Value:
         """`visible`, with no window."""
 
     def visible(self, causal: bool, window: int | None) -> Value:
-        """bool [batch, 1, queries, keys]: the keys that each query sees. Every query sees itself."""
         emit, visible = self.emit, self.once(("visible", causal), lambda: self._within(causal))
         if not window:
             return visible
         return self.once(
-            ("visible", causal, window), lambda: emit("And", visible, emit("Less", self._spans, window))
+            ("visible", causal, window), lambda: emit("And", visible, emit("Less", self.spans, window))
         )
 
-    def penalties(self, slopes: Weight) -> Value:
-        """ALiBi's term of the scores, in fp32."""
-        return self.once(slopes, lambda: self.emit("Mul", self.emit.wide(self._spans), slopes))
-
     def by_position(self, table: Weight) -> Value:
-        """[1, slots, width]: each slot's row of the table."""
         positions = self.once("positions", lambda: self.emit("Unsqueeze", self.positions(), [0]))
         return self.once(table, lambda: self.emit("Gather", table, positions))
 
-    def once(self, key: object, make: Callable[[], Value]) -> Value:
-        """A value that all layers share."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
 
-    def projections_to_rows(self, projections: Sequence[Value], widths: Sequence[int]) -> list[Value]:
-        """Query, key and value as rows, given as three matrices or side by side in one."""
-        if len(projections) == 1:
-            projections = self.emit.node("Split", projections[0], list(widths), axis=1, outputs=len(widths))
-        return [self.to_rows(x, width) for x, width in zip(projections, widths, strict=True)]
-
-    @cached_property
-    def _spans(self) -> Value:
-        return self.emit("Abs", self._distances)
+@dataclass(frozen=True)
+class Attached:
+    rows: Arrangement
+    extra: Any
+    """A value, or a memory's arrangement."""
 
 
 class MaskedArrangement(Arrangement):
@@ -90,40 +68,47 @@ class MaskedArrangement(Arrangement):
 
     row_length: Value
     """Scalar: the second axis of what `to_rows` returns."""
-    _starts: Value
+    starts: Value
     """[batch, 1]: each row's first slot."""
 
-    def __init__(self, emit: Emitter, real: Value, seen: Value) -> None:
+    def __init__(self, emit: Emitter, real: Value, seen: Value, slots_name: str) -> None:
         """`seen` counts, at each of the caller's positions, the row's real tokens so far."""
         super().__init__(emit)
-        self._real, self._seen = real, seen
+        self._real, self._seen, self._slots_name = real, seen, slots_name
         self.counts = emit("Gather", seen, [-1], axis=1)
         """[batch, 1]: the real tokens of each row."""
         self.lengths = emit("Max", self.counts, 1)
         """[batch, 1]: the same, but at least 1."""
 
     def unpack(self, x: Value, width: int) -> Value:
-        return self._gather_or_blank(x, self._slots, (width,))
+        return self._gather_or_blank(x, self.slots, (width,))
 
     def end_token(self, x: Value, last: bool) -> Value:
         """[batch, width]: each row's first or last real token, or its blank slot."""
-        slot = self.emit("Add", self._starts, self.emit("Sub", self.lengths, 1)) if last else self._starts
+        slot = self.emit("Add", self.starts, self.emit("Sub", self.lengths, 1)) if last else self.starts
         return self.emit("Gather", x, self.emit("Reshape", slot, [-1]))
 
     def _within(self, causal: bool) -> Value:
-        emit, lengths = self.emit, self.emit("Unsqueeze", self.lengths, [2, 3])
-        visible = emit(
-            "Or", emit("Less", self._columns, lengths), emit("GreaterOrEqual", self._queries, lengths)
-        )
-        return emit("And", visible, emit("LessOrEqual", self._columns, self._queries)) if causal else visible
+        emit = self.emit
+        visible = emit("Or", self.real_keys, emit("GreaterOrEqual", self._queries, self._wide_lengths))
+        return emit("And", visible, emit("LessOrEqual", self.columns, self._queries)) if causal else visible
 
     @cached_property
-    def _distances(self) -> Value:
-        return self.emit("Sub", self._queries, self._columns)
+    def real_keys(self) -> Value:
+        """bool [batch, 1, 1, keys]. Emitted twice in different ranks, it fails TensorRT-RTX 1.7's build."""
+        return self.emit("Less", self.columns, self._wide_lengths)
+
+    @cached_property
+    def _wide_lengths(self) -> Value:
+        return self.emit("Unsqueeze", self.lengths, [2, 3])
+
+    @cached_property
+    def distances(self) -> Value:
+        return self.emit("Sub", self._queries, self.columns)
 
     @cached_property
     def _queries(self) -> Value:
-        return self.emit("Unsqueeze", self._columns, [1])
+        return self.emit("Unsqueeze", self.columns, [1])
 
     @cached_property
     def flat_lengths(self) -> Value:
@@ -136,14 +121,14 @@ class MaskedArrangement(Arrangement):
         return self.emit("Cast", last_keys, to=INT32), self.emit("Cast", self.row_length, to=INT32)
 
     @cached_property
-    def _columns(self) -> Value:
+    def columns(self) -> Value:
         return self.emit("Range", 0, self.row_length, 1)
 
     @cached_property
-    def _slots(self) -> Value:
+    def slots(self) -> Value:
         """[batch, sequence]: the slot of each of the caller's tokens counted from 1, and 0 for padding."""
-        slots = self.emit("Where", self._real, self.emit("Add", self._starts, self._seen), 0)
-        slots.name = SLOTS
+        slots = self.emit("Where", self._real, self.emit("Add", self.starts, self._seen), 0)
+        slots.name = self._slots_name
         return slots
 
     def _gather_or_blank(self, x: Value, index: Value, token_shape: tuple[int, ...]) -> Value:
@@ -156,14 +141,14 @@ class MaskedArrangement(Arrangement):
 class PackedArrangement(MaskedArrangement):
     """Only real tokens have slots, and rows are as long as the longest real one."""
 
-    def __init__(self, emit: Emitter, mask: Value) -> None:
+    def __init__(self, emit: Emitter, mask: Value, slots_name: str) -> None:
         real = emit("Cast", mask, to=BOOL)
-        super().__init__(emit, real, emit("CumSum", emit("Cast", real, to=INT64), 1))
+        super().__init__(emit, real, emit("CumSum", emit("Cast", real, to=INT64), 1), slots_name)
         self.row_length = emit("ReduceMax", self.lengths, keepdims=0)
-        self._starts = emit("CumSum", self.lengths, 0, exclusive=1)
+        self.starts = emit("CumSum", self.lengths, 0, exclusive=1)
         # An empty row takes its blank from a column of zeros that `pack` appends.
         self._sources = self._coordinates(emit("Concat", real, emit("Equal", self.counts, 0), axis=1))
-        self._occupied = emit("Less", self._columns, self.lengths)
+        self._occupied = emit("Less", self.columns, self.lengths)
 
     def pack(self, x: Value, width: int | None) -> Value:
         # The CUDA provider cannot Pad integers.
@@ -182,6 +167,9 @@ class PackedArrangement(MaskedArrangement):
 
     def positions(self) -> Value:
         return self.emit("Gather", self._places, 1, axis=1)
+
+    def owners(self) -> Value:
+        return self.emit("Gather", self._places, 0, axis=1)
 
     def projections_to_rows(self, projections: Sequence[Value], widths: Sequence[int]) -> list[Value]:
         if len(projections) > 1 or len(set(widths)) > 1:
@@ -209,7 +197,7 @@ class PackedArrangement(MaskedArrangement):
     def _row_slots(self) -> Value:
         """A short row is filled up with its own last token, so that no other row can reach it."""
         return self.emit(
-            "Add", self._starts, self.emit("Min", self._columns, self.emit("Sub", self.lengths, 1))
+            "Add", self.starts, self.emit("Min", self.columns, self.emit("Sub", self.lengths, 1))
         )
 
     @cached_property
@@ -228,16 +216,16 @@ class PackedArrangement(MaskedArrangement):
 class PaddedArrangement(MaskedArrangement):
     """Every row keeps its length, so no shape depends on the mask's values."""
 
-    def __init__(self, emit: Emitter, mask: Value) -> None:
+    def __init__(self, emit: Emitter, mask: Value, slots_name: str) -> None:
         real = emit("Cast", mask, to=BOOL)
         # Counted in fp32, because not every runtime has an integer CumSum.
         seen = emit("Cast", emit("CumSum", emit("Cast", real, to=FLOAT), 1), to=INT64)
-        super().__init__(emit, real, seen)
+        super().__init__(emit, real, seen, slots_name)
         self._shape = emit("Shape", mask)
         self.row_length = emit("Gather", self._shape, 1)
-        self._starts = emit("Unsqueeze", emit("Range", 0, emit("Size", mask), self.row_length), [1])
-        numbers = emit("Add", self._columns, 1)
-        tokens = emit("Where", real, emit("Add", self._starts, numbers), 0)
+        self.starts = emit("Unsqueeze", emit("Range", 0, emit("Size", mask), self.row_length), [1])
+        numbers = emit("Add", self.columns, 1)
+        tokens = emit("Where", real, emit("Add", self.starts, numbers), 0)
         # Padding goes after the real tokens in its own order, so no two writes collide.
         after = emit("Add", self.counts, emit("Sub", numbers, seen))
         destinations = emit("Sub", emit("Where", real, seen, after), 1)
@@ -254,4 +242,9 @@ class PaddedArrangement(MaskedArrangement):
         return self.emit("Reshape", x, [-1, width])
 
     def positions(self) -> Value:
-        return self.emit("Reshape", self.emit("Expand", self._columns, self._shape), [-1])
+        return self.emit("Reshape", self.emit("Expand", self.columns, self._shape), [-1])
+
+    def owners(self) -> Value:
+        return self.emit(
+            "Reshape", self.emit("Expand", self.emit("Div", self.starts, self.row_length), self._shape), [-1]
+        )

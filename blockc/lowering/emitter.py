@@ -37,6 +37,8 @@ class Emitter:
         self.weights: dict[tuple[Weight, ir.DataType], Value] = {}
         self.caches: list[tuple[Value, Value]] = []
         """Each cache as the graph takes it, and as it leaves it."""
+        self.states: list[tuple[Value, Value]] = []
+        self.memories: list[Value] = []
         self._constants: dict[object, Value] = {}
 
     def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> Value:

@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 
 from blockc.ir import ops
-from blockc.lowering.arrangement import Arrangement
 from blockc.lowering.emitter import Emitter, Value
-from blockc.lowering.resumed import ResumedArrangement
+from blockc.lowering.pairing import Pairing
+from blockc.lowering.resumed import Recent, Remembered, ResumedArrangement
 from blockc.lowering.rules import Lowering
 
 
-def rotated(
-    to: Lowering, op: ops.Attention, rows: Arrangement, projections: Sequence[Value]
-) -> Sequence[Value]:
+def rotated(to: Lowering, op: ops.Mixer, rows: Pairing, projections: Sequence[Value]) -> Sequence[Value]:
     if not op.rotate:
         return projections
     if len(projections) == 1:
@@ -24,21 +22,30 @@ def rotated(
     )
 
 
-def by_row(to: Lowering, op: ops.Attention, rows: Arrangement, projections: Sequence[Value]) -> list[Value]:
+def by_row(to: Lowering, op: ops.Mixer, rows: Pairing, projections: Sequence[Value]) -> list[Value]:
     """Each as [batch, length, heads * head size]."""
     return rows.projections_to_rows(rotated(to, op, rows, projections), op.widths)
 
 
-def by_head(to: Lowering, op: ops.Attention, rows: Arrangement, projections: Sequence[Value]) -> list[Value]:
-    """Each as [batch, heads, length, head size]. With a cache, the keys and values are all of it."""
-    emit, counts = to.emit, (op.heads, op.kv_heads, op.kv_heads)
-    query, key, value = (
+def split_heads(emit: Emitter, op: ops.Mixer, parts: Sequence[Value]) -> list[Value]:
+    """From [batch, length, heads * head size] to [batch, heads, length, head size]."""
+    return [
         emit("Transpose", emit("Reshape", x, [0, 0, count, op.head_size]), perm=[0, 2, 1, 3])
-        for x, count in zip(by_row(to, op, rows, projections), counts, strict=True)
-    )
-    return [query, *(rows.append(op, key, value) if isinstance(rows, ResumedArrangement) else (key, value))]
+        for x, count in zip(parts, (op.heads, op.kv_heads, op.kv_heads), strict=False)
+    ]
 
 
-def merge_heads(emit: Emitter, rows: Arrangement, x: Value, width: int) -> Value:
+def by_head(to: Lowering, op: ops.Attention, rows: Pairing, projections: Sequence[Value]) -> list[Value]:
+    """With a cache, the keys and values come from it."""
+    if isinstance(rows, Remembered):
+        return split_heads(to.emit, op, [rows.to_rows(projections[0], op.widths[0])]) + rows.open_memory(op)
+    query, key, value = split_heads(to.emit, op, by_row(to, op, rows, projections))
+    return [
+        query,
+        *(rows.append(op, key, value) if isinstance(rows, ResumedArrangement | Recent) else (key, value)),
+    ]
+
+
+def merge_heads(emit: Emitter, rows: Pairing, x: Value, width: int) -> Value:
     """From [batch, heads, length, head size] to slots."""
     return rows.from_rows(emit("Reshape", emit("Transpose", x, perm=[0, 2, 1, 3]), [0, 0, width]), width)

@@ -1,7 +1,8 @@
 """Rules for ONNX Runtime's own fused operators, the domain com.microsoft."""
 
 from blockc.ir import ops
-from blockc.lowering.arrangement import Arrangement, PackedArrangement
+from blockc.lowering.arrangement import Arrangement, MaskedArrangement, PackedArrangement
+from blockc.lowering.blocks import Overlapping
 from blockc.lowering.emitter import MICROSOFT, Value
 from blockc.lowering.heads import rotated
 from blockc.lowering.resumed import ResumedArrangement
@@ -13,9 +14,11 @@ from blockc.spec.model import Nonlinearity, NormKind, Pairs
     "GroupQueryAttention",
     lambda op: f"needs a head size that is a multiple of 8, not {op.head_size}" if op.head_size % 8 else None,
     lambda op: "has no ALiBi" if op.slopes else None,
-    when=lambda op: op.causal,
+    when=lambda op: op.causal and op.sees_its_row,
 )
-def group_query_attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
+def group_query_attention(
+    to: Lowering, op: ops.Attention, rows: Arrangement | Overlapping, *projections: Value
+) -> Value:
     """It appends to the cache itself, and rotates too where the sizes are multiples of 16."""
     own = op.rotate if op.rotate and op.rotate.size % 16 == op.head_size % 16 == 0 else None
     inputs = projections if own else rotated(to, op, rows, projections)
@@ -46,9 +49,27 @@ def group_query_attention(to: Lowering, op: ops.Attention, rows: Arrangement, *p
 
 
 @rule(
+    "GroupQueryAttention",
+    *group_query_attention.guards,
+    when=lambda op: op.causal and op.sees_its_row and op.window and not op.cache,
+    note="in blocks",
+)
+def group_query_attention_in_blocks(
+    to: Lowering, op: ops.Attention, rows: MaskedArrangement, *projections: Value
+) -> Value:
+    """The CPU kernel's time grows with the square of the length, whatever the window.
+
+    Its rotation restarts in each block, which changes no distance.
+    """
+    blocks = rows.once((Overlapping, op.window), lambda: Overlapping(rows, op.window or 0))
+    mixed: Value = group_query_attention.emit(to, op, blocks, *projections)
+    return mixed
+
+
+@rule(
     "PackedMultiHeadAttention",
     lambda op: None if op.heads == op.kv_heads else "has no grouped heads",
-    when=lambda op: not (op.causal or op.window or op.slopes or op.softcap),
+    when=lambda op: op.sees_its_row and not (op.causal or op.window or op.slopes or op.softcap),
 )
 def packed_attention(to: Lowering, op: ops.Attention, rows: PackedArrangement, *projections: Value) -> Value:
     """Tokens stay packed. Separate query, key and value reach its flash kernel without a copy."""

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from blockc.engines import INDEX_NODES
 from blockc.errors import CompilerBug
 from blockc.ir import Graph, ops
-from blockc.lowering import plain
 from blockc.lowering.emitter import FLOAT, INT64, Emitter, Value, is_float
 from blockc.lowering.rules import Choice, Lowering
 from blockc.lowering.targets import Target
@@ -24,6 +23,8 @@ _DTYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOA
 _ELEMENTS = {ops.Element.FLOAT: FLOAT, ops.Element.INDEX: INT64}
 _FUSIBLE: dict[type[ops.Op], str] = {
     ops.Attention: "attention",
+    ops.LinearAttention: "linear attention",
+    ops.Experts: "experts",
     ops.AddNorm: "add+norm",
     ops.LinearActivate: "bias+activation",
 }
@@ -35,7 +36,13 @@ class Lowered:
     model: ir.Model
     fusions: list[Fusion]
     caches: list[CacheSpec]
+    states: list[CacheSpec]
+    memories: list[CacheSpec]
     weights: Mapping[Any, Value]
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(str(value.name) for value in self.model.graph.inputs)
 
 
 def save(graphs: Mapping[str, Lowered], folder: Path, data_file: str, progress: Progress) -> None:
@@ -63,7 +70,7 @@ def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
     """Inputs and outputs are float32 whatever the dtype. Each IR value keeps its name in the ONNX graph."""
     types = graph.verify()
     emit = Emitter(graph.name, target.opset, _DTYPES[dtype])
-    lowering = Lowering(emit, target.rules + target.precautions + plain.RULES)
+    lowering = Lowering(emit, target.all_rules())
     values: dict[str, Any] = {name: _typed(ir.Value(name=name), types[name]) for name in graph.inputs}
     emit.graph.inputs.extend(values.values())
     for node in graph.nodes:
@@ -75,8 +82,10 @@ def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
             values[name] = result
             if isinstance(result, Value):
                 result.name = name
+    for value in [value for value in emit.graph.inputs if not value.uses()]:
+        emit.graph.inputs.remove(value)  # TensorRT would warn of it, as it does of one that it ignores
     emit.graph.outputs.extend(_typed(values[name], types[name]) for name in graph.outputs)
-    emit.graph.outputs.extend(present for _, present in emit.caches)
+    emit.graph.outputs.extend(present for _, present in emit.caches + emit.states)
     model = ir.Model(
         emit.graph,
         ir_version=_IR_VERSIONS[target.opset],
@@ -86,12 +95,20 @@ def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
             INDEX_NODES: "\n".join(str(node.name) for node in emit.graph if not is_float(node.outputs[0]))
         },
     )
-    fusions = [_report(choice, target) for choice in lowering.choices if type(choice.op) in _FUSIBLE]
-    caches = [
-        CacheSpec(past=str(past.name), present=str(present.name), shape=_axes(past))
-        for past, present in emit.caches
-    ]
-    return Lowered(model, fusions, caches, emit.weights)
+    sites: dict[tuple[str, type[ops.Op]], list[Choice]] = {}
+    for choice in lowering.choices:
+        if type(choice.op) in _FUSIBLE:
+            sites.setdefault((choice.scope, type(choice.op)), []).append(choice)
+    caches, states = (
+        [
+            CacheSpec(past=str(past.name), present=str(present.name), shape=_axes(past))
+            for past, present in pairs
+        ]
+        for pairs in (emit.caches, emit.states)
+    )
+    memories = [CacheSpec(past=str(each.name), present=None, shape=_axes(each)) for each in emit.memories]
+    fusions = [_report(choices, target) for choices in sites.values()]
+    return Lowered(model, fusions, caches, states, memories, emit.weights)
 
 
 def _axes(value: Value) -> tuple[int | str, ...]:
@@ -105,16 +122,17 @@ def _typed(value: Value, kind: ops.Type) -> Value:
     return value
 
 
-def _report(choice: Choice, target: Target) -> Fusion:
-    reasons = choice.reasons or (() if choice.kernel else (target.why_unfused,))
-    if isinstance(choice.op, ops.Attention) and choice.op.padded_from:
-        note = f"heads padded from {choice.op.padded_from} to {choice.op.head_size}"
-    else:
-        note = None
+def _report(choices: list[Choice], target: Target) -> Fusion:
+    """A rule that lays out blocks comes first, and the one that picks their kernel last."""
+    op, kernel = choices[0].op, choices[-1].kernel
+    reasons = tuple(dict.fromkeys(reason for choice in choices for reason in choice.reasons))
+    notes = [choice.note for choice in choices if choice.note]
+    if isinstance(op, ops.Attention) and op.padded_from:
+        notes.append(f"heads padded from {op.padded_from} to {op.head_size}")
     return Fusion(
-        scope=choice.scope,
-        pattern=_FUSIBLE[type(choice.op)],
-        kernel=choice.kernel,
-        reasons=reasons,
-        note=note,
+        scope=choices[0].scope,
+        pattern=_FUSIBLE[type(op)],
+        kernel=kernel,
+        reasons=reasons or (() if kernel else (target.why_unfused,)),
+        note=", ".join(notes) or None,
     )

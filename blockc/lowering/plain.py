@@ -1,21 +1,63 @@
-"""A rule for every IR operator, in elementary operators of opset 17. Every target ends with these."""
+"""Rules in elementary operators of opset 17, which every target ends with."""
 
 import math
 
 import numpy as np
 
 from blockc.ir import ops
-from blockc.lowering.arrangement import Arrangement, MaskedArrangement, PackedArrangement, PaddedArrangement
+from blockc.lowering.arrangement import (
+    Arrangement,
+    Attached,
+    MaskedArrangement,
+    PackedArrangement,
+    PaddedArrangement,
+)
 from blockc.lowering.emitter import FLOAT, Value, is_float
 from blockc.lowering.heads import by_head, merge_heads
+from blockc.lowering.pairing import Pairing
 from blockc.lowering.resumed import ResumedArrangement
 from blockc.lowering.rules import Lowering, Rule, rule
+from blockc.runtime.manifest import MEMORY_SLOTS, SLOTS
 from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling
 
 
 @rule()
 def arrange(to: Lowering, op: ops.Arrange, mask: Value) -> Arrangement:
-    return (PackedArrangement if op.packed else PaddedArrangement)(to.emit, mask)
+    is_memory = to.types[0].shape[-1] == ops.MEMORY
+    rows = (PackedArrangement if op.packed else PaddedArrangement)(
+        to.emit, mask, MEMORY_SLOTS if is_memory else SLOTS
+    )
+    if to.emit.scope.startswith("encoder."):
+        _ = rows.slots  # no output needs it, but the check reads the encoder's taps through it
+    return rows
+
+
+@rule()
+def attach(to: Lowering, op: ops.Attach, rows: Arrangement, extra: Value | Arrangement) -> Attached:
+    return Attached(rows, extra)
+
+
+@rule()
+def spread(to: Lowering, op: ops.Spread, numbers: Value, rows: Arrangement) -> Value:
+    return to.emit("Gather", numbers, rows.owners())
+
+
+@rule()
+def numbers(to: Lowering, op: ops.Numbers, *ids: Value) -> Value:
+    return to.emit("Cast", to.emit("Concat", *ids, axis=1), to=FLOAT)
+
+
+@rule()
+def patches(to: Lowering, op: ops.Patches, pixels: Value) -> tuple[Value, Value]:
+    emit, size, (width, inputs) = to.emit, op.size, op.projection.weight.shape
+    channels, high, wide = map(int, to.types[0].shape[1:])
+    grid = emit("Reshape", emit.narrow(pixels), [-1, channels, high // size, size, wide // size, size])
+    rows = emit("Reshape", emit("Transpose", grid, perm=[0, 2, 4, 1, 3, 5]), [-1, inputs])
+    states = emit("Reshape", to.lower(op.projection, rows), [-1, high * wide // size**2, width])
+    if op.class_token:
+        batch = emit("Concat", emit("Gather", emit("Shape", pixels), [0]), [1, 1], axis=0)
+        states = emit("Concat", emit("Expand", op.class_token, batch), states, axis=1)
+    return states, emit("Expand", [1], emit("Gather", emit("Shape", states), [0, 1]))
 
 
 @rule()
@@ -87,7 +129,7 @@ def add(to: Lowering, op: ops.Add, x: Value, y: Value) -> Value:
 
 @rule()
 def multiply(to: Lowering, op: ops.Multiply, x: Value, y: Value) -> Value:
-    return to.emit("Mul", x, y)
+    return to.emit("Mul", x, to.emit.wide(y) if x.dtype is FLOAT else y)  # a pooled row stays in fp32
 
 
 @rule()
@@ -125,7 +167,7 @@ def head_norm(to: Lowering, op: ops.HeadNorm, x: Value) -> Value:
 
 
 @rule()
-def rotate(to: Lowering, op: ops.Rotate, rows: Arrangement, x: Value, heads: int, head_size: int) -> Value:
+def rotate(to: Lowering, op: ops.Rotate, rows: Pairing, x: Value, heads: int, head_size: int) -> Value:
     emit, channels = to.emit, list(range(op.size))
     halves = op.pairs is Pairs.HALVES
     firsts, seconds = (
@@ -144,7 +186,7 @@ def rotate(to: Lowering, op: ops.Rotate, rows: Arrangement, x: Value, heads: int
 
 
 @rule()
-def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
+def attention(to: Lowering, op: ops.Attention, rows: Pairing, *projections: Value) -> Value:
     emit = to.emit
     query, key, value = by_head(to, op, rows, projections)
     if op.kv_heads != op.heads:
@@ -154,8 +196,8 @@ def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: 
     scores = emit("Mul", scores, op.scale)
     if op.softcap:
         scores = to.lower(ops.SoftCap(op.softcap), scores)
-    if op.slopes:
-        scores = emit("Add", scores, rows.penalties(op.slopes))
+    if (offsets := rows.offsets(op)) is not None:
+        scores = emit("Add", scores, offsets)
     scores = emit("Where", rows.visible(op.causal, op.window), scores, -math.inf)
     mixed = emit("MatMul", emit.narrow(emit("Softmax", scores, axis=-1)), value)
     return merge_heads(emit, rows, mixed, op.widths[0])

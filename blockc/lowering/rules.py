@@ -23,6 +23,8 @@ class Rule:
     when: Callable[[Any], object] | None = None
     """The variants of the operator that it is for. Passing over another needs no explanation."""
     guards: tuple[Guard, ...] = ()
+    note: str | None = None
+    """What the fusion report says about it."""
 
     def unless(self, guard: Guard) -> "Rule":
         """The same rule with a further guard, for a limit of one target's kernel."""
@@ -34,10 +36,13 @@ class Rule:
 
 
 def rule(
-    kernel: str | None = None, *guards: Guard, when: Callable[[Any], object] | None = None
+    kernel: str | None = None,
+    *guards: Guard,
+    when: Callable[[Any], object] | None = None,
+    note: str | None = None,
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Make a function a rule for the operator that its parameter `op` is annotated with."""
-    return lambda emit: Rule(inspect.get_annotations(emit)["op"], emit, kernel, when, guards)
+    return lambda emit: Rule(inspect.get_annotations(emit)["op"], emit, kernel, when, guards, note)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Choice:
     op: ops.Op
     kernel: str | None
     reasons: tuple[str, ...]
+    note: str | None
 
 
 @dataclass
@@ -70,7 +76,9 @@ class Lowering:
                 continue
             objection = next(filter(None, (guard(op) for guard in candidate.guards)), None)
             if objection is None:
-                self.choices.append(Choice(self.emit.scope, op, candidate.kernel, tuple(reasons)))
+                self.choices.append(
+                    Choice(self.emit.scope, op, candidate.kernel, tuple(reasons), candidate.note)
+                )
                 return candidate.emit(self, op, *inputs)
             reasons.append(f"{candidate.kernel}: {objection}")
         raise CompilerBug(f"{self.emit.scope}: no rule lowers {type(op).__name__}")

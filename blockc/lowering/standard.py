@@ -3,9 +3,10 @@
 import math
 
 from blockc.ir import ops
-from blockc.lowering.arrangement import Arrangement, MaskedArrangement
+from blockc.lowering.arrangement import MaskedArrangement
 from blockc.lowering.emitter import Emitter, Operand, Value
 from blockc.lowering.heads import by_head, by_row, merge_heads
+from blockc.lowering.pairing import Pairing
 from blockc.lowering.rules import Lowering, rule
 from blockc.spec.model import Nonlinearity, NormKind, Pairs
 
@@ -13,7 +14,7 @@ _GELUS = {Nonlinearity.GELU: "none", Nonlinearity.GELU_TANH: "tanh"}
 
 
 def _attention(
-    emit: Emitter, op: ops.Attention, rows: Arrangement, *inputs: Operand, causal: bool = False
+    emit: Emitter, op: ops.Attention, rows: Pairing, *inputs: Operand, causal: bool = False
 ) -> Value:
     mixed = emit(
         "Attention",
@@ -26,19 +27,17 @@ def _attention(
     return rows.from_rows(mixed, op.widths[0])
 
 
-def _mask_for(op: ops.Attention, rows: Arrangement) -> Value | None:
+def _mask_for(op: ops.Attention, rows: Pairing) -> Value | None:
     """None where causality is enough: padding lies to the right of every real query.
 
     On a cache it is not, because the operator would anchor its triangle at the first key.
     """
-    if op.causal and not (op.window or op.slopes or op.cache):
+    if op.causal and op.sees_its_row and not (op.window or op.slopes or op.cache):
         return None
-    emit, slopes, visible = rows.emit, op.slopes, rows.visible(op.causal, op.window)
-    if not slopes:
+    emit, visible, offsets = rows.emit, rows.visible(op.causal, op.window), rows.offsets(op)
+    if offsets is None:
         return visible
-    return rows.once(
-        (slopes, visible), lambda: emit.narrow(emit("Where", visible, rows.penalties(slopes), -math.inf))
-    )
+    return rows.once((offsets, visible), lambda: emit.narrow(emit("Where", visible, offsets, -math.inf)))
 
 
 def _has_no_cap(op: ops.Attention) -> str | None:
@@ -46,7 +45,7 @@ def _has_no_cap(op: ops.Attention) -> str | None:
 
 
 @rule("Attention", _has_no_cap)
-def attention_by_head(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
+def attention_by_head(to: Lowering, op: ops.Attention, rows: Pairing, *projections: Value) -> Value:
     """In four dimensions, as caches are, and with either causality or a mask."""
     inputs, mask = by_head(to, op, rows, projections), _mask_for(op, rows)
     mixed = to.emit("Attention", *inputs, mask, scale=op.scale, is_causal=int(mask is None))
@@ -54,7 +53,7 @@ def attention_by_head(to: Lowering, op: ops.Attention, rows: Arrangement, *proje
 
 
 @rule("Attention", _has_no_cap)
-def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: Value) -> Value:
+def attention(to: Lowering, op: ops.Attention, rows: Pairing, *projections: Value) -> Value:
     if op.cache:
         mixed: Value = attention_by_head.emit(to, op, rows, *projections)
         return mixed
@@ -62,7 +61,9 @@ def attention(to: Lowering, op: ops.Attention, rows: Arrangement, *projections: 
     return _attention(to.emit, op, rows, *inputs, mask, causal=mask is None)
 
 
-@rule("Attention", when=lambda op: not (op.causal or op.window or op.slopes or op.softcap))
+@rule(
+    "Attention", when=lambda op: op.sees_its_row and not (op.causal or op.window or op.slopes or op.softcap)
+)
 def attention_by_lengths(
     to: Lowering, op: ops.Attention, rows: MaskedArrangement, *projections: Value
 ) -> Value:
@@ -74,7 +75,7 @@ def attention_by_lengths(
 
 @rule("RotaryEmbedding")
 def rotary_embedding(
-    to: Lowering, op: ops.Rotate, rows: Arrangement, x: Value, heads: int, head_size: int
+    to: Lowering, op: ops.Rotate, rows: Pairing, x: Value, heads: int, head_size: int
 ) -> Value:
     """All slots go as one row, with the angles already looked up."""
     emit = to.emit

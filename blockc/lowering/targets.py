@@ -1,10 +1,12 @@
 """What each target supports in each dtype, as data."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from blockc.errors import InputError, listing, suggest
-from blockc.ir import passes
-from blockc.lowering import microsoft, standard, tensorrt
+from blockc.ir import ops, passes
+from blockc.lowering import experts, linear_attention, microsoft, patterns, plain, standard, tensorrt
 from blockc.lowering.rules import Rule
 
 
@@ -21,6 +23,10 @@ class Target:
     static_cache: bool = False
     """Whether a cache is updated in place only by TensorScatter, and only at a fixed length."""
 
+    def all_rules(self) -> tuple[Rule, ...]:
+        fallbacks = (*patterns.RULES, linear_attention.linear_attention, experts.dense, *plain.RULES)
+        return self.rules + self.precautions + fallbacks
+
     def stepping(self) -> "Target":
         return replace(self, opset=24) if self.static_cache else self
 
@@ -32,11 +38,24 @@ class Target:
 
 _GROUPING = (passes.fuse_add_norm, passes.fuse_linear_activation)
 
+
+def _outgrows_its_window(op: ops.Attention) -> str | None:
+    is_long = op.cache and op.window and op.longest > 4 * op.window
+    return "on a CPU it reads the whole cache, whatever the window" if is_long else None
+
+
+def _has_large_experts(op: ops.Experts) -> str | None:
+    is_large = math.prod(op.networks[0].up.weight.shape) > 2**20
+    return "slower on a CPU than gathering, for experts this large" if is_large else None
+
+
 _CPU = Target(
     opset=24,
     passes=(passes.drop_padding, passes.pack_projections, *_GROUPING),
     rules=(
-        microsoft.group_query_attention,
+        microsoft.group_query_attention_in_blocks,
+        microsoft.group_query_attention.unless(_outgrows_its_window),
+        *patterns.RULES,
         standard.attention_by_lengths,
         standard.attention,
         # 1.3 ms against 0.3 ms for 1024 x 384, in ONNX Runtime 1.30 and 1.32, and with more rounding error.
@@ -49,6 +68,8 @@ _CPU = Target(
         microsoft.silu,
         standard.gelu,
         standard.rotary_embedding,
+        experts.fused.unless(_has_large_experts),
+        experts.gathered,
     ),
     why_unfused="ONNX Runtime has no such kernel",
 )
@@ -56,9 +77,25 @@ _CPU = Target(
 _ONNX = Target(
     opset=23,
     passes=_CPU.passes,
-    rules=(standard.attention, standard.rms_norm, standard.gelu, standard.rotary_embedding),
+    rules=(
+        *patterns.RULES,
+        standard.attention,
+        standard.rms_norm,
+        standard.gelu,
+        standard.rotary_embedding,
+        experts.gathered,
+    ),
     why_unfused="standard ONNX has no such operator",
 )
+
+
+def _cuda_experts(dtype: str, op: ops.Experts) -> str | None:
+    """From the kernel's source, which leaves these cases in doubt or refuses them."""
+    if dtype != "fp16":
+        return "may read bf16 scores as fp32" if dtype == "bf16" else "has no switch for TF32"
+    if any(size % 8 or size < 16 for size in op.networks[0].up.weight.shape):
+        return "takes sizes from 16 in steps of 8"
+    return "does not say which GELU it computes" if experts.kernel_activation(op) == "gelu" else None
 
 
 def _cuda(dtype: str) -> Target:
@@ -72,6 +109,7 @@ def _cuda(dtype: str) -> Target:
             grouped.never("has no fp32 kernel for CUDA")
             if dtype == "fp32"
             else grouped.unless(lambda op: "takes heads of up to 256" if op.head_size > 256 else None),
+            *patterns.RULES,
             standard.attention_by_lengths,
             standard.attention,
             microsoft.skip_layer_norm,
@@ -82,6 +120,8 @@ def _cuda(dtype: str) -> Target:
             microsoft.silu,
             standard.gelu,
             standard.rotary_embedding,
+            experts.fused.unless(partial(_cuda_experts, dtype)),
+            experts.gathered,
         ),
         why_unfused="the CUDA provider has no such kernel",
     )
@@ -95,6 +135,7 @@ def _tensorrt(dtype: str) -> Target:
         opset=23,
         passes=_GROUPING if dtype == "fp32" else (pad_heads, *_GROUPING),
         rules=(
+            *patterns.RULES,
             attention.never("TensorRT has no fused kernel in fp32") if dtype == "fp32" else attention,
             tensorrt.wide_rms_norm,
             standard.gelu,

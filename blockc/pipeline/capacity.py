@@ -16,7 +16,7 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 def require_capacity(file: SpecFile, destination: Path) -> None:
     spec = file.spec
     sizes, count = [math.prod(shape) for shape in parameter_shapes(spec).values()], parameter_count(spec)
-    attentions = {layer.attention for layer in spec.layers}
+    attentions = {layer.attention for stack in spec.stacks.values() for layer in stack.layers}
     waves = {each for each in (spec.positions, *(a.rotary for a in attentions)) if isinstance(each, Waves)}
     tables = [each.size * spec.limits.sequence for each in waves]
     engine, logits = 4 * (count + sum(tables)), spec.head.output.size if spec.head and spec.head.output else 0
@@ -25,8 +25,12 @@ def require_capacity(file: SpecFile, destination: Path) -> None:
         (16 + (0 if each.causal and not (each.softcap or each.alibi) else 8 * each.heads)) * each.window**2
         + 16 * logits * each.window
         for each in attentions
-        if each.window and each.window < spec.limits.sequence
+        if each.window and each.window < max(spec.limits.sequence, spec.limits.memory or 0)
     ]
+    # Likewise an image's tokens, and more blocks than a sparse layer sees.
+    for each in attentions:
+        length = min(spec.limits.sequence, each.sparse.size * (each.sparse.seen + 2)) if each.sparse else 0
+        windows.append((16 + 8 * each.heads) * (spec.patches.tokens if spec.patches else length) ** 2)
     # The reference holds one stage in fp32 and float64 at once, and is done before the engine starts.
     memory = max(engine + max(windows, default=0), 12 * max(sizes + tables))
     existing = next(folder for folder in destination.absolute().parents if folder.exists())

@@ -8,28 +8,23 @@ from pathlib import Path
 from blockc.check import unconfirmed_values
 from blockc.ir import Graph, ops
 from blockc.lowering import Lowered
-from blockc.runtime.bundle import GRAPH, STEP_GRAPH, sha256
-from blockc.runtime.manifest import (
-    FORMAT_VERSION,
-    Comparison,
-    Decoding,
-    Manifest,
-    Provenance,
-    Signature,
-    TensorSpec,
-    Text,
-)
+from blockc.runtime.bundle import ENCODER_GRAPH, GRAPH, STEP_GRAPH, sha256
+from blockc.runtime.manifest import FORMAT_VERSION, Comparison, Decoding, Manifest, Provenance, Router, Text
+from blockc.runtime.signature import ADAPTER_IDS, GLOBAL_MASK, MEMORY, SEQUENCE, Signature, TensorSpec
 from blockc.spec import Spec, SpecFile, parameter_count
 from blockc.version import __version__
 from blockc.weights import Weights
+from blockc.weights.sources import Source
 
 # Enough for products to run at full speed. It bounds a step's scores, activations and logits.
 _MOST_STEP_TOKENS = 512
 
 
 def signature_of(spec: Spec, graph: Graph) -> Signature:
-    types, tokens = graph.verify(), spec.embeddings
-    bounds = {"input_ids": tokens.vocab, "token_type_ids": tokens.token_types} if tokens else {}
+    types, tokens, memory = graph.verify(), spec.embeddings, spec.memory_input_and_mask
+    bounds = {stack.main_input: stack.embeddings.vocab for stack in spec.stacks.values() if stack.embeddings}
+    bounds |= {GLOBAL_MASK: 2, ADAPTER_IDS: len(spec.adapters) + 1}
+    bounds |= {"token_type_ids": tokens.token_types} if tokens and tokens.token_types else {}
 
     def tensor(name: str) -> TensorSpec:
         is_float = types[name].element is ops.Element.FLOAT
@@ -42,6 +37,12 @@ def signature_of(spec: Spec, graph: Graph) -> Signature:
         outputs={name: tensor(name) for name in graph.outputs},
         max_batch=spec.limits.batch,
         max_sequence=spec.limits.sequence,
+        masks=({MEMORY: memory[1]} if memory else {}) | ({} if spec.patches else {SEQUENCE: spec.main_mask}),
+        max_memory=spec.limits.memory,
+        max_global_tokens=spec.limits.global_tokens,
+        first_token_is_global=spec.first_token_is_global,
+        decoder_start=tokens.start if tokens else (),
+        adapters=spec.adapters,
     )
 
 
@@ -59,6 +60,7 @@ def draft_manifest(
 ) -> Manifest:
     """All but the check's result, for the files now in the folder."""
     head, step = file.written.head, lowered.get(STEP_GRAPH)
+    served = [each for name, each in lowered.items() if name != GRAPH or not step]
     return Manifest(
         producer="blockc",
         format_version=FORMAT_VERSION,
@@ -76,25 +78,42 @@ def draft_manifest(
         check=None,
         against=against,
         unconfirmed=unconfirmed_values(file, against) if weights.source else {},
-        fusions=tuple((step or lowered[GRAPH]).fusions),
+        fusions=tuple(fusion for each in served for fusion in each.fusions),
         taps=dict(graph.taps),
         spec=asdict(file.spec),
-        decoding=Decoding(caches=tuple(step.caches), most_tokens=_MOST_STEP_TOKENS, stop=tuple(head.stop))
-        if step and head
-        else None,
+        decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop) if step and head else None,
+        routers=tuple(
+            Router(scope=node.scope, experts=len(node.op.networks), top_k=node.op.top_k)
+            for node in graph.nodes
+            if isinstance(node.op, ops.Experts)
+        ),
         text=text,
         labels=tuple(head.labels) if head and isinstance(head.labels, list) else (),
         score=head.score.value if head else "identity",
     )
 
 
+def _decoding(step: Lowered, encoder: Lowered | None, stop: list[int]) -> Decoding:
+    return Decoding(
+        caches=tuple(step.caches),
+        states=tuple(step.states),
+        memories=tuple(step.memories),
+        inputs=step.inputs,
+        encoder_inputs=encoder.inputs if encoder else (),
+        most_tokens=_MOST_STEP_TOKENS,
+        stop=tuple(stop),
+    )
+
+
 def _provenance(file: SpecFile, weights: Weights) -> Provenance:
     if not (weights.source and weights.layout):
-        return Provenance(seed=weights.seed)
-    return Provenance(
-        source=weights.source.repository.name,
-        revision=weights.source.repository.revision,
-        key=file.written.weights.key,
-        layout=weights.layout.record(),
-        sha256={path.name: sha256(path) for path in weights.source.files},
-    )
+        names = file.written.lora.adapters if file.written.lora else {}
+        return Provenance(seed=weights.seed, lora=dict.fromkeys(names, Provenance(seed=weights.seed)))
+    lora = {name: _origin(source) for name, source in weights.adapters.items()}
+    details = {"key": file.written.weights.key, "layout": weights.layout.record(), "lora": lora}
+    return _origin(weights.source).model_copy(update=details)
+
+
+def _origin(source: Source) -> Provenance:
+    hashes = {path.name: sha256(path) for path in source.files}
+    return Provenance(source=source.repository.name, revision=source.repository.revision, sha256=hashes)

@@ -8,14 +8,24 @@ from blockc.check import Subject, check_engine, check_graph, compare, expect
 from blockc.engines import GPU_TARGETS
 from blockc.engines.availability import best_target
 from blockc.errors import InputError, Problem, listing
-from blockc.ir import Graph, build_graph, run_passes, step_graph
+from blockc.ir import Graph, build_graph, encoder_graph, run_passes, step_graph
 from blockc.lowering import TARGETS, Lowered, Target, default_dtype, lower, require_supported, save
 from blockc.pipeline.capacity import require_capacity
 from blockc.pipeline.describe import draft_manifest, signature_of
 from blockc.pipeline.machine import survey
 from blockc.pipeline.text import save_text
 from blockc.progress import Progress, silent
-from blockc.runtime.bundle import GRAPH, PROBES, STEP_GRAPH, WEIGHTS, Bundle, open_bundle, write_manifest
+from blockc.runtime.bundle import (
+    ENCODER_GRAPH,
+    GRAPH,
+    PROBES,
+    STEP_GRAPH,
+    WEIGHTS,
+    Bundle,
+    open_bundle,
+    sha256,
+    write_manifest,
+)
 from blockc.runtime.finish import add_plan
 from blockc.runtime.manifest import Fusion
 from blockc.runtime.publish import staged
@@ -94,19 +104,21 @@ def compile(
 
         save(lowered, folder, WEIGHTS, progress)
         precision = "tf32" if tf32 else dtype
-        expected = expect(file, parameters, [precision], progress)
+        expected = expect(file, parameters, signature, [precision], progress)
         save_probes(folder / PROBES, expected.stored(signature, precision))
         progress("Hashing the files", 0, 1)
         manifest = draft_manifest(folder, file, loaded, graph, lowered, target, dtype, tf32, text, comparison)
         write_manifest(folder, manifest)
 
         twins = {} if dtype == "fp32" else _lower(file.spec, graph, backend, "fp32")
-        check = check_graph(
+        check, expected = check_graph(
             open_bundle(folder), {name: twin.model for name, twin in twins.items()}, expected, progress
         )
-        manifest = manifest.model_copy(
-            update={"check": check.model_copy(update={"why_not_run": machine.why_not_run})}
-        )
+        check, files = check.model_copy(update={"why_not_run": machine.why_not_run}), dict(manifest.files)
+        if manifest.routers:  # at a near-tie, the stored answers must take the engine's side
+            save_probes(folder / PROBES, expected.stored(signature, precision))
+            files[PROBES] = sha256(folder / PROBES)
+        manifest = manifest.model_copy(update={"check": check, "files": files})
         if machine.builds_plan:
             manifest = add_plan(folder, manifest, machine.architecture, progress)
         if machine.architecture:
@@ -114,14 +126,16 @@ def compile(
                 update={"check": check_engine(Bundle(folder, manifest), expected, progress)}
             )
         write_manifest(folder, manifest)
-        if loaded.source:
-            loaded.source.require_unchanged()
+        for source in filter(None, (loaded.source, *loaded.adapters.values())):
+            source.require_unchanged()
     return Bundle(destination, manifest)
 
 
 def _lower(spec: Spec, graph: Graph, backend: Target, dtype: str) -> dict[str, Lowered]:
     """The bundle's graphs, by their file names."""
     lowered = {GRAPH: lower(graph, backend, dtype)}
+    if spec.generates and spec.encoder:
+        lowered[ENCODER_GRAPH] = lower(encoder_graph(graph), backend, dtype)
     if spec.generates:
         step = step_graph(graph, spec.limits.sequence if backend.static_cache else None)
         lowered[STEP_GRAPH] = lower(step, backend.stepping(), dtype)

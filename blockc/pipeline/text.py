@@ -23,7 +23,7 @@ def save_text(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
 
 
 def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
-    written, embeddings = file.written.text, file.spec.embeddings
+    written, embeddings = file.written.text, (file.spec.encoder or file.spec).embeddings
     if not (written and embeddings):
         return None
     if written.source is not None:

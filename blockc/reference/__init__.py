@@ -1,5 +1,6 @@
 """The spec as an ordinary PyTorch module. It is the check's truth, so it shares nothing with the compiler."""
 
-from blockc.reference.model import Transformer
+from blockc.reference.model import Stack, Transformer
+from blockc.reference.parts import Context
 
-__all__ = ["Transformer"]
+__all__ = ["Context", "Stack", "Transformer"]

@@ -12,6 +12,8 @@ from blockc.runtime.summary import summarize
 
 MANIFEST, GRAPH, PLAN, PROBES = "manifest.json", "model.onnx", "model.plan", "probes.npz"
 STEP_GRAPH, WEIGHTS = "step.onnx", "model.onnx.data"
+ENCODER_GRAPH, ENCODER_PLAN = "encoder.onnx", "encoder.plan"
+PLANS = (PLAN, ENCODER_PLAN)
 TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
 
 _REMEDY = "copy the whole bundle again, or delete it and recompile"
@@ -31,9 +33,11 @@ class Bundle:
         return f"Bundle({str(self.path)!r})"
 
     @property
-    def served_graph(self) -> Path:
-        """What the engine runs. A decoder's step graph does everything, so its weights load once."""
-        return self.path / (STEP_GRAPH if self.manifest.decoding else GRAPH)
+    def served_graphs(self) -> dict[str, str]:
+        """What the engine runs, and the name of each one's plan. A decoder needs no whole graph."""
+        if not (decoding := self.manifest.decoding):
+            return {GRAPH: PLAN}
+        return ({ENCODER_GRAPH: ENCODER_PLAN} if decoding.memories else {}) | {STEP_GRAPH: PLAN}
 
     def passed_check(self) -> CheckResult:
         if self.manifest.check is None:
@@ -59,17 +63,24 @@ def open_bundle(folder: Path) -> Bundle:
     """Read the manifest, and verify every file against it."""
     try:
         manifest = _read_manifest(folder)
-        wanted = {GRAPH: True, PROBES: True, STEP_GRAPH: manifest.decoding, TOKENIZER: manifest.text}
-        if unlisted := [name for name in wanted if wanted[name] and name not in manifest.files]:
+        wanted = [
+            GRAPH,
+            PROBES,
+            *Bundle(folder, manifest).served_graphs,
+            *([TOKENIZER] if manifest.text else []),
+        ]
+        if unlisted := [name for name in dict.fromkeys(wanted) if name not in manifest.files]:
             raise InputError(f"{folder / MANIFEST} is damaged: it does not list {listing(unlisted)}", _REMEDY)
         # A plan can be built again from the rest.
-        needed = [name for name in manifest.files if name != PLAN or (folder / PLAN).exists()]
+        needed = [name for name in manifest.files if name not in PLANS or (folder / name).exists()]
         if missing := [name for name in needed if not (folder / name).is_file()]:
             raise InputError(f"the bundle {folder} lacks {listing(missing)}", _REMEDY)
         if changed := [name for name in needed if sha256(folder / name) != manifest.files[name]]:
             raise InputError(
                 f"the bundle {folder} is damaged: {listing(changed)} changed since the check",
-                f"delete {PLAN} and run `blockc build`" if changed == [PLAN] else _REMEDY,
+                f"delete {listing(changed)} and run `blockc build`"
+                if set(changed) <= set(PLANS)
+                else _REMEDY,
             )
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}", "check its permissions") from None

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import PAST_LENGTHS, READ, TOKENS, BoundCache, GraphRunner, Step, Tensors
+from blockc.engines import MEMORY_LENGTHS, PAST_LENGTHS, READ, TOKENS, BoundCache, GraphRunner, Step, Tensors
 from blockc.errors import InputError
-from blockc.runtime.inputs import MASK, each, require_finite, token_ids, whole_number
+from blockc.runtime.arguments import each, require_finite, token_ids, whole_number
 from blockc.runtime.manifest import Manifest
+from blockc.runtime.memory import Memory
+from blockc.runtime.signature import ADAPTER_IDS, MEMORY, SEQUENCE
 
 Results = dict[str, np.ndarray]
 
@@ -20,18 +22,35 @@ Results = dict[str, np.ndarray]
 class Cache:
     """Made by `Engine.new_cache`. One thread at a time may use it."""
 
-    def __init__(self, runner: GraphRunner, manifest: Manifest, rows: int, capacity: int) -> None:
+    def __init__(
+        self,
+        runner: GraphRunner,
+        manifest: Manifest,
+        capacity: int,
+        adapters: np.ndarray,
+        memory: Memory | None,
+    ) -> None:
+        """It has a row for each of the `adapters`, which are ids."""
         assert manifest.decoding
         self._runner, self._manifest, self._decoding = runner, manifest, manifest.decoding
         self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
         self.capacity = capacity
         """The most tokens that a row can hold."""
-        self._lengths = np.zeros(rows, np.int64)
-        sizes: dict[int | str, int] = {"batch": rows, "capacity": capacity}
-        self._buffers = [
-            runner.zeros(tuple(int(sizes.get(axis, axis)) for axis in cache.shape))
-            for cache in self._decoding.caches
-        ]
+        self._lengths = np.zeros(len(adapters), np.int64)
+        sizes: dict[int | str, int] = {"batch": len(adapters), "capacity": capacity}
+
+        def sized(shape: tuple[int | str, ...]) -> tuple[int, ...]:
+            return tuple(int(sizes.get(axis, axis)) for axis in shape)
+
+        self._caches = [
+            BoundCache(each.past, each.present, runner.zeros(each.past, sized(each.shape)))
+            for each in self._decoding.caches
+        ] + (memory.caches if memory else [])
+        self._states = self._decoding.states
+        by_row: Results = {PAST_LENGTHS: self._lengths, ADAPTER_IDS: adapters}
+        by_row |= {each.past: np.zeros(sized(each.shape), np.float32) for each in self._states}
+        by_row |= {MEMORY_LENGTHS: memory.lengths} if memory else {}
+        self._by_row = {name: x for name, x in by_row.items() if name in self._decoding.inputs}
         self._bound: tuple[slice, Step] | None = None
 
     @property
@@ -59,10 +78,12 @@ class Cache:
         return logits
 
     def clear(self, row: int) -> None:
-        """Empty a row, so that it can take another sequence."""
+        """Empty a row, so that it can take another sequence. It keeps its adapter and its source."""
         if whole_number("row", row, least=0) >= len(self._lengths):
             raise InputError(f"there is no row {row}", f"rows run from 0 to {len(self._lengths) - 1}")
         self._lengths[row] = 0
+        for state in self._states:
+            self._by_row[state.past][row] = 0
 
     def feed(self, ids: Sequence[np.ndarray], everywhere: bool) -> Iterator[tuple[int, Results]]:
         """For each chunk of each row, the results at its last token or at all of them. Trusts the ids."""
@@ -80,9 +101,12 @@ class Cache:
             for start in range(0, count, most):
                 chunk = np.ascontiguousarray(block[:, start : start + most])
                 results, reads = self._step(rows, chunk, everywhere), chunk.shape[1] if everywhere else 1
+                states = {state.past: results.pop(str(state.present)) for state in self._states}
                 for at, row in enumerate(range(rows.start, rows.stop)):
                     if counts[row]:
                         self._lengths[row] += chunk.shape[1]
+                        for past, present in states.items():
+                            self._by_row[past][row] = present[at]
                         yield row, {name: x[at * reads : (at + 1) * reads] for name, x in results.items()}
 
     def _groups(self, counts: list[int]) -> list[slice]:
@@ -107,12 +131,13 @@ class Cache:
 
     def _step(self, rows: slice, tokens: np.ndarray, everywhere: bool) -> Results:
         if not self._bound or self._bound[0] != rows:
-            pairs = zip(self._decoding.caches, self._buffers, strict=True)
-            caches = [BoundCache(cache.past, cache.present, buffer[rows]) for cache, buffer in pairs]
+            caches = [cache._replace(buffer=cache.buffer[rows]) for cache in self._caches]
             self._bound = rows, self._runner.bind(caches)
         stride = 1 if everywhere else tokens.shape[1]
         read = np.arange(stride - 1, tokens.size, stride)
-        return self._bound[1]({TOKENS: tokens, PAST_LENGTHS: self._lengths[rows].copy(), READ: read})
+        return self._bound[1](
+            {TOKENS: tokens, READ: read} | {name: x[rows].copy() for name, x in self._by_row.items()}
+        )
 
 
 class Stepped:
@@ -125,14 +150,15 @@ class Stepped:
         self.graph, self.device, self._manifest, self._in_pieces = graph, graph.device, manifest, in_pieces
 
     def run(self, inputs: Tensors) -> Results:
-        places = [np.flatnonzero(row) for row in inputs[MASK]]
-        rows = [ids[real] for ids, real in zip(inputs["input_ids"], places, strict=True)]
-        cache = Cache(self.graph, self._manifest, len(rows), max(1, *map(len, rows)))
-        shape, done = inputs[MASK].shape, [0] * len(rows)
-        outputs = {
-            name: np.zeros(spec.sized(*shape), np.float32)
-            for name, spec in self._manifest.signature.outputs.items()
-        }
+        manifest, signature, memory = self._manifest, self._manifest.signature, None
+        places, rows = self._unpadded(inputs, SEQUENCE)
+        shape, done = signature.mask(inputs).shape, [0] * len(rows)
+        outputs = {name: np.zeros(spec.sized(*shape), np.float32) for name, spec in signature.outputs.items()}
+        adapters = inputs.get(ADAPTER_IDS, np.zeros(len(rows), np.int64))
+        if MEMORY in signature.masks:
+            memory = Memory(self.graph, manifest, self._unpadded(inputs, MEMORY)[1], adapters)
+            outputs |= memory.inner_values
+        cache = Cache(self.graph, manifest, max(1, *map(len, rows)), adapters, memory)
         for piece in zip(*map(self._pieces, rows), strict=True):
             for row, results in cache.feed(piece, everywhere=True):
                 start, done[row] = done[row], done[row] + len(results["logits"])
@@ -141,6 +167,11 @@ class Stepped:
                         outputs[name] = np.zeros((*shape, tokens.shape[1]), np.float32)
                     outputs[name][row, places[row][start : done[row]]] = tokens
         return outputs
+
+    def _unpadded(self, inputs: Tensors, axis: str) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        signature = self._manifest.signature
+        places = [np.flatnonzero(row) for row in signature.mask(inputs, axis)]
+        return places, [ids[real] for ids, real in zip(inputs[signature.mains[axis]], places, strict=True)]
 
     def _pieces(self, ids: np.ndarray) -> list[np.ndarray]:
         cuts = [(len(ids) - 2) // 2, len(ids) - 3, len(ids) - 2, len(ids) - 1] if self._in_pieces else []

@@ -9,15 +9,19 @@ from numpy.typing import ArrayLike
 from blockc.engines import DeviceRunner, GraphRunner, Runner
 from blockc.engines.dlpack import DeviceArray, is_on_gpu
 from blockc.errors import InputError
+from blockc.runtime.arguments import adapter_ids, each, require_finite, token_ids, whole_number
 from blockc.runtime.batching import plan_calls
 from blockc.runtime.bundle import Bundle
 from blockc.runtime.cache import Cache, Stepped
-from blockc.runtime.generation import Generation, Token
-from blockc.runtime.inputs import MASK, each, prepare_inputs, require_finite, token_ids, whole_number
+from blockc.runtime.generation import Generation, Token, source_ids
+from blockc.runtime.inputs import prepare_inputs
+from blockc.runtime.memory import Memory
 from blockc.runtime.sampling import Sampling
+from blockc.runtime.signature import ADAPTER_IDS, SEQUENCE
 from blockc.runtime.text import Tokenizer, require_tokenizer
 
 Texts = Sequence[str | Sequence[str]]
+Adapters = str | Sequence[str | None] | None
 Prompts = Sequence[str | ArrayLike | Sequence[Mapping[str, Any]]]
 
 _SCORES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -39,18 +43,19 @@ class Engine:
         self._tokenizer = Tokenizer(bundle) if manifest.text else None
         self._width = int(manifest.spec["width"])
 
-    def run(self, **inputs: ArrayLike | None) -> dict[str, np.ndarray]:
+    def run(self, **inputs: ArrayLike | Adapters) -> dict[str, np.ndarray]:
         """Compute the outputs, as float32 arrays by name.
 
         Each row gives what it would give alone and unpadded, and padded positions come out as zeros.
         Mark padding with `attention_mask` (0 is padding) or `key_padding_mask` (True is padding).
+        `adapter` names a switchable LoRA adapter: one for all rows, or one or None for each.
 
         Raises:
             InputError: An input is unknown, missing, misshapen, too long or out of range.
             CheckError: The input overflows an fp16 engine.
         """
         tensors = self._prepare(inputs)
-        calls = self._calls(tensors[MASK])
+        calls = self._calls(self.signature.mask(tensors))
         if len(calls) == 1:
             outputs = self._runner.run(tensors)
         else:
@@ -70,10 +75,13 @@ class Engine:
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of one row of ids, special tokens included."""
-        tokenizer, vocab = require_tokenizer(self._tokenizer), self.signature.inputs["input_ids"].below
+        tokenizer = require_tokenizer(self._tokenizer)
+        vocab = self.signature.inputs[self.signature.mains[SEQUENCE]].below
         return tokenizer.decode(token_ids("ids", ids, vocab or 0).tolist(), special=True)
 
-    def embed(self, texts: Texts, *, prompt: str | None = None, truncate: bool = True) -> np.ndarray:
+    def embed(
+        self, texts: Texts, *, prompt: str | None = None, truncate: bool = True, adapter: Adapters = None
+    ) -> np.ndarray:
         """The [texts, width] sentence embeddings.
 
         Args:
@@ -82,9 +90,11 @@ class Engine:
         """
         if "sentence_embedding" not in self.signature.outputs:
             raise InputError("this model makes no embeddings", "compile it with `head.kind: pooling`")
-        return self._per_text("sentence_embedding", texts, prompt, truncate)
+        return self._per_text("sentence_embedding", texts, prompt, truncate, adapter)
 
-    def score(self, pairs: Texts, *, prompt: str | None = None, truncate: bool = True) -> np.ndarray:
+    def score(
+        self, pairs: Texts, *, prompt: str | None = None, truncate: bool = True, adapter: Adapters = None
+    ) -> np.ndarray:
         """A classifier's scores for pairs or single texts: [pairs] with one label, else [pairs, labels]."""
         if "logits" not in self.signature.outputs or self.signature.outputs["logits"].per_token:
             raise InputError(
@@ -93,7 +103,9 @@ class Engine:
         if isinstance(pairs, tuple) and len(pairs) == 2 and isinstance(pairs[0], str):
             remedy = "for one pair write [(first, second)], and for two texts [first, second]"
             raise InputError("`pairs` could be one pair or two texts", remedy)
-        scores = _SCORES[self.bundle.manifest.score](self._per_text("logits", pairs, prompt, truncate))
+        scores = _SCORES[self.bundle.manifest.score](
+            self._per_text("logits", pairs, prompt, truncate, adapter)
+        )
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def generate(
@@ -107,8 +119,11 @@ class Engine:
         seed: int | None = None,
         stop: Sequence[int | str] = (),
         ignore_eos: bool = False,
+        adapter: Adapters = None,
     ) -> list[Any]:
         """Continue each prompt: new ids for a list of ids, new text for a string or a conversation.
+
+        An encoder-decoder model reads each prompt with its encoder, and answers it.
 
         Args:
             max_new_tokens: The most that any prompt gets.
@@ -118,12 +133,13 @@ class Engine:
             seed: Makes sampling repeatable.
             stop: Ids or strings that end a row. New ids include them, and new text does not.
             ignore_eos: Go on past the model's own stop tokens.
+            adapter: A switchable LoRA adapter's name, or one or None for each prompt.
 
         Raises:
             InputError: A prompt is empty, holds an unknown id, or would overfill the cache.
         """
         generation = self._generation(
-            prompts, max_new_tokens, Sampling(temperature, top_k, top_p, seed), stop, ignore_eos
+            prompts, max_new_tokens, Sampling(temperature, top_k, top_p, seed), stop, ignore_eos, adapter
         )
         rows: list[list[Token]] = [[] for _ in generation.prompts]
         for token in generation.tokens(self._graph):
@@ -144,10 +160,13 @@ class Engine:
         seed: int | None = None,
         stop: Sequence[int | str] = (),
         ignore_eos: bool = False,
+        adapter: Adapters = None,
     ) -> Iterator[Token]:
         """Like `generate`, but yields each token as it is chosen. Work stops when iteration does."""
         sampling = Sampling(temperature, top_k, top_p, seed)
-        return self._generation(prompts, max_new_tokens, sampling, stop, ignore_eos).tokens(self._graph)
+        return self._generation(prompts, max_new_tokens, sampling, stop, ignore_eos, adapter).tokens(
+            self._graph
+        )
 
     def prompt_length(self, prompt: str | Sequence[Mapping[str, Any]]) -> int:
         """The tokens that a string or a conversation takes as a prompt."""
@@ -158,15 +177,35 @@ class Engine:
             tokenizer.chat_ids("prompt", each("prompt", prompt, '[{"role": "user", "content": "Hi"}]'))
         )
 
-    def new_cache(self, rows: int = 1, capacity: int | None = None) -> Cache:
-        """An empty cache, for a decoding loop of your own. `capacity` defaults to `limits.sequence`."""
+    def new_cache(
+        self,
+        rows: int = 1,
+        capacity: int | None = None,
+        *,
+        sources: Sequence[ArrayLike] | None = None,
+        adapter: Adapters = None,
+    ) -> Cache:
+        """An empty cache, for a decoding loop of your own.
+
+        Args:
+            capacity: The most tokens in a row. Default: `limits.sequence`.
+            sources: For an encoder-decoder model, the ids that the encoder reads for each row.
+        """
         self._require_decoder()
         limit = self.signature.max_sequence
         capacity = limit if capacity is None else whole_number("capacity", capacity)
         if capacity > limit:
             cause = f"`capacity` is {capacity}, and this model holds {limit} tokens"
             raise InputError(cause, "lower it, or compile with a higher `limits.sequence`")
-        return Cache(self._graph, self.bundle.manifest, whole_number("rows", rows), capacity)
+        manifest, signature = self.bundle.manifest, self.signature
+        adapters = adapter_ids(signature.adapters, adapter, whole_number("rows", rows))
+        given = [] if sources is None else each("sources", sources, "[[1, 5], [7]]")
+        if len(given) != (wanted := rows if signature.decoder_start else 0):
+            remedy = "give a list of ids for each row" if wanted else "this model has no encoder to read them"
+            raise InputError(f"there are {len(given)} `sources` for {rows} rows", remedy)
+        ids = [source_ids(f"sources[{row}]", source, signature) for row, source in enumerate(given)]
+        memory = Memory(self._graph, manifest, ids, adapters) if ids else None
+        return Cache(self._graph, manifest, capacity, adapters, memory)
 
     def run_on_device(self, **inputs: Any) -> dict[str, DeviceArray]:
         """Like `run`, but the outputs stay on the GPU, to be read through DLPack. TensorRT only."""
@@ -175,7 +214,7 @@ class Engine:
             raise InputError(f"a {kind} returns host arrays only", "call `run`")
         tensors = self._prepare(inputs)
         outputs = {name: self._on_device.empty(shape) for name, shape in self._shapes(tensors).items()}
-        for rows in self._calls(tensors[MASK]):
+        for rows in self._calls(self.signature.mask(tensors)):
             self._on_device.run_into(_select(tensors, rows), _select(outputs, rows))
         return outputs
 
@@ -190,21 +229,33 @@ class Engine:
         sampling: Sampling,
         stop: Sequence[int | str],
         ignore_eos: bool,
+        adapter: Adapters,
     ) -> Generation:
         self._require_decoder()
         return Generation(
-            self.bundle.manifest, self._tokenizer, prompts, max_new_tokens, sampling, stop, ignore_eos
+            self.bundle.manifest,
+            self._tokenizer,
+            prompts,
+            max_new_tokens,
+            sampling,
+            stop,
+            ignore_eos,
+            adapter,
         )
 
-    def _per_text(self, output: str, texts: Texts, prompt: str | None, truncate: bool) -> np.ndarray:
+    def _per_text(
+        self, output: str, texts: Texts, prompt: str | None, truncate: bool, adapter: Adapters
+    ) -> np.ndarray:
         """A batch at a time, so that memory does not grow with the number of texts."""
         tokenizer, batch = require_tokenizer(self._tokenizer), self.signature.max_batch
         encodings = tokenizer.encode(texts, prompt, truncate)
         results = np.empty(self.signature.outputs[output].sized(len(encodings), 0), np.float32)
+        adapters = adapter_ids(self.signature.adapters, adapter, len(encodings))
         order = sorted(range(len(encodings)), key=lambda row: -len(encodings[row]))
         for start in range(0, len(order), batch):
             rows = order[start : start + batch]
-            results[rows] = self.run(**tokenizer.padded([encodings[row] for row in rows]))[output]
+            chosen = {ADAPTER_IDS: adapters[rows]} if self.signature.adapters else {}
+            results[rows] = self.run(**tokenizer.padded([encodings[row] for row in rows]), **chosen)[output]
         return results
 
     def _prepare(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -221,7 +272,10 @@ class Engine:
         return [slice(start, start + limit) for start in range(0, len(mask), limit)]
 
     def _shapes(self, tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-        return {name: spec.sized(*tensors[MASK].shape) for name, spec in self.signature.outputs.items()}
+        return {
+            name: spec.sized(*self.signature.mask(tensors).shape)
+            for name, spec in self.signature.outputs.items()
+        }
 
 
 def _select(tensors: Mapping[str, Any], rows: slice | np.ndarray) -> dict[str, Any]:

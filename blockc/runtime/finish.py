@@ -8,7 +8,7 @@ from blockc.engines import DEVICE_PASSES, GPU_TARGETS, PLAN_TARGETS
 from blockc.engines.availability import require_gpu
 from blockc.engines.trt_builder import build_plan
 from blockc.progress import Progress, silent
-from blockc.runtime.bundle import PLAN, PROBES, Bundle, open_bundle, sha256, write_manifest
+from blockc.runtime.bundle import PLANS, Bundle, open_bundle, sha256, write_manifest
 from blockc.runtime.engine import Engine
 from blockc.runtime.loading import probing
 from blockc.runtime.manifest import Manifest
@@ -37,7 +37,7 @@ def build(
     architecture = require_gpu(manifest.target).architecture if manifest.target in GPU_TARGETS else None
     destination = source.path if output is None else Path(output)
     with staged(destination) as folder:
-        for name in manifest.files.keys() - {PLAN}:
+        for name in manifest.files.keys() - set(PLANS):
             shutil.copyfile(source.path / name, folder / name)
         if manifest.target in PLAN_TARGETS:
             manifest = add_plan(folder, manifest, architecture, progress)
@@ -47,7 +47,7 @@ def build(
         runner = start_runner(candidate)
         run = probing(Engine(candidate, runner), runner)
         for _ in range(DEVICE_PASSES if architecture else 1):
-            outputs = replay(run, folder / PROBES, check, everything=True)
+            outputs = replay(run, candidate, everything=True)
         manifest = manifest.model_copy(update={"check": check.confirmed_on(runner.device, outputs)})
         write_manifest(folder, manifest)
     return Bundle(destination, manifest)
@@ -58,13 +58,10 @@ def add_plan(folder: Path, manifest: Manifest, architecture: str | None, progres
     limits = {"batch": batch, "sequence": sequence}
     if decoding := manifest.decoding:
         limits |= {"sequence": min(sequence, decoding.most_tokens), "reads": max(batch, decoding.most_tokens)}
-    plan = build_plan(
-        manifest.target,
-        Bundle(folder, manifest).served_graph,
-        folder / PLAN,
-        limits,
-        manifest.tf32,
-        architecture,
-        progress,
-    )
-    return manifest.model_copy(update={"plan": plan, "files": manifest.files | {PLAN: sha256(folder / PLAN)}})
+    limits["memory"], files = manifest.signature.limit("memory"), dict(manifest.files)
+    for graph, name in Bundle(folder, manifest).served_graphs.items():
+        plan = build_plan(
+            manifest.target, folder / graph, folder / name, limits, manifest.tf32, architecture, progress
+        )
+        files[name] = sha256(folder / name)
+    return manifest.model_copy(update={"plan": plan, "files": files})

@@ -8,10 +8,12 @@ import numpy as np
 
 from blockc.engines import GraphRunner
 from blockc.errors import InputError
+from blockc.runtime.arguments import adapter_ids, each, token_ids, whole_number
 from blockc.runtime.cache import Cache
-from blockc.runtime.inputs import each, token_ids, whole_number
 from blockc.runtime.manifest import Manifest
+from blockc.runtime.memory import Memory
 from blockc.runtime.sampling import Sampling
+from blockc.runtime.signature import MEMORY, Signature
 from blockc.runtime.spelling import Speller
 from blockc.runtime.text import Tokenizer, require_tokenizer
 
@@ -34,6 +36,15 @@ class Prompt:
     speller: Speller | None
 
 
+def source_ids(name: str, source: object, signature: Signature) -> np.ndarray:
+    """One row for an encoder."""
+    ids, limit = token_ids(name, source, signature.inputs["input_ids"].below or 0), signature.limit(MEMORY)
+    if len(ids) > limit:
+        cause = f"`{name}` has {len(ids)} tokens, and the encoder takes {limit}"
+        raise InputError(cause, "shorten it, or compile with a higher `limits.memory`")
+    return ids
+
+
 class Generation:
     """One request. Every argument is checked before any token is computed."""
 
@@ -46,6 +57,7 @@ class Generation:
         sampling: Sampling,
         stop: Sequence[int | str],
         ignore_eos: bool,
+        adapter: object,
     ) -> None:
         assert manifest.decoding
         self._manifest, self._tokenizer, self._sampling = manifest, tokenizer, sampling
@@ -55,6 +67,7 @@ class Generation:
         self._stop_ids = {*stop_ids, *(() if ignore_eos else manifest.decoding.stop)}
         given = each("prompts", prompts, '["Once upon"] or [[1, 5, 9], [7]]')
         self.prompts = [self._prompt(f"prompts[{row}]", prompt) for row, prompt in enumerate(given)]
+        self._adapters = adapter_ids(manifest.signature.adapters, adapter, len(given))
         if (
             getattr(prompts, "ndim", 0) == 2
             and len(given) > 1
@@ -71,11 +84,13 @@ class Generation:
             yield from self._batch(runner, first, self.prompts[first : first + batch])
 
     def _batch(self, runner: GraphRunner, first: int, prompts: list[Prompt]) -> Iterator[Token]:
-        # The last token is never read back.
-        capacity = max(len(prompt.ids) for prompt in prompts) + self._most - 1
-        cache = Cache(runner, self._manifest, len(prompts), capacity)
-        running = {row: self._sampling.generator(first + row) for row in range(len(prompts))}
+        adapters, memory = self._adapters[first : first + len(prompts)], None
         unread: list[Any] = [prompt.ids for prompt in prompts]
+        if start := self._manifest.signature.decoder_start:
+            memory, unread = Memory(runner, self._manifest, unread, adapters), [start] * len(prompts)
+        # The last token is never read back.
+        cache = Cache(runner, self._manifest, max(map(len, unread)) + self._most - 1, adapters, memory)
+        running = {row: self._sampling.generator(first + row) for row in range(len(prompts))}
         for made in range(1, self._most + 1):
             logits = cache.extend(unread)
             for row, generator in list(running.items()):
@@ -104,19 +119,21 @@ class Generation:
         if is_text:
             tokenizer = require_tokenizer(self._tokenizer)
             prompt = tokenizer.chat_ids(name, prompt) if is_chat else tokenizer.ids(name, prompt)
-        ids, limit = token_ids(name, prompt, self._vocab), self._manifest.signature.max_sequence
+        signature, start = self._manifest.signature, self._manifest.signature.decoder_start
+        ids = source_ids(name, prompt, signature) if start else token_ids(name, prompt, self._vocab)
         if not len(ids):
             raise InputError(f"`{name}` is empty", "give at least one token to continue from")
-        if len(ids) + max(self._most - 1, 0) > limit:
-            room = f"lower `max_new_tokens` to {limit + 1 - len(ids)}" if len(ids) <= limit else "shorten it"
+        held, limit = len(start or ids), signature.max_sequence
+        if held + max(self._most - 1, 0) > limit:
+            room = f"lower `max_new_tokens` to {limit + 1 - held}" if held <= limit else "shorten it"
             raise InputError(
-                f"the cache would be full: `{name}` has {len(ids)} tokens, {self._most} more are asked for, "
-                f"and this model holds {limit}",
+                f"the cache would be full: {'the decoder' if start else f'`{name}`'} has {held} tokens, "
+                f"{self._most} more are asked for, and this model holds {limit}",
                 f"{room}, or compile with a higher `limits.sequence`",
             )
         if not (is_text or self._stop_strings):
             return Prompt(ids, is_text, None)
-        context = [] if is_chat else ids.tolist()
+        context = [] if is_chat or start else ids.tolist()
         return Prompt(ids, is_text, Speller(require_tokenizer(self._tokenizer), context, self._stop_strings))
 
     def _stops(self, stop: object) -> tuple[list[int], list[str]]:

@@ -1,75 +1,58 @@
 """Whatever a caller passes, as the exact tensors that the graph takes, or an error that says why not."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from blockc.engines.dlpack import DeviceArray
-from blockc.errors import CheckError, InputError, suggest
-from blockc.runtime.manifest import Signature, TensorSpec
-
-MASK, PADDING_MASK = "attention_mask", "key_padding_mask"
-
-_CONVENTIONS = (
-    f"`{MASK}` is 1 for a real token and 0 for padding, as in Hugging Face; "
-    f"`{PADDING_MASK}` is boolean and True for padding, as in PyTorch"
+from blockc.errors import InputError, suggest
+from blockc.runtime.arguments import adapter_ids, all_below, checked_ids
+from blockc.runtime.signature import (
+    ADAPTER_IDS,
+    GLOBAL_MASK,
+    MASK,
+    MEMORY,
+    PAIR_MASK,
+    SEQUENCE,
+    Signature,
+    TensorSpec,
 )
+
+_TAKES = {
+    PAIR_MASK: "compile it with `block.attention.mask: true`",
+    GLOBAL_MASK: "compile it with `block.attention.global_tokens`",
+}
+
+
+def accepted_names(signature: Signature) -> list[str]:
+    return [*signature.inputs, *map(_pytorch_name, signature.masks.values())]
 
 
 def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[str, np.ndarray]:
     """Values are checked at real tokens only: padding may hold anything."""
-    known = [*signature.inputs, PADDING_MASK]
-    for name, value in given.items():
-        if name not in known and value is not None:
-            raise InputError(f"this model has no input `{name}`", suggest(name, known))
-    arrays = {name: _array(name, value) for name, value in given.items() if value is not None}
-    main = known[0]
-    if main not in arrays:
-        raise InputError(f"the input `{main}` is missing", f"pass it by name: run({main}=...)")
-    _check_shapes(signature, main, arrays)
-    shape = arrays[main].shape[:2]
-    mask = _mask(arrays, shape)
-    return {
-        name: mask if name == MASK else _converted(name, spec, arrays.get(name), mask)
-        for name, spec in signature.inputs.items()
-    }
-
-
-def each(name: str, items: Any, example: str) -> list[Any]:
-    """The items of a list. A string, mapping or set would iterate too, and give nonsense."""
-    if isinstance(items, str | bytes | Mapping | set | frozenset) or not isinstance(items, Iterable):
-        raise InputError(f"`{name}` is a {type(items).__name__}", f"pass a list, such as {example}")
-    return list(items)
-
-
-def token_ids(name: str, value: object, vocab: int) -> np.ndarray:
-    """One unpadded row."""
-    try:
-        ids = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError):
-        ids = np.asarray(None)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise InputError(f"`{name}` is not a list of token ids", "pass one list for each row: [[1, 5], [7]]")
-    return _ids(name, ids, np.ones(len(ids), np.int64), vocab)
-
-
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"`{name}` is {value!r}", f"give a whole number from {least}")
-    return int(value)
-
-
-def require_finite(dtype: str, outputs: Mapping[str, np.ndarray]) -> None:
-    if dtype == "fp16" and not all(np.isfinite(x).all() for x in outputs.values()):
-        raise CheckError(
-            "the output is not finite", "if the input is, it overflows fp16: compile with --dtype bf16"
+    arrays = {name: _array(name, x) for name, x in given.items() if x is not None and name != "adapter"}
+    for name in arrays:
+        if name not in signature.inputs and name not in (known := accepted_names(signature)):
+            raise InputError(f"this model has no input `{name}`", _TAKES.get(name) or suggest(name, known))
+    tensors = {"pixel_values": _pixels(signature, arrays)} if "pixel_values" in signature.inputs else {}
+    for axis in signature.masks:
+        if axis == SEQUENCE and signature.decoder_start and signature.mains[axis] not in arrays:
+            arrays |= _shifted(signature, arrays, tensors)
+        tensors |= _tokens(signature, axis, arrays)
+    if len(rows := {x.shape[0] for x in tensors.values()}) > 1:
+        raise InputError(f"the inputs have {min(rows)} and {max(rows)} rows", "give each row its own memory")
+    if PAIR_MASK in signature.inputs:
+        tensors[PAIR_MASK] = _pair_mask(arrays.get(PAIR_MASK), signature.mask(tensors))
+    if signature.adapters or given.get("adapter") is not None:
+        tensors[ADAPTER_IDS] = _adapters(
+            signature, given.get("adapter"), arrays, len(signature.mask(tensors))
         )
+    return {name: tensors[name] for name in signature.inputs}
 
 
-def _all_below(integers: np.ndarray, bound: int) -> bool:
-    """Whether an int64 array lies in [0, bound). One reduction, since a short call feels each of them."""
-    return bool(integers.view(np.uint64).max(initial=0) < bound)
+def _pytorch_name(mask: str) -> str:
+    return mask.replace(MASK, "key_padding_mask")
 
 
 def _array(name: str, value: object) -> Any:
@@ -78,45 +61,142 @@ def _array(name: str, value: object) -> Any:
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
             f"`{name}` cannot be read as an array: {error}",
-            f"pad rows to one length and pass `{MASK}`; for a tensor, pass `x.detach().cpu().float()`",
+            "pad rows to one length and pass a mask; for a tensor, pass `x.detach().cpu().float()`",
         ) from None
 
 
-def _check_shapes(signature: Signature, main: str, arrays: Mapping[str, np.ndarray]) -> None:
-    wanted, found = signature.inputs[main].shape, arrays[main].shape
-    if len(found) != len(wanted) or found[2:] != wanted[2:]:
-        raise InputError(f"`{main}` has shape {list(found)}", f"it must be [{', '.join(map(str, wanted))}]")
-    if not 1 <= found[1] <= signature.max_sequence:
+def _required(name: str, spec: TensorSpec, arrays: Mapping[str, Any]) -> Any:
+    if name not in arrays:
+        raise InputError(f"the input `{name}` is missing", f"pass it by name: run({name}=...)")
+    found, fixed = arrays[name].shape, 1 + isinstance(spec.shape[1], str)
+    if len(found) != len(spec.shape) or found[fixed:] != spec.shape[fixed:]:
         raise InputError(
-            f"`{main}` is {found[1]} tokens long, and this model takes 1 to {signature.max_sequence}",
-            "shorten it, or compile with a higher `limits.sequence`"
-            if found[1]
+            f"`{name}` has shape {list(found)}", f"it must be [{', '.join(map(str, spec.shape))}]"
+        )
+    return arrays[name]
+
+
+def _tokens(signature: Signature, axis: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs that have one item for each token along the axis."""
+    main, mask_name, limit = signature.mains[axis], signature.masks[axis], signature.limit(axis)
+    shape = _required(main, signature.inputs[main], arrays).shape[:2]
+    if not 1 <= shape[1] <= limit:
+        raise InputError(
+            f"`{main}` is {shape[1]} tokens long, and this model takes 1 to {limit}",
+            f"shorten it, or compile with a higher `limits.{axis}`"
+            if shape[1]
             else "pass at least one token",
         )
-    for name, array in arrays.items():
-        if name != main and array.shape != found[:2]:
+    others = [name for name, spec in signature.inputs.items() if spec.shape[1:] == (axis,) and name != main]
+    for name in (*others, _pytorch_name(mask_name)):
+        if name in arrays and arrays[name].shape != shape:
             raise InputError(
-                f"`{name}` has shape {list(array.shape)}", f"like `{main}`, it must be {list(found[:2])}"
+                f"`{name}` has shape {list(arrays[name].shape)}", f"like `{main}`, it must be {list(shape)}"
             )
+    mask = _mask(mask_name, arrays, shape)
+    tensors = {mask_name: mask}
+    for name in (main, *others):
+        if name == GLOBAL_MASK:
+            tensors[name] = _global_mask(signature, arrays.get(name), mask)
+        elif name != mask_name:
+            tensors[name] = _converted(name, signature.inputs[name], arrays.get(name), mask)
+    return tensors
 
 
-def _mask(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    mask, padding = arrays.get(MASK), arrays.get(PADDING_MASK)
+def _mask(name: str, arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    theirs = _pytorch_name(name)
+    mask, padding = arrays.get(name), arrays.get(theirs)
+
+    def unclear(cause: str) -> InputError:
+        return InputError(
+            cause,
+            f"`{name}` is 1 for a real token and 0 for padding, as in Hugging Face; "
+            f"`{theirs}` is boolean and True for padding, as in PyTorch",
+        )
+
     if mask is not None and padding is not None:
-        raise InputError(f"both `{MASK}` and `{PADDING_MASK}` are given", f"pass one: {_CONVENTIONS}")
+        raise unclear(f"both `{name}` and `{theirs}` are given")
     if padding is not None:
         if padding.dtype != bool:
-            raise InputError(f"`{PADDING_MASK}` is {padding.dtype}, so its meaning is unclear", _CONVENTIONS)
+            raise unclear(f"`{theirs}` is {padding.dtype}, so its meaning is unclear")
         return np.ascontiguousarray(~padding, np.int64)
     if mask is None:
         return np.ones(shape, np.int64)
     if mask.dtype.kind not in "iuf":
-        raise InputError(f"`{MASK}` is {mask.dtype}, so its meaning is unclear", _CONVENTIONS)
-    if not (mask.dtype == np.int64 and _all_below(mask, 2)) and (odd := mask[(mask != 0) & (mask != 1)]).size:
-        raise InputError(f"`{MASK}` holds {odd[0]}", _CONVENTIONS)
+        raise unclear(f"`{name}` is {mask.dtype}, so its meaning is unclear")
+    if not (mask.dtype == np.int64 and all_below(mask, 2)) and (odd := mask[(mask != 0) & (mask != 1)]).size:
+        raise unclear(f"`{name}` holds {odd[0]}")
     if mask.dtype.kind == "f" and mask.size and not mask.any():
-        raise InputError(f"`{MASK}` is all 0.0, like an additive mask that hides nothing", _CONVENTIONS)
+        raise unclear(f"`{name}` is all 0.0, like an additive mask that hides nothing")
     return np.ascontiguousarray(mask, np.int64)
+
+
+def _global_mask(signature: Signature, given: np.ndarray | None, mask: np.ndarray) -> np.ndarray:
+    if given is None:
+        return np.asarray(mask * (mask.cumsum(axis=1) == 1) * signature.first_token_is_global)
+    marks = mask * _converted(
+        GLOBAL_MASK, signature.inputs[GLOBAL_MASK], given.astype(int) if given.dtype == bool else given, mask
+    )
+    if (most := marks.sum(axis=1).max(initial=0)) > signature.max_global_tokens:
+        cause = f"a row has {most} global tokens, and this model takes {signature.max_global_tokens}"
+        raise InputError(cause, "mark fewer, or compile with a higher `limits.global_tokens`")
+    return np.asarray(marks)
+
+
+def _pair_mask(given: np.ndarray | None, mask: np.ndarray) -> np.ndarray:
+    shape = (*mask.shape, mask.shape[1])
+    if given is None:
+        return np.zeros(shape, np.float32)
+    if given.shape not in (shape, shape[1:]):
+        remedy = f"it must be {list(shape[1:])} or {list(shape)}; all heads share it"
+        raise InputError(f"`{PAIR_MASK}` has shape {list(given.shape)}", remedy)
+    if isinstance(given, DeviceArray):
+        raise InputError(f"`{PAIR_MASK}` is on the GPU, where it cannot be checked", "pass `mask.cpu()`")
+    if given.dtype.kind not in "bf":
+        remedy = "as for `nn.MultiheadAttention`, pass booleans that are True to hide a key, or floats to add"
+        raise InputError(f"`{PAIR_MASK}` is {given.dtype}, so its meaning is unclear", remedy)
+    with np.errstate(over="ignore"):
+        offsets = np.broadcast_to(
+            np.where(given, -np.inf, 0) if given.dtype == bool else given, shape
+        ).astype(np.float32, order="C")
+    if len(faulty := np.argwhere(~(offsets < np.inf) & (mask[:, None] * mask[..., None] > 0))):
+        raise InputError(
+            f"`{PAIR_MASK}`{faulty[0].tolist()} is NaN or +infinity", "use -infinity to hide a key"
+        )
+    return offsets
+
+
+def _pixels(signature: Signature, arrays: Mapping[str, Any]) -> Any:
+    name = "pixel_values"
+    pixels = _required(name, signature.inputs[name], arrays)
+    if pixels.dtype.kind != "f":
+        raise InputError(
+            f"`{name}` is {pixels.dtype}", "scale and normalise the image as in training, to floats"
+        )
+    return _converted(name, signature.inputs[name], pixels, np.ones(1, np.int64))
+
+
+def _shifted(
+    signature: Signature, arrays: Mapping[str, Any], source: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """With no input of its own the decoder reads the encoder's, a token late, as BART does."""
+    main, mask_name = signature.mains[SEQUENCE], signature.masks[SEQUENCE]
+    if arrays.keys() & {mask_name, _pytorch_name(mask_name)}:
+        raise InputError(f"the input `{main}` is missing", "pass it with its mask, or neither")
+    ids, mask = source[signature.mains[MEMORY]].copy(), signature.mask(source, MEMORY)
+    for row, real in zip(ids, mask == 1, strict=True):
+        row[real] = np.append(signature.decoder_start[0], row[real])[:-1]
+    return {main: ids, mask_name: mask}
+
+
+def _adapters(signature: Signature, names: object, arrays: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
+    if (ids := arrays.get(ADAPTER_IDS)) is None:
+        return adapter_ids(signature.adapters, names, rows)
+    if names is not None or ids.shape != (rows,):
+        raise InputError(
+            f"`{ADAPTER_IDS}` must have the shape [{rows}], and replaces `adapter`", "pass `adapter` alone"
+        )
+    return np.asarray(_converted(ADAPTER_IDS, signature.inputs[ADAPTER_IDS], ids, np.ones(rows, np.int64)))
 
 
 def _converted(name: str, spec: TensorSpec, array: np.ndarray | DeviceArray | None, mask: np.ndarray) -> Any:
@@ -129,7 +209,7 @@ def _converted(name: str, spec: TensorSpec, array: np.ndarray | DeviceArray | No
     kinds, needed = ("iuf", "real numbers") if spec.below is None else ("iu", "integers")
     if array.dtype.kind not in kinds:
         raise InputError(f"`{name}` is {array.dtype}", f"it must hold {needed}")
-    return _states(name, array, mask) if spec.below is None else _ids(name, array, mask, spec.below)
+    return _states(name, array, mask) if spec.below is None else checked_ids(name, array, mask, spec.below)
 
 
 def _states(name: str, array: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -140,11 +220,3 @@ def _states(name: str, array: np.ndarray, mask: np.ndarray) -> np.ndarray:
         cause = f"`{name}`{faulty[0].tolist()} is not finite in float32"
         raise InputError(cause, "only padding may hold NaN or infinity")
     return states
-
-
-def _ids(name: str, array: np.ndarray, mask: np.ndarray, bound: int) -> np.ndarray:
-    ids = np.ascontiguousarray(array, np.int64)
-    if not _all_below(ids, bound) and len(faulty := np.argwhere(mask & (ids.view(np.uint64) >= bound))):
-        cause = f"`{name}`{faulty[0].tolist()} is {array[tuple(faulty[0])]}"
-        raise InputError(cause, f"ids run from 0 to {bound - 1}")
-    return ids

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from blockc.engines import GPU_TARGETS, GraphRunner, Tensors
 from blockc.errors import BlockcError
-from blockc.runtime.bundle import MANIFEST, PROBES, open_bundle
+from blockc.runtime.arguments import whole_number
+from blockc.runtime.bundle import MANIFEST, open_bundle
 from blockc.runtime.cache import Stepped
 from blockc.runtime.engine import Engine
-from blockc.runtime.inputs import whole_number
 from blockc.runtime.replay import replay
 from blockc.runtime.start import start_runner
 
@@ -57,7 +57,7 @@ def _load(folder: Path, threads: int | None) -> Engine:
     runner = start_runner(bundle, threads)
     engine = Engine(bundle, runner)
     is_new_here = bundle.manifest.target in GPU_TARGETS and runner.device != check.device
-    replay(probing(engine, runner), folder / PROBES, check, everything=is_new_here)
+    replay(probing(engine, runner), bundle, everything=is_new_here)
     return engine
 
 

@@ -2,59 +2,47 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from blockc.engines.trt_library import PlanInfo
+from blockc.runtime.signature import Record, Signature
 
 FORMAT_VERSION = 2
 """Format 1 lacks only fields that have defaults, so it reads as it is."""
 
-SLOTS = "token_slots"
-"""The graph value that says, counting from 1, which row of a tap holds each of the caller's tokens."""
+SLOTS, MEMORY_SLOTS = "token_slots", "memory_slots"
+"""The graph values that say, counting from 1, which row of a tap holds each of the caller's tokens."""
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class TensorSpec(Record):
-    dtype: Literal["float32", "int64"]
-    shape: tuple[int | str, ...]
-    below: int | None = None
-    """For ids: real tokens hold values from 0 to one less than this."""
-
-    @property
-    def per_token(self) -> bool:
-        return "sequence" in self.shape
-
-    def sized(self, batch: int, sequence: int) -> tuple[int, ...]:
-        sizes: dict[int | str, int] = {"batch": batch, "sequence": sequence}
-        return tuple(int(sizes.get(axis, axis)) for axis in self.shape)
-
-
-class Signature(Record):
-    inputs: dict[str, TensorSpec]
-    """The main input comes first."""
-    outputs: dict[str, TensorSpec]
-    max_batch: Annotated[int, Field(ge=1)]
-    max_sequence: Annotated[int, Field(ge=1)]
-
-
 class CacheSpec(Record):
     past: str
-    present: str
+    present: str | None
     shape: tuple[int | str, ...]
 
 
 class Decoding(Record):
-    """The step graph."""
+    """The step graph, and any encoder's."""
 
     caches: tuple[CacheSpec, ...]
+    """Keys and values, which are updated in place."""
+    states: tuple[CacheSpec, ...]
+    """Linear attention's sums, which are ordinary inputs and outputs."""
+    memories: tuple[CacheSpec, ...]
+    """The encoder graph's outputs, which a step only reads."""
+    inputs: tuple[str, ...]
+    encoder_inputs: tuple[str, ...]
     most_tokens: Annotated[int, Field(ge=1)]
     """In one call, unless it takes just one token for each row."""
     stop: tuple[int, ...]
+
+
+class Router(Record):
+    scope: str
+    experts: int
+    top_k: int
+    """Its columns of the output `expert_ids`, which follow those of the router before it."""
 
 
 class Text(Record):
@@ -79,6 +67,7 @@ class Provenance(Record):
     layout: dict[str, Any] | None = None
     sha256: dict[str, str] = {}
     seed: int | None = None
+    lora: "dict[str, Provenance]" = {}
 
 
 class Fusion(Record):
@@ -128,6 +117,8 @@ class CheckResult(Record):
     """For half precision: the same nodes with fp32 types, which shows faults that rounding would hide."""
     steps: dict[str, Measure] = {}
     """For a decoder: the step graph, fed in pieces on its cache."""
+    unreached_experts: tuple[str, ...] = ()
+    """Those that no token of any probe was routed to, and whose weights are therefore unchecked."""
 
     def confirmed_on(self, device: str, outputs: dict[str, Measure]) -> "CheckResult":
         return self.model_copy(
@@ -173,6 +164,7 @@ class Manifest(Ownership):
     spec: dict[str, Any]
     decoding: Decoding | None = None
     text: Text | None = None
+    routers: tuple[Router, ...] = ()
     labels: tuple[str, ...] = ()
     score: Literal["identity", "sigmoid", "tanh"] = "identity"
 

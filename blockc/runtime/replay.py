@@ -13,8 +13,9 @@ import numpy as np
 from blockc.engines import Tensors
 from blockc.errors import CheckError
 from blockc.runtime.budget import judge, token_errors
-from blockc.runtime.inputs import MASK
-from blockc.runtime.manifest import CheckResult, Measure
+from blockc.runtime.bundle import PROBES, Bundle
+from blockc.runtime.manifest import Manifest, Measure
+from blockc.runtime.signature import EXPERT_IDS
 from blockc.runtime.summary import describe
 
 _REMEDY = "reinstall the runtime; or recompile here, which shows whether the graph or the runtime is at fault"
@@ -31,6 +32,8 @@ class StoredProbe:
     noise: Tensors
     worst_noise: Tensors
     """Over all tokens of all probes."""
+    routing: Tensors
+    """With experts: the `ids` that the answers follow, and whether each `is_close` to the next best."""
 
 
 def save_probes(path: Path, probes: Sequence[StoredProbe]) -> None:
@@ -43,23 +46,35 @@ def save_probes(path: Path, probes: Sequence[StoredProbe]) -> None:
     np.savez(path, **arrays)
 
 
-def replay(
-    run: Callable[..., Tensors], path: Path, check: CheckResult, everything: bool
-) -> dict[str, Measure]:
+def replay(run: Callable[..., Tensors], bundle: Bundle, everything: bool) -> dict[str, Measure]:
     """Raises `CheckError` on a wrong result.
 
     The first probe alone catches a broken installation or a grossly wrong kernel. It has too few
     tokens to estimate the overall noise, so only its worst token is judged.
     """
+    check = bundle.passed_check()
     names = check.probes if everything else check.probes[:1]
-    probes = [_read_probe(path, number) for number in range(len(names))]
-    by_probe = [_errors(run(**probe.input), probe, name) for probe, name in zip(probes, names, strict=True)]
+    probes = [_read_probe(bundle.path / PROBES, number) for number in range(len(names))]
+    by_probe = [
+        _errors(run(**probe.input), probe, name, bundle.manifest)
+        for probe, name in zip(probes, names, strict=True)
+    ]
     measures = {}
     for output, worst_noise in probes[0].worst_noise.items():
-        errors = [found[output] for found in by_probe]
-        worst = names[int(np.argmax([part.max(initial=0) for part in errors]))]
-        noise = np.concatenate([probe.noise[output] for probe in probes])
-        measure = measures[output] = judge(np.concatenate(errors), noise, float(worst_noise), worst)
+        errors, noise = (
+            np.concatenate(part) for part in zip(*(found[output] for found in by_probe), strict=True)
+        )
+        if not errors.size and not everything:
+            return replay(run, bundle, everything=True)
+        if not errors.size:
+            cause = (
+                "on this machine every row of the bundle's probes takes another side of a router's near-tie"
+            )
+            raise CheckError(
+                f"the check is inconclusive: {cause}", "compile here, where the reference can follow it"
+            )
+        worst = names[int(np.argmax([found[output][0].max(initial=0) for found in by_probe]))]
+        measure = measures[output] = judge(errors, noise, float(worst_noise), worst)
         if not (measure.passed if everything else measure.worst_token.passed):
             raise CheckError(
                 f"on this machine the engine gives a wrong `{output}` for the bundle's own probe "
@@ -69,18 +84,44 @@ def replay(
     return measures
 
 
-def _errors(outputs: Tensors, probe: StoredProbe, name: str) -> dict[str, np.ndarray]:
-    padding = probe.input[MASK] == 0
+def _errors(
+    outputs: Tensors, probe: StoredProbe, name: str, manifest: Manifest
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each output, the errors and the noise of the sampled answers that apply."""
+    padding, results = manifest.signature.mask(probe.input) == 0, {}
+    rerouted = (
+        _rerouted(outputs[EXPERT_IDS], probe, name, manifest) if probe.routing else np.zeros_like(padding)
+    )
     for output, index in probe.index.items():
-        if outputs[output][padding if index.shape[1] == 2 else padding.all(axis=1)].any():
+        per_token = index.shape[1] == 2
+        if outputs[output][padding if per_token else padding.all(axis=1)].any():
             raise CheckError(
                 f'on this machine `{output}` is not zero at the padding of the bundle\'s own probe "{name}"',
                 _REMEDY,
             )
-    return {
-        output: token_errors(outputs[output][tuple(index.T)], probe.answer[output], probe.size[output])
-        for output, index in probe.index.items()
-    }
+        errors = token_errors(outputs[output][tuple(index.T)], probe.answer[output], probe.size[output])
+        applies = ~(rerouted if per_token else rerouted.max(axis=1))[tuple(index.T)] | np.isinf(errors)
+        results[output] = errors[applies], probe.noise[output][applies]
+    return results
+
+
+def _rerouted(found: np.ndarray, probe: StoredProbe, name: str, manifest: Manifest) -> np.ndarray:
+    """[batch, sequence]: the tokens that another choice at a near-tie affects. Any other choice raises."""
+    affected, start = np.zeros(found.shape[:2], bool), 0
+    is_causal = all(layer["attention"]["causal"] for layer in manifest.spec["layers"])
+    for router in manifest.routers:
+        own, start = slice(start, start + router.top_k), start + router.top_k
+        lost = (probe.routing["ids"][..., own, None] != found[..., None, own]).all(axis=-1)
+        if (lost & ~probe.routing["is_close"][..., own])[~affected].any():
+            cause = (
+                f'on this machine `{router.scope}` picks a wrong expert for the bundle\'s own probe "{name}"'
+            )
+            raise CheckError(cause, _REMEDY)
+        affected |= lost.any(axis=-1)
+        affected |= (
+            np.logical_or.accumulate(affected, axis=1) if is_causal else affected.any(axis=1, keepdims=True)
+        )
+    return affected
 
 
 def _read_probe(path: Path, number: int) -> StoredProbe:

@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 
 from blockc.errors import InputError
-from blockc.runtime.inputs import whole_number
+from blockc.runtime.arguments import whole_number
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from blockc.errors import printable
+from blockc.errors import listing, printable
 from blockc.runtime.manifest import CheckResult, Fusion, Manifest, Measure, Provenance
 
 
@@ -14,9 +14,11 @@ def summarize(manifest: Manifest, path: Path) -> str:
         "target": [f"{manifest.target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
         "plan": [f"{plan.library}, for {', '.join(plan.architectures)}"] if (plan := manifest.plan) else [],
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
+        "lora": [f"{name}, {_origin(origin)}" for name, origin in manifest.weights.lora.items()],
         "text": [f"the tokenizer of {manifest.text.source}"] if manifest.text else [],
         "fused": list(_fusions(manifest.fusions)),
         "check": list(_check(manifest.check, manifest.tf32, path)) if manifest.check else ["not run"],
+        "experts": list(_coverage(manifest)),
         "against": list(_against(manifest)),
         "bundle": [str(path)],
     }
@@ -61,6 +63,14 @@ def _check(check: CheckResult, tf32: bool, path: Path) -> Iterator[str]:
     if not check.engine_has_run:
         yield f"THE ENGINE HAS NOT RUN ON A GPU: {check.why_not_run}"
         yield f"on the serving GPU, run `blockc build {shlex.quote(str(path))}`"
+
+
+def _coverage(manifest: Manifest) -> Iterator[str]:
+    if manifest.routers and manifest.check:
+        total, missed = sum(router.experts for router in manifest.routers), manifest.check.unreached_experts
+        yield f"the probes reached {total - len(missed)} of {total}" + (
+            f"; NOT CHECKED: {listing(missed, 4)}" if missed else ""
+        )
 
 
 def _against(manifest: Manifest) -> Iterator[str]:

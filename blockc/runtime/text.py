@@ -7,9 +7,10 @@ import numpy as np
 import tokenizers
 
 from blockc.errors import InputError, suggest
+from blockc.runtime.arguments import each
 from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER, Bundle
 from blockc.runtime.chat import ChatTemplate
-from blockc.runtime.inputs import MASK, each
+from blockc.runtime.signature import MASK
 
 
 class Tokenizer:
@@ -48,7 +49,10 @@ class Tokenizer:
 
     def encode(self, texts: object, prompt: str | None, truncate: bool) -> list[tokenizers.Encoding]:
         """Each item is a string or a pair of them."""
-        prefix, limit = self._prefix(prompt), self._signature.max_sequence
+        prefix, limit = (
+            self._prefix(prompt),
+            self._signature.limit(self._signature.inputs["input_ids"].shape[1]),
+        )
         items = [
             _item(f"texts[{row}]", item, prefix)
             for row, item in enumerate(each("texts", texts, '["a text"]'))
@@ -67,7 +71,8 @@ class Tokenizer:
 
     def padded(self, encodings: Sequence[tokenizers.Encoding]) -> dict[str, np.ndarray]:
         shape = len(encodings), max([1, *map(len, encodings)])
-        inputs = {name: np.zeros(shape, np.int64) for name in self._signature.inputs}
+        names = [name for name in ("input_ids", MASK, "token_type_ids") if name in self._signature.inputs]
+        inputs = {name: np.zeros(shape, np.int64) for name in names}
         for row, encoding in enumerate(encodings):
             inputs["input_ids"][row, : len(encoding)], inputs[MASK][row, : len(encoding)] = encoding.ids, 1
             if self._settings.token_types:

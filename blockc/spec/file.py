@@ -9,8 +9,9 @@ from pathlib import Path
 from blockc.errors import InputError, Place, Problem
 from blockc.spec.document import Key, Node, dotted, parse_document, read_document
 from blockc.spec.model import Spec
-from blockc.spec.resolve import RIVALS, resolve
+from blockc.spec.resolve import resolve
 from blockc.spec.schema import MOST_LAYERS, SpecSection
+from blockc.spec.stack import RIVALS
 from blockc.spec.validation import is_key, validate
 
 Settings = Mapping[str, object] | Iterable[str]

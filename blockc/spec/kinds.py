@@ -1,13 +1,9 @@
 """Which keys each `kind` of a section needs and takes. A key that would have no effect is an error."""
 
-from collections.abc import Callable
-
 from blockc.spec import schema
 from blockc.spec.document import Key
 from blockc.spec.model import HeadKind, PositionKind, ScalingKind
-
-Refuse = Callable[[Key, str, str], None]
-"""Reports a key, the cause and the remedy."""
+from blockc.spec.refusals import Refuse
 
 # Required keys, then optional ones.
 _KEYS: dict[str, tuple[str, str]] = {

@@ -1,5 +1,6 @@
 """The resolved spec: every default filled in, one entry per layer. All later stages read this."""
 
+import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -12,6 +13,7 @@ class NormKind(StrEnum):
 class Placement(StrEnum):
     PRE = "pre"
     POST = "post"
+    DEEPNORM = "deepnorm"
     SANDWICH = "sandwich"
     PARALLEL = "parallel"
     PARALLEL_SHARED = "parallel_shared"
@@ -19,6 +21,35 @@ class Placement(StrEnum):
     @property
     def is_parallel(self) -> bool:
         return self in (Placement.PARALLEL, Placement.PARALLEL_SHARED)
+
+    @property
+    def norms_the_sum(self) -> bool:
+        return self in (Placement.POST, Placement.DEEPNORM)
+
+
+class AttentionKind(StrEnum):
+    SOFTMAX = "softmax"
+    LINEAR = "linear"
+
+
+class GlobalDefault(StrEnum):
+    NONE = "none"
+    FIRST = "first"
+
+
+class AdapterPlacement(StrEnum):
+    SERIAL = "serial"
+    PARALLEL = "parallel"
+
+
+class LoraMode(StrEnum):
+    MERGED = "merged"
+    SWITCHABLE = "switchable"
+
+
+class Initialisation(StrEnum):
+    XAVIER = "xavier"
+    KAIMING = "kaiming"
 
 
 class Nonlinearity(StrEnum):
@@ -122,21 +153,70 @@ class Waves:
 
 
 @dataclass(frozen=True)
+class GlobalTokens:
+    separate: bool
+    default: GlobalDefault
+
+
+@dataclass(frozen=True)
+class Sparse:
+    size: int
+    window_blocks: int
+    global_blocks: int
+    random_blocks: int
+    seed: int
+
+    @property
+    def seen(self) -> int:
+        """The most blocks that one sees, unless it is global."""
+        return 2 * self.window_blocks + 1 + self.global_blocks + self.random_blocks
+
+    def draws(self, block: int) -> list[int]:
+        """Modulo the number of blocks in its row, these are the random ones that the block sees."""
+        texts = (f"{self.seed},{block},{draw}".encode() for draw in range(self.random_blocks))
+        return [int.from_bytes(hashlib.sha256(text).digest()[:3]) for text in texts]
+
+
+@dataclass(frozen=True)
 class Attention:
     heads: int
     kv_heads: int
     head_size: int
     scale: float
-    causal: bool
-    window: int | None
     bias: bool
     """On the query, the key and the value."""
     output_bias: bool
-    input_norm: bool
-    qk_norm: bool
-    softcap: float | None
-    rotary: Waves | None
-    alibi: bool
+    kind: AttentionKind = AttentionKind.SOFTMAX
+    causal: bool = False
+    window: int | None = None
+    input_norm: bool = True
+    qk_norm: bool = False
+    softcap: float | None = None
+    rotary: Waves | None = None
+    alibi: bool = False
+    mask: bool = False
+    global_tokens: GlobalTokens | None = None
+    sparse: Sparse | None = None
+
+
+LEAST_LINEAR_WEIGHT = 1e-20
+"""Linear attention divides by at least this, so that weights which underflow give zeros and not NaN."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    renormalize: bool
+
+
+@dataclass(frozen=True)
+class Adapter:
+    size: int
+    placement: AdapterPlacement
+    activation: Nonlinearity
+    scale: float
+    bias: bool
 
 
 @dataclass(frozen=True)
@@ -144,6 +224,8 @@ class FeedForward:
     activation: Activation
     hidden: int
     bias: bool
+    experts: Experts | None
+    adapter: Adapter | None
 
 
 @dataclass(frozen=True)
@@ -151,7 +233,12 @@ class Layer:
     placement: Placement
     norm: Norm
     attention: Attention
+    cross_attention: Attention | None
     ffn: FeedForward
+    skip_scale: float
+    """Multiplies the residual stream where a branch joins it: DeepNorm's alpha, or else 1."""
+    initial_gain: float
+    """Multiplies the first values of the value, output and feed-forward matrices: DeepNorm's beta, or 1."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +247,19 @@ class Embeddings:
     token_types: int | None
     scale: float
     norm: Norm | None
+    start: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Patches:
+    size: int
+    image: tuple[int, int]
+    channels: int
+    class_token: bool
+
+    @property
+    def tokens(self) -> int:
+        return (self.image[0] // self.size) * (self.image[1] // self.size) + self.class_token
 
 
 @dataclass(frozen=True)
@@ -204,6 +304,18 @@ class Head:
 class Limits:
     batch: int
     sequence: int
+    memory: int | None = None
+    global_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Training:
+    dropout: float
+    ffn_dropout: float
+    attention_dropout: float
+    stochastic_depth: float
+    init: Initialisation
+    output_gain: float
 
 
 @dataclass(frozen=True)
@@ -215,8 +327,39 @@ class Spec:
     """What is added to the embeddings. Rotary positions and ALiBi belong to each layer's attention."""
     layers: tuple[Layer, ...]
     final_norm: Norm | None
-    head: Head | None
     limits: Limits
+    training: Training
+    head: Head | None = None
+    patches: Patches | None = None
+    encoder: "Spec | None" = None
+    encoder_is_tied: bool = False
+    adapters: tuple[str, ...] = ()
+    """The LoRA adapters that a call can pick, numbered from 1."""
+
+    @property
+    def stacks(self) -> "dict[str, Spec]":
+        """In the order of the computation, by what their parameters' names start with."""
+        return ({"encoder.": self.encoder} if self.encoder else {}) | {"": self}
+
+    @property
+    def main_input(self) -> str:
+        name = "pixel_values" if self.patches else "input_ids" if self.embeddings else "hidden_states"
+        return f"decoder_{name}" if self.encoder else name
+
+    @property
+    def main_mask(self) -> str:
+        return "decoder_attention_mask" if self.encoder else "attention_mask"
+
+    @property
+    def memory_input_and_mask(self) -> tuple[str, str] | None:
+        if self.encoder:
+            return self.encoder.main_input, self.encoder.main_mask
+        return ("encoder_hidden_states", "encoder_attention_mask") if self.limits.memory else None
+
+    @property
+    def first_token_is_global(self) -> bool:
+        marked = (layer.attention.global_tokens for layer in self.layers)
+        return any(each and each.default is GlobalDefault.FIRST for each in marked)
 
     @property
     def generates(self) -> bool:

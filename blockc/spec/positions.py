@@ -4,13 +4,16 @@ import operator
 
 from blockc.spec import model, schema
 from blockc.spec.frequencies import slow_and_fast, waves
-from blockc.spec.kinds import Refuse, fits_its_kind
+from blockc.spec.kinds import fits_its_kind
+from blockc.spec.refusals import Refuse
 
 _MOST_ROTATED = 4096
 
 
-def added_positions(spec: schema.SpecSection, refuse: Refuse) -> model.LearnedPositions | model.Waves | None:
-    written, width = spec.positions, spec.width
+def added_positions(
+    spec: schema.SpecSection | schema.EncoderSection, width: int, refuse: Refuse
+) -> model.LearnedPositions | model.Waves | None:
+    written = spec.positions
     if not (written and written.kind is model.PositionKind.ROTARY):
         for entry, changes in enumerate(spec.overrides):
             if changes.positions.model_fields_set:

@@ -12,7 +12,7 @@ from blockc.spec.schema import Section
 
 S = TypeVar("S", bound=Section)
 
-_OPEN_MAPPINGS = (("map",), ("prompts",))
+_OPEN_MAPPINGS = (("map",), ("prompts",), ("adapters",))
 _EXPECTED = {
     "int_parsing": "a whole number",
     "int_parsing_size": "a smaller number",
@@ -27,6 +27,7 @@ _EXPECTED = {
     "string_too_long": "at most {max_length} characters",
     "list_type": "a list",
     "too_short": "at least one item",
+    "too_long": "at most {max_length} items",
     "dict_type": "`key: value` pairs",
     "model_type": "`key: value` pairs",
     "greater_than": "a number above {gt}",

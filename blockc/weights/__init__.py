@@ -1,24 +1,26 @@
 """Checkpoints to named lazy tensors."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from blockc.errors import InputError
+from blockc.errors import InputError, listing
 from blockc.hub.repository import Folder, HubModel, find_repository
 from blockc.spec import SpecFile
 from blockc.weights.binding import bind, bind_any
 from blockc.weights.checkpoint import read_checkpoint
 from blockc.weights.layout import Layout, build_layout
-from blockc.weights.seeded import seeded_weights
+from blockc.weights.lora import Adapter, Updates, kept_apart, merged, read_adapter
+from blockc.weights.seeded import seeded_updates, seeded_weights
 from blockc.weights.sources import Source
 from blockc.weights.tensors import Rounded, Weight
 
 __all__ = ["Parameters", "Weight", "Weights", "load_weights"]
 
 Parameters = Mapping[str, Weight]
-"""A weight for each name in `parameter_shapes`."""
+"""A weight for each name in `parameter_shapes`, and any switchable adapters' under their `lora_names`."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Weights:
     seed: int | None = None
     is_bf16: bool = False
     """Whether the checkpoint holds bf16 tensors."""
+    adapters: Mapping[str, Source] = field(default_factory=dict)
 
     def rounded(self, dtype: str) -> Parameters:
         """The parameters as an engine of this dtype holds them. The reference is given the same."""
@@ -40,26 +43,55 @@ class Weights:
 
 def load_weights(file: SpecFile, repository: Folder | HubModel | None = None) -> Weights:
     """Find every parameter of the spec. `repository` is its source, if that has been found already."""
-    written = file.written.weights
+    written, wanted = file.written.weights, file.written.lora.adapters if file.written.lora else {}
     if written.source is None:
         seed = written.seed or 0
-        return Weights(seeded_weights(file.spec, seed), seed=seed)
+        with _blaming(file, "lora"):
+            updates = [seeded_updates(file.spec, seed, *named) for named in wanted.items()]
+            return Weights(_adapted(file, seeded_weights(file.spec, seed), updates), seed=seed)
+    adapters: dict[str, Adapter] = {}
+    for name, each in wanted.items():
+        with _blaming(file, f"lora.adapters.{name}"):
+            adapters[name] = read_adapter(str(each.source), each.revision, file.path.parent)
+            if file.spec.adapters and adapters[name].retrained:
+                cause = (
+                    f"a switchable adapter cannot replace whole tensors: {listing(adapters[name].retrained)}"
+                )
+                raise InputError(cause, "use `mode: merged`, and compile an engine for each adapter")
+    retrained = {name: tensor for adapter in adapters.values() for name, tensor in adapter.retrained.items()}
     node = file.root.find(("weights", "layout"))
     layout = build_layout(written.layout, node, file.path.parent) if written.layout and node else None
-    try:
+    with _blaming(file, "weights.source"):
         source = Source(repository or find_repository(written.source, written.revision, file.source_folder))
         tensors = read_checkpoint(source, written.key)
-        binding = bind(file.spec, layout, tensors) if layout else bind_any(file.spec, tensors)
+        binding = (
+            bind(file.spec, layout, tensors, retrained) if layout else bind_any(file.spec, tensors, retrained)
+        )
         _require_model_type(source, binding.layout)
-    except OSError as error:
-        cause = f"cannot read {error.filename or written.source}: {error.strerror or error}"
-        raise InputError(cause, "check the path and its permissions", file.place("weights.source")) from None
-    except InputError as error:
-        raise _placed(error, file, "weights.source") from None
-    if binding.problems:
-        raise _placed(InputError(binding.problems), file, "weights.layout" if layout else "weights.source")
-    is_bf16 = any(tensors[name].dtype == "bfloat16" for name in binding.used)
-    return Weights(binding.weights, source, binding.layout, is_bf16=is_bf16)
+    with _blaming(file, "weights.layout" if layout else "weights.source"):
+        if binding.problems:
+            raise InputError(binding.problems)
+    with _blaming(file, "lora"):
+        parameters = _adapted(
+            file, binding.weights, [each.updates(file.spec, binding) for each in adapters.values()]
+        )
+    return Weights(
+        parameters,
+        source,
+        binding.layout,
+        is_bf16=any(tensors[name].dtype == "bfloat16" for name in binding.used & tensors.keys()),
+        adapters={name: adapter.source for name, adapter in adapters.items()},
+    )
+
+
+def _adapted(file: SpecFile, parameters: Parameters, adapters: list[Updates]) -> Parameters:
+    for number, updates in enumerate(adapters, start=1):
+        parameters = (
+            {**parameters, **kept_apart(updates, number)}
+            if file.spec.adapters
+            else merged(parameters, updates)
+        )
+    return parameters
 
 
 def _require_model_type(source: Source, layout: Layout) -> None:
@@ -74,7 +106,14 @@ def _require_model_type(source: Source, layout: Layout) -> None:
         )
 
 
-def _placed(error: InputError, file: SpecFile, key: str) -> InputError:
-    return InputError(
-        [replace(problem, place=problem.place or file.place(key)) for problem in error.problems]
-    )
+@contextmanager
+def _blaming(file: SpecFile, key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot read {error.filename or f'`{key}`'}: {error.strerror or error}"
+        raise InputError(cause, "check the path and its permissions", file.place(key)) from None
+    except InputError as error:
+        raise InputError(
+            [replace(each, place=each.place or file.place(key)) for each in error.problems]
+        ) from None

@@ -9,12 +9,13 @@ from blockc.errors import InputError, Problem, listing, suggest
 from blockc.spec import Spec, parameter_shapes
 from blockc.spec.parameters import Shapes, ties
 from blockc.weights.checkpoint import unwrapped
-from blockc.weights.layout import Layout, read_layout, shipped_layouts
-from blockc.weights.tensors import Reshaped, Rows, Shifted, Stored, Transposed, Weight
+from blockc.weights.layout import Entry, Layout, read_layout, shipped_layouts
+from blockc.weights.tensors import Filled, Reshaped, Rows, Shifted, Stored, Transposed, Weight
 
 _MOST_NAMES = 20
+_OWN_NAMES = Layout("blockc's own names")
 # Other families share their names with models that compute something else, so a spec must name them.
-_RECOGNISED_BY_NAMES = ("bert", "torch-encoder")
+_RECOGNISED_BY_NAMES = ("bert", "torch-encoder", "torch-decoder", "torch-transformer")
 _SWITCHES = {
     "final_norm": "`final_norm: true`",
     "embeddings.norm": "`embeddings.norm: true`",
@@ -28,7 +29,7 @@ _SWITCHES = {
 
 
 @dataclass(frozen=True)
-class _Slot:
+class Slot:
     """Parameters that lie stacked in one checkpoint tensor."""
 
     parameters: tuple[str, ...]
@@ -36,29 +37,67 @@ class _Slot:
     transpose: bool = False
     by_head: bool = False
     plus: float = 0.0
+    absent: float | None = None
+    expert: int | None = None
+    """Set if the tensor holds all the experts."""
+
+    def names(self, layout: Layout) -> list[str]:
+        return [unwrapped(prefix + name) for name in self.sources for prefix in (*layout.prefixes, "")]
+
+    def split(self, stacked: Weight, spec: Spec, shapes: Shapes) -> dict[str, Weight]:
+        groups = _groups(spec, self)
+        if len(self.parameters) == 1:
+            return {self.parameters[0]: stacked}
+        parts: dict[str, Weight] = {}
+        start = 0
+        for name in self.parameters:
+            stop = start + shapes[name][0] // groups
+            parts[name], start = Rows(stacked, start, stop, groups), stop
+        return parts
 
 
 @dataclass
 class Binding:
     layout: Layout
+    slots: dict[str, Slot] = field(default_factory=dict)
+    """By parameter."""
     weights: dict[str, Weight] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)
 
 
-def bind(spec: Spec, layout: Layout, tensors: Mapping[str, Stored]) -> Binding:
-    binding, shapes = Binding(layout), parameter_shapes(spec)
-    slots = _slots(layout, shapes, len(spec.layers), binding.problems)
-    missing: list[_Slot] = []
+def bind(
+    spec: Spec, layout: Layout, tensors: Mapping[str, Stored], retrained: Mapping[str, Stored]
+) -> Binding:
+    """The `retrained` tensors take the place of the checkpoint's own."""
+    shapes = parameter_shapes(spec)
+    if tensors.keys() == shapes.keys() and not any(
+        name in tensors for entry in layout.entries for name in _sources(entry)
+    ):
+        layout = _OWN_NAMES  # as from a model that started from the layout's checkpoint, and was trained on
+    binding = Binding(layout)
+    slots = binding.slots = _slots(layout, spec, shapes, tensors, binding.problems)
+    missing: list[Slot] = []
     misshapen: list[str] = []
     for slot in dict.fromkeys(slots.values()):
-        names = [unwrapped(prefix + name) for name in slot.sources for prefix in (*layout.prefixes, "")]
-        name = next((name for name in names if name in tensors), None)
-        if name is None:
+        names = slot.names(layout)
+        found = [(name, held[name]) for held in (retrained, tensors) for name in names if name in held]
+        if not found and slot.absent is not None:
+            binding.weights |= {part: Filled(shapes[part], slot.absent) for part in slot.parameters}
+            continue
+        if not found:
             missing.append(slot)
             continue
-        binding.used.add(name)
-        tensor = tensors[name]
+        name, tensor = found[0]
+        binding.used.update(
+            other for other, same in found if same is tensor or name in retrained or _same(same, tensor)
+        )
+        if slot.expert is not None:
+            experts = spec.layers[int(slot.parameters[0].split(".")[1])].ffn.experts
+            if not experts or tensor.shape[:1] != (experts.count,):
+                misshapen.append(f"{name} is {list(tensor.shape)}, which is not one item for each expert")
+                continue
+            tensor = tensor.item(slot.expert)
         wanted = (sum(shapes[part][0] for part in slot.parameters), *shapes[slot.parameters[0]][1:])
         flip = slot.transpose and len(wanted) == 2
         wanted = wanted[::-1] if flip else wanted
@@ -71,14 +110,16 @@ def bind(spec: Spec, layout: Layout, tensors: Mapping[str, Stored]) -> Binding:
             weight: Weight = tensor if tensor.shape == wanted else Reshaped(tensor, wanted)
             weight = Transposed(weight) if flip else weight
             weight = Shifted(weight, slot.plus) if slot.plus else weight
-            parts = _split(weight, slot.parameters, shapes, _groups(spec, slot))
+            parts = slot.split(weight, spec, shapes)
             binding.weights |= {part: weight for part, weight in parts.items() if slots[part] == slot}
     for name, original in ties(spec).items():
         if _tie(binding, name, original):
             missing = [slot for slot in missing if slot.parameters not in ((name,), (original,))]
         else:
             missing = [slot for slot in missing if slot.parameters != (name,)]
-    surplus = [name for name in tensors if name not in binding.used and not _ignored(name, layout)]
+    surplus = [
+        name for name in {**tensors, **retrained} if name not in binding.used and not _ignored(name, layout)
+    ]
     binding.problems += _describe(missing, surplus, misshapen, layout)
     return binding
 
@@ -95,24 +136,37 @@ def _tie(binding: Binding, name: str, original: str) -> bool:
     return bool(held)
 
 
-def _groups(spec: Spec, slot: _Slot) -> int:
+def _sources(entry: Entry) -> set[str]:
+    return {name for _, names in entry.expand(1) for name in names}
+
+
+def _same(first: Stored, second: Stored) -> bool:
+    """Some checkpoints hold one tensor under two of its names."""
+    return first.shape == second.shape and first.load().equal(second.load())
+
+
+def _groups(spec: Spec, slot: Slot) -> int:
     if not slot.by_head:
         return 1
     matches = [
-        re.fullmatch(r"layers\.(\d+)\.attention\.(query|key|value)\.\w+", name) for name in slot.parameters
+        re.fullmatch(r"(encoder\.|)layers\.(\d+)\.(attention|cross_attention)\.(query|key|value)\.\w+", name)
+        for name in slot.parameters
     ]
     if not (all(matches) and matches[0]):
         raise InputError(f"`by_head` cannot apply to `{slot.parameters[0]}`", "it is for `query+key+value`")
-    return spec.layers[int(matches[0][1])].attention.kv_heads
+    prefix, index, sublayer, _ = matches[0].groups()
+    return int(getattr(spec.stacks[prefix].layers[int(index)], sublayer).kv_heads)
 
 
-def bind_any(spec: Spec, tensors: Mapping[str, Stored]) -> Binding:
-    """With blockc's own names or a shipped layout. They share no names, so at most one fits."""
+def bind_any(spec: Spec, tensors: Mapping[str, Stored], retrained: Mapping[str, Stored]) -> Binding:
+    """With blockc's own names or a shipped layout: the first that uses the most tensors."""
     layouts = [
-        Layout("blockc's own names"),
+        _OWN_NAMES,
         *(read_layout(shipped_layouts()[name]) for name in _RECOGNISED_BY_NAMES),
     ]
-    best = max((bind(spec, layout, tensors) for layout in layouts), key=lambda binding: len(binding.used))
+    best = max(
+        (bind(spec, layout, tensors, retrained) for layout in layouts), key=lambda binding: len(binding.used)
+    )
     if best.used:
         return best
     cause = f"no shipped layout fits the checkpoint's names{_indented(tensors)}"
@@ -139,17 +193,24 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _slots(layout: Layout, shapes: Shapes, layers: int, problems: list[Problem]) -> dict[str, _Slot]:
-    slots = {name: _Slot((name,), (name,)) for name in shapes}
+def _slots(
+    layout: Layout, spec: Spec, shapes: Shapes, tensors: Mapping[str, Stored], problems: list[Problem]
+) -> dict[str, Slot]:
+    layers = max(len(stack.layers) for stack in spec.stacks.values())
+    experts = max(layer.ffn.experts.count if layer.ffn.experts else 1 for layer in spec.layers)
+    slots = {name: Slot((name,), (name,)) for name in shapes}
     for entry in layout.entries:
         how = entry.source
-        pairs = [pair for pair in entry.expand(layers) if all(name in shapes for name in pair[0])]
+        pairs = [pair for pair in entry.expand(layers, experts) if all(name in shapes for name in pair[0])]
         for parameters, sources in pairs:
-            slots |= dict.fromkeys(
-                parameters, _Slot(parameters, sources, how.transpose, how.by_head, how.plus)
-            )
+            expert = int(parameters[0].split(".")[-3]) if entry.stacks_experts else None
+            slot = Slot(parameters, sources, how.transpose, how.by_head, how.plus, how.absent, expert)
+            # So that one layout can read experts both apart and stacked.
+            is_mapped = slots[parameters[0]].sources != parameters[:1]
+            if expert is None or not is_mapped or tensors.keys() & slot.names(layout):
+                slots |= dict.fromkeys(parameters, slot)
         if entry.place and not pairs:
-            modules = dict.fromkeys(re.sub(r"\.\d+\.", ".{i}.", name).rpartition(".")[0] for name in shapes)
+            modules = dict.fromkeys(_pattern(name).rpartition(".")[0] for name in shapes)
             cause = f"this spec has no parameter `{entry.destination}`"
             remedy = (
                 f"blockc's name goes left and the checkpoint's right; {suggest(entry.destination, modules)}"
@@ -161,20 +222,13 @@ def _slots(layout: Layout, shapes: Shapes, layers: int, problems: list[Problem])
     return slots
 
 
-def _split(stacked: Weight, parameters: tuple[str, ...], shapes: Shapes, groups: int) -> dict[str, Weight]:
-    if len(parameters) == 1:
-        return {parameters[0]: stacked}
-    parts: dict[str, Weight] = {}
-    start = 0
-    for name in parameters:
-        stop = start + shapes[name][0] // groups
-        parts[name], start = Rows(stacked, start, stop, groups), stop
-    return parts
+def _pattern(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".{e}.", re.sub(r"\.\d+\.", ".{i}.", name, count=1), count=1)
 
 
 def _ignored(name: str, layout: Layout) -> bool:
     patterns = [unwrapped(prefix + pattern) for pattern in layout.ignore for prefix in ("", *layout.prefixes)]
-    spellings = name, re.sub(r"\.\d+\.", ".{i}.", name, count=1)
+    spellings = name, _pattern(name)
     return any(
         fnmatchcase(each, pattern + inside)
         for each in spellings
@@ -183,9 +237,7 @@ def _ignored(name: str, layout: Layout) -> bool:
     )
 
 
-def _describe(
-    missing: list[_Slot], surplus: list[str], misshapen: list[str], layout: Layout
-) -> list[Problem]:
+def _describe(missing: list[Slot], surplus: list[str], misshapen: list[str], layout: Layout) -> list[Problem]:
     problems = []
     if missing:
         lines = [

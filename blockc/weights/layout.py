@@ -23,7 +23,7 @@ class Entry:
     place: Place | None
     """Set where the line is the spec's own, and so must apply. A layout file serves many specs."""
 
-    def expand(self, layers: int) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+    def expand(self, layers: int, experts: int = 1) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
         """Pairs of the parameters that lie stacked in one tensor, and that tensor's possible names."""
         module, _, last = self.destination.rpartition(".")
         if last in ("weight", "bias"):
@@ -35,12 +35,22 @@ class Entry:
         modules = [first, *(re.sub(r"[^.]*$", "", first) + other for other in others)]
         return [
             (
-                tuple(name.replace("{i}", str(index)) + ours for name in modules),
-                tuple(name.replace("{i}", str(index)) + end for name in self.source.name for end in theirs),
+                tuple(_numbered(name, layer, expert) + ours for name in modules),
+                tuple(_numbered(name, layer, expert) + end for name in self.source.name for end in theirs),
             )
-            for index in range(layers if "{i}" in module else 1)
+            for layer in range(layers if "{i}" in module else 1)
+            for expert in range(experts if "{e}" in module else 1)
             for ours, theirs in suffixes.items()
         ]
+
+    @property
+    def stacks_experts(self) -> bool:
+        """Whether one tensor holds all the experts, along its first axis."""
+        return "{e}" in self.destination and not any("{e}" in name for name in self.source.name)
+
+
+def _numbered(name: str, layer: int, expert: int) -> str:
+    return name.replace("{i}", str(layer)).replace("{e}", str(expert))
 
 
 @dataclass(frozen=True)

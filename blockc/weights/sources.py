@@ -17,9 +17,9 @@ STANDARD_NAMES = (
 class Source:
     """Checkpoint files, as they were when they were found."""
 
-    def __init__(self, repository: Folder | HubModel) -> None:
+    def __init__(self, repository: Folder | HubModel, names: tuple[str, ...] = STANDARD_NAMES) -> None:
         self.repository = repository
-        self.files = _shards(_entry(repository), repository)
+        self.files = _shards(_entry(repository, names), repository)
         self._stamps = {path: _stamp(path) for path in self.files}
 
     def require_unchanged(self, *files: Path) -> None:
@@ -34,16 +34,16 @@ def _stamp(path: Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _entry(repository: Folder | HubModel) -> Path:
+def _entry(repository: Folder | HubModel, names: tuple[str, ...]) -> Path:
     if isinstance(repository, Folder):
-        return _entry_in(repository.path) if repository.path.is_dir() else repository.path
-    if entry := next(filter(None, map(repository.file, STANDARD_NAMES)), None):
+        return _entry_in(repository.path, names) if repository.path.is_dir() else repository.path
+    if entry := next(filter(None, map(repository.file, names)), None):
         return entry
-    raise repository.missing(holding=f"one of {listing(STANDARD_NAMES)}")
+    raise repository.missing(holding=f"one of {listing(names)}")
 
 
-def _entry_in(folder: Path) -> Path:
-    for name in STANDARD_NAMES:
+def _entry_in(folder: Path, names: tuple[str, ...]) -> Path:
+    for name in names:
         if (folder / name).exists():
             return folder / name
     found = sorted(folder.glob("*.index.json")) or sorted(

@@ -3,8 +3,8 @@
 Equal expressions compare equal, which is how a tied weight comes to be stored once.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -35,6 +35,12 @@ class Stored:
     def is_float(self) -> bool:
         return self.dtype in ("float64", "float32", "float16", "bfloat16")
 
+    def item(self, index: int) -> "Stored":
+        """One of several tensors that are stacked along the first axis."""
+        return replace(
+            self, name=f"{self.name}[{index}]", shape=self.shape[1:], read=lambda: self.read()[index]
+        )
+
     def load(self) -> torch.Tensor:
         values = self.read().to(torch.float32)
         if not _is_finite(values):
@@ -43,6 +49,15 @@ class Stored:
                 "use a checkpoint from before training diverged",
             )
         return values
+
+
+@dataclass(frozen=True)
+class Filled:
+    shape: tuple[int, ...]
+    value: float
+
+    def load(self) -> torch.Tensor:
+        return torch.full(self.shape, self.value, dtype=torch.float32)
 
 
 @dataclass(frozen=True)
@@ -89,6 +104,51 @@ class Shifted:
 
 
 @dataclass(frozen=True)
+class Scaled:
+    source: Weight
+    factor: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def load(self) -> torch.Tensor:
+        return self.source.load() * self.factor
+
+
+@dataclass(frozen=True)
+class Merged:
+    """A matrix plus a product of low rank."""
+
+    base: Weight
+    up: Weight
+    down: Weight
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def load(self) -> torch.Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return self.base.load() + self.up.load() @ self.down.load()
+
+
+@dataclass(frozen=True)
+class Interleaved:
+    """Row by row in turn."""
+
+    first: Weight
+    second: Weight
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (2 * self.first.shape[0], *self.first.shape[1:])
+
+    def load(self) -> torch.Tensor:
+        return torch.stack([self.first.load(), self.second.load()], dim=1).flatten(0, 1)
+
+
+@dataclass(frozen=True)
 class Stacked:
     parts: tuple[Weight, ...]
 
@@ -97,7 +157,16 @@ class Stacked:
         return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
 
     def load(self) -> torch.Tensor:
-        return torch.cat([part.load() for part in self.parts])
+        whole = torch.empty(self.shape, dtype=torch.float32)
+        for rows, part in zip(
+            whole.split_with_sizes([part.shape[0] for part in self.parts]), self.parts, strict=True
+        ):
+            rows.copy_(part.load())
+        return whole
+
+
+def side_by_side(matrices: Iterable[Weight]) -> Weight:
+    return Transposed(Stacked(tuple(map(Transposed, matrices))))
 
 
 @dataclass(frozen=True)

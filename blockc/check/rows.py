@@ -1,0 +1,72 @@
+"""A probe, and its rows alone and unpadded."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from blockc.engines import Tensors
+from blockc.runtime.budget import folded
+from blockc.runtime.signature import EXPERT_IDS, MEMORY, Signature
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    inputs: Tensors
+    signature: Signature
+
+    @property
+    def real(self) -> np.ndarray:
+        return self.signature.mask(self.inputs).astype(bool)
+
+    def covered(self, per_token: bool) -> np.ndarray:
+        """Where a tensor holds a result: at the real tokens, or else at the rows that have any."""
+        return self.real if per_token else np.asarray(self.real.any(axis=1))
+
+    def real_rows(self, tensor: np.ndarray, per_token: bool = True) -> list[np.ndarray]:
+        """For each row that has real tokens, the tensor's [tokens, ...] or else its [1, width]."""
+        pairs = zip(tensor, self.covered(per_token), strict=True)
+        return [row[covered] for row, covered in pairs if covered.any()]
+
+    def outputs_by_row(self, found: Tensors) -> dict[str, list[np.ndarray]]:
+        """As the reference's answers are kept."""
+        rows = {
+            name: self.real_rows(found[name], spec.per_token) for name, spec in self.signature.outputs.items()
+        }
+        return {name: rows[name] if name == EXPERT_IDS else list(map(folded, rows[name])) for name in rows}
+
+    def memory_rows(self, tensor: np.ndarray, is_unpadded: bool) -> list[np.ndarray]:
+        """For the same rows, the memory's [tokens, ...]. `is_unpadded` says that they have moved left."""
+        masks = self.signature.mask(self.inputs, MEMORY).astype(bool)
+        rows = [
+            row[: real.sum()] if is_unpadded else row[real] for row, real in zip(tensor, masks, strict=True)
+        ]
+        return [row for row, covered in zip(rows, self.covered(False), strict=True) if covered]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence alone and unpadded."""
+
+    probe: str
+    inputs: Tensors
+
+
+def rows_of(probes: Iterable[Probe]) -> list[Row]:
+    return [
+        Row(probe.name, _unpadded(probe, row))
+        for probe in probes
+        for row in np.flatnonzero(probe.covered(False))
+    ]
+
+
+def _unpadded(probe: Probe, row: np.intp) -> Tensors:
+    masks, inputs = probe.signature.masks, {}
+    for name, spec in probe.signature.inputs.items():
+        if name not in masks.values():
+            inputs[name] = np.asarray(probe.inputs[name][row])
+            for at, axis in enumerate(spec.shape[1:]):
+                if axis in masks:
+                    inputs[name] = inputs[name].compress(probe.inputs[masks[str(axis)]][row], axis=at)
+    return inputs

@@ -1,0 +1,137 @@
+"""Rules for a mixture of experts. All route alike, in fp32, so the graph can say whom it picked."""
+
+from collections.abc import Sequence
+
+from blockc.ir import ops
+from blockc.lowering.emitter import INT64, MICROSOFT, Value
+from blockc.lowering.rules import Lowering, rule
+from blockc.spec.model import Nonlinearity
+from blockc.weights import Weight
+from blockc.weights.tensors import Interleaved, Reshaped, Stacked, Transposed, side_by_side
+
+# By the nonlinearity and whether it gates. The kernel's GELU is the tanh approximation.
+KERNEL_ACTIVATIONS = {
+    (Nonlinearity.RELU, False): "relu",
+    (Nonlinearity.GELU_TANH, False): "gelu",
+    (Nonlinearity.SILU, False): "silu",
+    (Nonlinearity.SILU, True): "swiglu",
+}
+_NEVER = -3e4
+
+
+def kernel_activation(op: ops.Experts) -> str | None:
+    return KERNEL_ACTIVATIONS.get((op.networks[0].activate.kind, op.networks[0].gate is not None))
+
+
+class _Routing:
+    def __init__(self, to: Lowering, op: ops.Experts, x: Value) -> None:
+        self._emit, self._op = to.emit, op
+        self._scores = to.lower(op.router, to.emit.wide(x))
+        self.best, self.chosen = to.emit.node("TopK", self._scores, [op.top_k], axis=1, outputs=2)
+        self.chosen.dtype = INT64
+
+    def weights(self) -> Value:
+        """[slots, top k]"""
+        if self._op.renormalize:
+            return self._emit("Softmax", self.best, axis=1)
+        return self._emit("GatherElements", self._emit("Softmax", self._scores, axis=1), self.chosen, axis=1)
+
+    def by_expert(self, values: Value, others: float) -> Value:
+        """From [slots, top k] to [slots, experts], in the graph's type."""
+        emit = self._emit
+        background = emit("Add", emit("Mul", self._scores, 0.0), others)
+        return emit.narrow(emit("ScatterElements", background, self.chosen, values, axis=1))
+
+
+def _stacked(parts: Sequence[Weight | None]) -> Weight | None:
+    present = tuple(part for part in parts if part)
+    return Stacked(present) if present else None
+
+
+def _by_expert(parts: Sequence[Weight | None]) -> Weight | None:
+    whole = _stacked(parts)
+    return Reshaped(whole, (len(parts), *parts[0].shape)) if whole and parts[0] else None
+
+
+@rule("MoE", lambda op: None if kernel_activation(op) else "has no such activation")
+def fused(to: Lowering, op: ops.Experts, x: Value) -> tuple[Value, Value]:
+    """The kernel routes again, from scores in which only the chosen experts have a chance."""
+    emit, routing, activation = to.emit, _Routing(to, op, x), kernel_activation(op)
+    shifted = emit("Sub", routing.best, emit("Gather", routing.best, [0], axis=1))
+    firsts = [_interleaved(each.gate, each.up) if each.gate else each.up for each in op.networks]
+    operands = [
+        _by_expert([getattr(linear, part) for linear in linears])
+        for linears in (firsts, [each.down for each in op.networks])
+        for part in ("weight", "bias")
+    ]
+    gating = (
+        {"swiglu_fusion": 1, "activation_alpha": 1.0, "activation_beta": 0.0}
+        if activation == "swiglu"
+        else {}
+    )
+    mixed = emit(
+        "MoE",
+        x,
+        routing.by_expert(shifted, _NEVER),
+        *operands,
+        domain=MICROSOFT,
+        k=op.top_k,
+        activation_type=activation,
+        normalize_routing_weights=1,
+        **gating,
+    )
+    if not op.renormalize:
+        mixed = emit("Mul", mixed, emit.narrow(emit.reduce("ReduceSum", routing.weights(), 1, keepdims=True)))
+    return mixed, routing.chosen
+
+
+def _interleaved(gate: ops.Linear, up: ops.Linear) -> ops.Linear:
+    return ops.Linear(
+        Interleaved(gate.weight, up.weight),
+        Interleaved(gate.bias, up.bias) if gate.bias and up.bias else None,
+    )
+
+
+def _hidden(to: Lowering, network: ops.Network, x: Value) -> Value:
+    hidden: Value = to.lower(network.activate, to.lower(network.gate or network.up, x))
+    return to.emit("Mul", hidden, to.lower(network.up, x)) if network.gate else hidden
+
+
+@rule(note="sparse: each expert gathers its own tokens")
+def gathered(to: Lowering, op: ops.Experts, x: Value) -> tuple[Value, Value]:
+    emit, routing = to.emit, _Routing(to, op, x)
+    choices, picks, results = emit("Reshape", routing.chosen, [-1]), [], []
+    for number, network in enumerate(op.networks):
+        picks.append(emit("Reshape", emit("NonZero", emit("Equal", choices, number)), [-1]))
+        tokens = emit("Gather", x, emit("Div", picks[-1], op.top_k))
+        results.append(to.lower(network.down, _hidden(to, network, tokens)))
+    counted = emit("Range", 0, emit("Size", choices), 1)
+    places = emit("ScatterElements", counted, emit("Concat", *picks, axis=0), counted)
+    shares = emit("Gather", emit("Concat", *results, axis=0), emit("Reshape", places, [-1, op.top_k]))
+    weighted = emit("Mul", emit.wide(shares), emit("Unsqueeze", routing.weights(), [2]))
+    return emit.narrow(emit.reduce("ReduceSum", weighted, 1, keepdims=False)), routing.chosen
+
+
+@rule(note="DENSE: every expert runs on every token, since no shape may depend on the data")
+def dense(to: Lowering, op: ops.Experts, x: Value) -> tuple[Value, Value]:
+    """As one wide network, whose hidden values are weighted by their expert's share."""
+    emit, routing, networks = to.emit, _Routing(to, op, x), op.networks
+
+    def wide(linears: Sequence[ops.Linear]) -> ops.Linear:
+        return ops.Linear(
+            Stacked(tuple(each.weight for each in linears)), _stacked([each.bias for each in linears])
+        )
+
+    gates, down = (
+        [each.gate for each in networks if each.gate],
+        ops.Linear(side_by_side(each.down.weight for each in networks), None),
+    )
+    whole = ops.Network(
+        networks[0].activate, wide(gates) if gates else None, wide([each.up for each in networks]), down
+    )
+    shares = routing.by_expert(routing.weights(), 0.0)
+    hidden = emit("Reshape", _hidden(to, whole, x), [0, len(networks), -1])
+    mixed = to.lower(down, emit("Flatten", emit("Mul", hidden, emit("Unsqueeze", shares, [2])), axis=1))
+    if biases := _by_expert([each.down.bias for each in networks]):
+        mixed = emit("Add", mixed, to.lower(ops.Linear(Transposed(biases), None), shares))
+    return mixed, routing.chosen

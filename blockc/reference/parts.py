@@ -1,0 +1,83 @@
+"""What the sublayers of the reference have in common."""
+
+# Calling an nn.Module is untyped in PyTorch.
+# mypy: disable-error-code="no-any-return"
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from blockc.spec import model
+from blockc.spec.model import Nonlinearity, Norm, NormKind
+
+NONLINEARITIES: dict[Nonlinearity, Callable[[Tensor], Tensor]] = {
+    Nonlinearity.RELU: functional.relu,
+    Nonlinearity.GELU: functional.gelu,
+    Nonlinearity.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Nonlinearity.SILU: functional.silu,
+    Nonlinearity.SIGMOID: torch.sigmoid,
+    Nonlinearity.TANH: torch.tanh,
+}
+
+
+def make_norm(norm: Norm | None, width: int) -> nn.Module:
+    if norm is None:
+        return nn.Identity()
+    if norm.kind is NormKind.RMS:
+        return nn.RMSNorm(width, norm.eps)
+    return nn.LayerNorm(width, norm.eps, bias=norm.bias)
+
+
+def capped(x: Tensor, cap: float | None) -> Tensor:
+    return torch.tanh(x / cap) * cap if cap else x
+
+
+@dataclass
+class Context:
+    """What goes with the residual stream. Padding lies on the right; without lengths there is none."""
+
+    lengths: Tensor | None = None
+    token_type_ids: Tensor | None = None
+    attn_mask: Tensor | None = None
+    global_attention_mask: Tensor | None = None
+    memory: Tensor | None = None
+    memory_lengths: Tensor | None = None
+    router_logits: dict[nn.Module, Tensor] = field(default_factory=dict)
+    expert_ids: dict[nn.Module, Tensor] = field(default_factory=dict)
+    """Each mixture leaves its choice here. If it finds one, it follows that."""
+
+
+def real_tokens(x: Tensor, lengths: Tensor) -> Tensor:
+    return torch.arange(x.shape[1], device=x.device) < lengths[:, None]
+
+
+class Sublayer(nn.Module):
+    """A residual branch with its norms."""
+
+    def __init__(self, spec: model.Spec, index: int, has_norm: bool) -> None:
+        super().__init__()
+        self.layer = layer = spec.layers[index]
+        self.norm = make_norm(layer.norm if has_norm else None, spec.width)
+        self.output_norm = make_norm(
+            layer.norm if layer.placement is model.Placement.SANDWICH else None, spec.width
+        )
+        self.dropout = nn.Dropout(spec.training.dropout)
+        self.skip_rate = spec.training.stochastic_depth * (index + 1) / len(spec.layers)
+
+    def branch(self, x: Tensor, context: Context) -> Tensor:
+        raise NotImplementedError
+
+    def update(self, x: Tensor, context: Context) -> Tensor:
+        update = self.dropout(self.output_norm(self.branch(x, context)))
+        if self.training and self.skip_rate:
+            return update * functional.dropout(update.new_ones(len(x), 1, 1), self.skip_rate)
+        return update
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.layer.placement.norms_the_sum:
+            return self.norm(self.layer.skip_scale * x + self.update(x, context))
+        return x + self.update(self.norm(x), context)

@@ -1,0 +1,70 @@
+"""Checks on plain arguments and on token ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from blockc.errors import CheckError, InputError, suggest
+
+
+def each(name: str, items: Any, example: str) -> list[Any]:
+    """The items of a list. A string, mapping or set would iterate too, and give nonsense."""
+    if isinstance(items, str | bytes | Mapping | set | frozenset) or not isinstance(items, Iterable):
+        raise InputError(f"`{name}` is a {type(items).__name__}", f"pass a list, such as {example}")
+    return list(items)
+
+
+def token_ids(name: str, value: object, vocab: int) -> np.ndarray:
+    """One unpadded row."""
+    try:
+        ids = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        ids = np.asarray(None)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InputError(f"`{name}` is not a list of token ids", "pass one list for each row: [[1, 5], [7]]")
+    return checked_ids(name, ids, np.ones(len(ids), np.int64), vocab)
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"`{name}` is {value!r}", f"give a whole number from {least}")
+    return int(value)
+
+
+def require_finite(dtype: str, outputs: Mapping[str, np.ndarray]) -> None:
+    if dtype == "fp16" and not all(np.isfinite(x).all() for x in outputs.values()):
+        raise CheckError(
+            "the output is not finite", "if the input is, it overflows fp16: compile with --dtype bf16"
+        )
+
+
+def all_below(integers: np.ndarray, bound: int) -> bool:
+    """Whether an int64 array lies in [0, bound). One reduction, since a short call feels each of them."""
+    return bool(integers.view(np.uint64).max(initial=0) < bound)
+
+
+def checked_ids(name: str, array: np.ndarray, mask: np.ndarray, bound: int) -> np.ndarray:
+    ids = np.ascontiguousarray(array, np.int64)
+    if not all_below(ids, bound) and len(faulty := np.argwhere(mask & (ids.view(np.uint64) >= bound))):
+        cause = f"`{name}`{faulty[0].tolist()} is {array[tuple(faulty[0])]}"
+        raise InputError(cause, f"ids run from 0 to {bound - 1}")
+    return ids
+
+
+def adapter_ids(adapters: Sequence[str], chosen: object, rows: int) -> np.ndarray:
+    """From one name for all rows, or a list of them. None is the base model."""
+    names = (
+        [chosen] * rows
+        if chosen is None or isinstance(chosen, str)
+        else each("adapter", chosen, '["a", None]')
+    )
+    if len(names) != rows:
+        raise InputError(
+            f"`adapter` has {len(names)} items for {rows} rows", "give one name, or one for each row"
+        )
+    for name in names:
+        if name is not None and name not in adapters:
+            remedy = suggest(str(name), adapters) if adapters else "that takes `lora.mode: switchable`"
+            raise InputError(f"this engine has no adapter `{name}`", remedy)
+    return np.array([0 if name is None else 1 + adapters.index(name) for name in names], np.int64)

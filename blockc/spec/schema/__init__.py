@@ -1,0 +1,28 @@
+"""What a spec file may say. These classes are also the source of the JSON Schema."""
+
+from blockc.spec.schema.block import AttentionChanges, CrossAttentionSection, FeedForwardSection, NormSection
+from blockc.spec.schema.fields import MOST_LAYERS, MOST_TOKENS, Section
+from blockc.spec.schema.sources import FamilySection, LayoutSection, LoraAdapterSection, SourceSection
+from blockc.spec.schema.stack import EmbeddingsSection, EncoderSection, PositionsSection, ScalingSection
+from blockc.spec.schema.whole import HeadSection, SpecSection, json_schema
+
+__all__ = [
+    "MOST_LAYERS",
+    "MOST_TOKENS",
+    "AttentionChanges",
+    "CrossAttentionSection",
+    "EmbeddingsSection",
+    "EncoderSection",
+    "FamilySection",
+    "FeedForwardSection",
+    "HeadSection",
+    "LayoutSection",
+    "LoraAdapterSection",
+    "NormSection",
+    "PositionsSection",
+    "ScalingSection",
+    "Section",
+    "SourceSection",
+    "SpecSection",
+    "json_schema",
+]

@@ -1,0 +1,182 @@
+"""What a layer is made of."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
+
+from blockc.spec.model import (
+    Activation,
+    AdapterPlacement,
+    AttentionKind,
+    GlobalDefault,
+    Nonlinearity,
+    NormKind,
+    Placement,
+)
+from blockc.spec.schema.fields import (
+    MOST_TOKENS,
+    AnyActivation,
+    AnyNonlinearity,
+    AnyNormKind,
+    AnyPlacement,
+    Count,
+    Positive,
+    Section,
+    Seed,
+    spellings,
+    switch,
+)
+
+MOST_EXPERTS = 1024
+
+
+def _bias(value: object) -> object:
+    return "qkv" if str(value).lower() == "qkv" else TypeAdapter(bool).validate_python(value)
+
+
+class NormSection(Section):
+    kind: AnyNormKind = NormKind.LAYER
+    """LayerNorm or RMSNorm."""
+    eps: Positive = 1e-5
+    """Added to the variance, inside the square root."""
+    bias: bool | None = None
+    """Whether a LayerNorm has a bias; it does by default. An RMSNorm has none."""
+
+
+OuterNorm = Annotated[
+    NormSection | None, BeforeValidator(switch, json_schema_input_type=bool | NormSection | None)
+]
+
+
+class BlockNormSection(NormSection):
+    placement: AnyPlacement = Placement.PRE
+    """`pre` is x + f(norm(x)), `post` norm(x + f(x)), and `sandwich` x + norm(f(norm(x))).
+    `parallel` is x + attention(norm(x)) + ffn(norm(x)); `parallel_shared` has one norm for both.
+    `deepnorm` is norm(alpha * x + f(x)), with alpha derived from the depth (arXiv 2203.00555)."""
+
+
+class GlobalTokensSection(Section):
+    separate: bool = False
+    """Whether global queries have query, key and value projections of their own, as in Longformer."""
+    default: Annotated[GlobalDefault, spellings(GlobalDefault)] = GlobalDefault.NONE
+    """The tokens that are global if a call marks none."""
+
+
+class SparseSection(Section):
+    size: Annotated[int, Field(ge=1, le=4096)] = 64
+    """Tokens in a block."""
+    window_blocks: Annotated[int, Field(ge=0, le=64)] = 1
+    """A block sees itself, and this many neighbours on each side."""
+    global_blocks: Annotated[int, Field(ge=0, le=64)] = 1
+    """This many blocks at the start see every token, and every token sees them."""
+    random_blocks: Annotated[int, Field(ge=0, le=64)] = 3
+    """Further blocks that each one sees, drawn from its own row."""
+    seed: Seed = 0
+    """Decides the draws."""
+
+
+class AttentionChanges(Section):
+    kind: Annotated[AttentionKind, spellings(AttentionKind)] = AttentionKind.SOFTMAX
+    """`linear` weighs values by (elu(q) + 1) . (elu(k) + 1) in place of a softmax (arXiv 2006.16236)."""
+    heads: Count | None = None
+    """Query heads."""
+    kv_heads: Count | None = None
+    """Key and value heads, a divisor of `heads`. Default: `heads`."""
+    head_size: Count | None = None
+    """Default: width / heads."""
+    scale: Positive | None = None
+    """Multiplies the scores. Default: 1 / sqrt(head_size)."""
+    causal: bool = False
+    """Whether a token sees only itself and earlier tokens."""
+    window: Count | None = None
+    """Token i sees the keys j with |i - j| < window."""
+    bias: Annotated[
+        bool | Literal["qkv"], PlainValidator(_bias, json_schema_input_type=bool | Literal["qkv"])
+    ] = True
+    """Whether the four projections have biases. `qkv` leaves out that of the output."""
+    input_norm: bool = True
+    """`false` leaves out the norm before attention."""
+    qk_norm: bool = False
+    """Whether each query and key head gets a norm like `block.norm`, before it is rotated."""
+    softcap: Positive | None = None
+    """The scaled scores become softcap * tanh(scores / softcap)."""
+    mask: bool = False
+    """Whether each call can hide keys from queries or shift their scores, through the input `attn_mask`."""
+    global_tokens: Annotated[
+        GlobalTokensSection | None,
+        BeforeValidator(switch, json_schema_input_type=bool | GlobalTokensSection | None),
+    ] = None
+    """Tokens marked in `global_attention_mask` see and are seen past the window (arXiv 2004.05150)."""
+    sparse: Annotated[
+        SparseSection | None, BeforeValidator(switch, json_schema_input_type=bool | SparseSection | None)
+    ] = None
+    """BigBird's window, global and random blocks (arXiv 2007.14062): `true`, or the keys that differ."""
+
+
+class AttentionSection(AttentionChanges):
+    heads: Count
+    """Query heads."""
+
+
+class CrossAttentionSection(Section):
+    heads: Count | None = None
+    """Query heads. Default: as in the layer's own attention."""
+    kv_heads: Count | None = None
+    """Key and value heads, a divisor of `heads`. Default: `heads`."""
+    head_size: Count | None = None
+    """Default: width / heads."""
+    scale: Positive | None = None
+    """Multiplies the scores. Default: 1 / sqrt(head_size)."""
+    bias: bool | None = None
+    """Whether the four projections have biases. Default: as in the layer's own attention."""
+
+
+CrossAttention = Annotated[
+    CrossAttentionSection | None,
+    BeforeValidator(switch, json_schema_input_type=bool | CrossAttentionSection | None),
+]
+
+
+class ExpertsSection(Section):
+    count: Annotated[int, Field(ge=2, le=MOST_EXPERTS)]
+    """Feed-forward networks in each layer."""
+    top_k: Count = 2
+    """How many of them the router picks for each token."""
+    renormalize: bool = True
+    """Whether the picked experts' softmax weights are scaled to sum to 1."""
+
+
+class AdapterSection(Section):
+    size: Count
+    """The bottleneck."""
+    placement: Annotated[AdapterPlacement, spellings(AdapterPlacement)] = AdapterPlacement.SERIAL
+    """Whether it reads the feed-forward's result or its input. Either way it adds to that result."""
+    activation: AnyNonlinearity = Nonlinearity.RELU
+    """Between its two projections."""
+    scale: Positive = 1.0
+    """Multiplies what it adds."""
+    bias: bool = True
+    """Whether its projections have biases."""
+
+
+class FeedForwardSection(Section):
+    activation: AnyActivation = Activation.GELU
+    """The names that hold `glu` are gated: act(gate(x)) * up(x)."""
+    ratio: Annotated[float, Field(gt=0, le=MOST_TOKENS)] | None = None
+    """The hidden size is int(width * ratio). Default: 4."""
+    hidden: Count | None = None
+    """The hidden size, in place of `ratio`."""
+    bias: bool = True
+    """Whether the projections have biases."""
+    experts: ExpertsSection | None = None
+    """Makes it a mixture of such networks."""
+    adapter: AdapterSection | None = None
+    """A bottleneck adapter (arXiv 1902.00751)."""
+
+
+class BlockSection(Section):
+    norm: BlockNormSection = BlockNormSection()
+    attention: AttentionSection
+    cross_attention: CrossAttention = None
+    """Attention over a memory, before the feed-forward: `true`, or the keys that differ."""
+    ffn: FeedForwardSection = FeedForwardSection()

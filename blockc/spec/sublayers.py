@@ -1,0 +1,120 @@
+"""Resolves a layer's attention and feed-forward, and refuses the variants that do not combine."""
+
+import math
+
+from blockc.spec import model, schema
+from blockc.spec.refusals import Refuse
+
+DEFAULT_RATIO = 4
+
+_NO_SCORES = "linear attention forms no scores"
+_NO_PAIRS = "linear attention sums over the keys before it meets a query, so it cannot treat pairs apart"
+_SQUARE = "a mask for every pair of tokens has the quadratic cost that this variant exists to avoid"
+_CLASHES = {
+    ("linear", "scale"): _NO_SCORES,
+    ("linear", "softcap"): _NO_SCORES,
+    ("linear", "alibi"): _NO_SCORES,
+    ("linear", "window"): _NO_PAIRS,
+    ("linear", "mask"): _NO_PAIRS,
+    ("linear", "sparse"): _NO_PAIRS,
+    ("linear", "global_tokens"): _NO_PAIRS,
+    (
+        "sparse",
+        "causal",
+    ): "random blocks depend on the row's length, so later tokens would change earlier ones",
+    ("sparse", "window"): "its own `window_blocks` gives the window",
+    ("sparse", "global_tokens"): "its own `global_blocks` gives the global tokens",
+    ("sparse", "mask"): _SQUARE,
+    ("global_tokens", "causal"): "a global token sees the whole row",
+    ("global_tokens", "mask"): _SQUARE,
+}
+_SPELLINGS = {"linear": "kind: linear", "alibi": "positions.kind: alibi"}
+
+
+def head_size(written: schema.AttentionChanges | schema.CrossAttentionSection, heads: int, width: int) -> int:
+    return written.head_size or max(1, width // heads)
+
+
+def attention(
+    written: schema.AttentionChanges,
+    heads: int,
+    width: int,
+    rotary: model.Waves | None,
+    alibi: bool,
+    refuse: Refuse,
+) -> model.Attention:
+    stated = {key for key, value in written if value}
+    stated |= {key for key, holds in (("linear", written.kind == "linear"), ("alibi", alibi)) if holds}
+    for (first, second), reason in _CLASHES.items():
+        if {first, second} <= stated:
+            cause = f"it cannot be combined with `{_SPELLINGS.get(second, second)}`: {reason}"
+            refuse(("attention", "kind" if first == "linear" else first), cause, "remove one of the two")
+    marked = written.global_tokens
+    if marked and not written.window:
+        refuse(("attention", "global_tokens"), "every token is global already", "add a `window`")
+    return model.Attention(
+        *_sizes(written, heads, width, "attention", refuse),
+        bias=bool(written.bias),
+        output_bias=written.bias is True,
+        kind=written.kind,
+        causal=written.causal,
+        window=written.window,
+        input_norm=written.input_norm,
+        qk_norm=written.qk_norm,
+        softcap=written.softcap,
+        rotary=rotary,
+        alibi=alibi,
+        mask=written.mask,
+        global_tokens=model.GlobalTokens(**dict(marked)) if marked else None,
+        sparse=model.Sparse(**dict(written.sparse)) if written.sparse else None,
+    )
+
+
+def cross_attention(
+    written: schema.CrossAttentionSection, own: model.Attention, width: int, refuse: Refuse
+) -> model.Attention:
+    biases = (own.bias, own.output_bias) if written.bias is None else (written.bias, written.bias)
+    return model.Attention(
+        *_sizes(written, written.heads or own.heads, width, "cross_attention", refuse), *biases
+    )
+
+
+def _sizes(
+    written: schema.AttentionChanges | schema.CrossAttentionSection,
+    heads: int,
+    width: int,
+    section: str,
+    refuse: Refuse,
+) -> tuple[int, int, int, float]:
+    kv_heads, size = written.kv_heads or heads, head_size(written, heads, width)
+    if written.head_size is None and width % heads:
+        remedy = f"use {_nearest_divisors(width, heads)}, or set `head_size`"
+        refuse((section, "heads"), f"{heads} heads do not divide the width {width}", remedy)
+    if heads % kv_heads:
+        cause = f"{kv_heads} key-value heads do not divide the {heads} query heads"
+        refuse((section, "kv_heads"), cause, f"use {_nearest_divisors(heads, kv_heads)}")
+    return heads, kv_heads, size, written.scale or size**-0.5
+
+
+def feed_forward(written: schema.FeedForwardSection, width: int, refuse: Refuse) -> model.FeedForward:
+    if written.ratio and written.hidden:
+        refuse(("ffn", "hidden"), "`ratio` gives the hidden size too", "keep one of the two")
+    # The margin keeps 100 * 2.3 at 230.
+    hidden = written.hidden or int(width * (written.ratio or DEFAULT_RATIO) + 1e-6)
+    if hidden < 1:
+        refuse(("ffn", "ratio"), "the hidden size comes out as 0", "raise the ratio")
+    experts = model.Experts(**dict(written.experts)) if written.experts else None
+    if experts and experts.top_k > experts.count:
+        refuse(("ffn", "experts", "top_k"), f"there are only {experts.count} experts", "lower it")
+    adapter = model.Adapter(**dict(written.adapter)) if written.adapter else None
+    return model.FeedForward(written.activation, hidden, written.bias, experts, adapter)
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _nearest_divisors(number: int, near: int) -> str:
+    nearest = sorted(divisors(number), key=lambda divisor: abs(divisor - near))[:2]
+    return " or ".join(map(str, sorted(nearest)))
