@@ -4,7 +4,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-gpu lint bench bench-encoder bench-decoder schema
+.PHONY: demo test test-slow test-gpu lint bench bench-encoder bench-decoder bench-scaling schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
@@ -28,6 +28,7 @@ lint: .venv/installed
 
 bench: bench-encoder
 	$(MAKE) bench-decoder
+	$(MAKE) bench-scaling
 
 bench-encoder: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.encoder $(ARGS)
@@ -36,6 +37,9 @@ bench-encoder: .venv-bench/installed
 bench-decoder: .venv-bench/installed
 	.venv-bench/bin/pip install --quiet --no-deps --constraint constraints.txt onnxruntime-genai
 	.venv-bench/bin/python -m benchmarks.decoder $(ARGS)
+
+bench-scaling: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.scaling $(ARGS)
 
 schema: .venv/installed
 	$(BIN)/blockc schema > specs/schema.json
