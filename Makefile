@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most tests are too small to gain from a second thread, so two processes take one each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -11,10 +13,10 @@ demo: .venv/installed
 	$(BIN)/python examples/rank_sentences.py build/minilm
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # Install the extras for the targets to test: .venv/bin/pip install -e '.[cuda,tensorrt]'
 test-gpu: .venv/installed

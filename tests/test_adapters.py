@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -17,6 +18,7 @@ from tests.support import (
     MASK,
     assert_close,
     assert_padding_rule,
+    cli,
     edit_json,
     graph_of,
     imported,
@@ -26,6 +28,7 @@ from tests.support import (
     states,
     torch_encoder,
 )
+from tests.test_text import bert
 
 IDS = torch.tensor([[5, 9, 7, 30, 2, 8, 11], [4, 17, 3, 3, 40, 6, 21]])
 LLAMA = {"intermediate_size": 40, "num_key_value_heads": 2}
@@ -63,7 +66,7 @@ def adapted(base, folder, **settings):
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.normal_(0, 0.1)
-    model.save_pretrained(folder, save_embedding_layers=False)
+    model.save_pretrained(folder)
     return model.merge_and_unload().eval()
 
 
@@ -76,7 +79,7 @@ def switchable(*names):
     [
         ("llama", LLAMA, {"target_modules": "all-linear", "use_rslora": True}),
         ("llama", LLAMA, {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"1.self_attn.q_proj": 30}}),
-        ("llama", LLAMA, {"target_modules": ["lm_head", "down_proj"], "layers_to_transform": None}),
+        ("llama", LLAMA, {"target_modules": ["lm_head", "down_proj"]}),
         ("gpt2", {}, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
         ("gpt_neox", {"intermediate_size": 40}, {"target_modules": ["query_key_value"]}),
         ("phi3", LLAMA, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
@@ -87,6 +90,51 @@ def test_merged_and_switchable_match_peft(model_type, config, settings):
     expected = adapted(published(model_type, **config), "a", **settings)(IDS).logits
     assert_close(imported(set={"lora": "./a"}).run(input_ids=IDS)["logits"], expected)
     assert_close(imported(set=switchable("a")).run(input_ids=IDS, adapter="a")["logits"], expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head"]},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@torch.no_grad()
+def test_an_adapter_changes_only_the_tied_matrix_that_it_names(settings):
+    base = published("llama", **LLAMA, tie_word_embeddings=True)
+    adapted(base, "a", **settings)
+    expected = peft.PeftModel.from_pretrained(base, "a").eval()(IDS).logits
+    assert_close(imported(set={"lora": "./a"}).run(input_ids=IDS)["logits"], expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"), [("bert", "PreTraining"), ("roberta", "MaskedLM"), ("llama", "CausalLM")]
+)
+@torch.no_grad()
+def test_import_finds_an_adapters_base_and_head(model_type, kind):
+    published(model_type, f"AutoModelFor{kind}", intermediate_size=40)
+    base = transformers.AutoModelForSequenceClassification.from_pretrained("model", num_labels=3)
+    model = adapted(base, "a", task_type="SEQ_CLS")
+    assert_close(imported("a").run(input_ids=IDS)["logits"], model(IDS).logits)
+    with pytest.raises(InputError, match="give the adapter's folder to `blockc import`"):
+        blockc.compile(blockc.import_model("model", head="none"), set={"lora": "./a"})
+
+
+@torch.no_grad()
+def test_text_takes_an_adapter_for_each_row():
+    bert()
+    base = transformers.AutoModel.from_pretrained("model")
+    models, texts = {None: base, "a": adapted(base, "a")}, ["the cat", "a b c d", "z"]
+    engine = blockc.load(blockc.compile(blockc.import_model("model", head="pooling"), set=switchable("a")))
+    expected = [
+        models[name](torch.tensor(engine.tokenize([text])["input_ids"])).last_hidden_state[0].mean(0)
+        for text, name in zip(texts, ["a", None, "a"], strict=True)
+    ]
+    assert_close(engine.embed(texts, adapter=["a", None, "a"]), torch.stack(expected))
+    assert f"{expected[0][0]:7.4f}" in cli("run", engine.bundle.path, texts[0], "--adapter", "a").stdout
 
 
 def test_a_merged_adapter_costs_nothing():
@@ -150,6 +198,7 @@ def test_a_retrained_classifier_biases_and_tables_are_merged():
         ({"use_dora": True}, "`use_dora: true`"),
         ({"init_lora_weights": "pissa"}, '`init_lora_weights: "pissa"`'),
         ({"peft_type": "IA3"}, '`peft_type: "IA3"`'),
+        ({"ensure_weight_tying": True}, "`ensure_weight_tying: true`"),
         ({"new_idea": 3}, "`new_idea: 3`"),
         ({"lora_alpha": "much"}, "no usable alpha"),
     ],

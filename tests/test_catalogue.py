@@ -112,6 +112,14 @@ def test_an_override_changes_only_the_keys_that_it_names(write_spec):
     assert (first.cross_attention.heads, second.cross_attention) == (2, None)
 
 
+def test_an_override_replaces_a_rotary_scaling_whole(write_spec):
+    yarn, linear = {"kind": "yarn", "factor": 4, "original": 32}, {"scaling": {"kind": "linear", "factor": 2}}
+    spec = write_spec(
+        positions={"kind": "rotary", "scaling": yarn}, overrides=[{"layers": 1, "positions": linear}]
+    )
+    assert read_spec(spec).spec.layers[1].attention.rotary.frequencies[0] == 0.5
+
+
 def test_deepnorm_scales_the_skip_path(build, options):
     model = torch_encoder(layers=8, norm_first=False)
 

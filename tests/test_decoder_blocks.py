@@ -125,6 +125,11 @@ def test_torchs_whole_transformer(build):
     model = randomised(nn.Transformer(32, 4, 3, 2, 128, activation="gelu", batch_first=True, norm_first=True))
     encoder = {"layers": 3, "block": {"attention": {"heads": 4}}, "final_norm": True}
     engine = build(block=CROSS, encoder=encoder, final_norm=True, weights={"source": saved(model)})
+    assert {
+        "encoder.heads",
+        "encoder.placement",
+        "cross_attention.heads",
+    } <= engine.bundle.manifest.unconfirmed.keys()
     source, target = torch.randn(2, 9, 32), torch.randn(2, 5, 32)
     found = engine.run(hidden_states=source, decoder_hidden_states=target)["last_hidden_state"]
     assert_close(found, model(source, target, tgt_mask=causal(target)))
@@ -178,6 +183,12 @@ def test_each_sublayer_of_a_step_can_be_judged(monkeypatch):
     check = blockc.compile(ROOT / "specs/encoder-decoder.yaml", set={"limits.memory": 30}).passed_check()
     assert check.sublayers["encoder.final_norm"].passed
     assert check.steps["logits"].passed
+
+
+def test_against_finds_the_heads_of_cross_attention(write_spec):
+    model = randomised(blockc.trainable(write_spec(block={"cross_attention": {"heads": 2}})))
+    with pytest.raises(CheckError, match=r"they match with `block\.cross_attention\.heads: 2`"):
+        blockc.compile(write_spec(block={"cross_attention": True}), weights=saved(model), against=model)
 
 
 def test_the_probes_see_padding_in_the_memory(write_spec, monkeypatch):

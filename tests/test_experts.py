@@ -190,3 +190,14 @@ def test_mixtral_as_transformers_holds_it_in_memory():
     assert_close(imported(against=model).run(input_ids=ids)["logits"], model(ids).logits)
     with pytest.raises(CheckError, match=r"they match with `block\.ffn\.experts\.top_k: 2`"):
         imported(against=model, set={"block.ffn.experts.top_k": 1})
+
+
+def test_against_is_inconclusive_if_every_row_holds_a_near_tie(write_spec):
+    spec = write_spec(**mixture())
+    state, model = with_router(spec, lambda router: router.copy_(router[0].clone())), blockc.trainable(spec)
+    model.load_state_dict(
+        state
+        | {"layers.0.ffn.router.weight": state["layers.0.ffn.router.weight"] + 1e-7 * torch.randn(4, 32)}
+    )
+    with pytest.raises(CheckError, match="inconclusive: every row holds a near-tie"):
+        blockc.compile(spec, weights=saved(state), against=model)

@@ -174,3 +174,9 @@ def test_other_spellings_of_tensor_names(tmp_path, model_type, kind, rename, buf
     tensors = {rename(name): tensor.clone() for name, tensor in load_file(path).items()}
     save_file(tensors | {name: torch.ones(4) for name in buffers}, path)
     assert_matches(imported(), model)
+
+
+@pytest.mark.parametrize("name", ["roberta", "longformer", "vit"])
+def test_an_imported_spec_passes_against_its_own_model(name):
+    model = published(name, "AutoModel", **FAMILIES[name].part("examples", {})[0])
+    assert imported(against=model).bundle.manifest.against

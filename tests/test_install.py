@@ -48,6 +48,19 @@ def test_an_installed_package_compiles_a_spec(write_spec, requirements):
         ],
         [spec],
         [spec, "--target", "onnx"],
+        [ROOT / "specs/experts.yaml"],
+        [ROOT / "specs/encoder-decoder.yaml"],
+        *(
+            [ROOT / f"specs/{name}.yaml", "--set", "limits.sequence=600"]
+            for name in ("longformer", "bigbird")
+        ),
+        [
+            ROOT / "specs/sliding-window.yaml",
+            "--set",
+            "limits.sequence=600",
+            "--set",
+            "block.attention.causal=true",
+        ],
         [ROOT / "specs/llama-block.yaml", "--set", "block.attention.causal=true"],
     ):
         assert "passed on cpu" in subprocess.check_output(["env/bin/blockc", "compile", *command], text=True)

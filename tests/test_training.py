@@ -110,6 +110,8 @@ def test_inputs_that_it_would_ignore_are_refused(write_spec):
     for inputs, words in [
         ({"attn_mask": torch.zeros(3, 3)}, "no input `attn_mask`"),
         ({"attention_mask": torch.ones(1, 3, dtype=torch.bool)}, "1 for a real token"),
+        ({"attention_mask": torch.zeros(1, 3)}, "1 for a real token"),
+        ({"attention_mask": torch.ones(1, 4, dtype=torch.int64)}, r"must be \[1, 3\]"),
     ]:
         with pytest.raises(InputError, match=words):
             model(x, **inputs)
@@ -117,10 +119,46 @@ def test_inputs_that_it_would_ignore_are_refused(write_spec):
         blockc.trainable(ROOT / "specs/lora.yaml")
 
 
-@pytest.mark.parametrize(("steps", "least"), [(10, 0), pytest.param(600, 99, marks=pytest.mark.slow)])
-def test_the_example(steps, least):
-    printed = subprocess.check_output(
-        [sys.executable, ROOT / "examples/train.py", f"--steps={steps}"], text=True
+@torch.no_grad()
+def test_new_parameters_join_a_checkpoint():
+    theirs, ids = published("bert", "AutoModel", intermediate_size=40), torch.randint(50, (2, 9))
+    changes = {"block.ffn.adapter.size": 4, "head": {"kind": "token_classification", "labels": 3}}
+    spec = blockc.import_model("model", "spec.yaml")
+    model = blockc.trainable(spec, set=changes, fresh=["head.*", "*.adapter.*"]).eval()
+    assert_close(model(ids)["last_hidden_state"], theirs(ids).last_hidden_state)
+    for fresh, words in (("head.*", "missing from the checkpoint"), ("haed.*", "matches no parameter")):
+        with pytest.raises(InputError, match=words):
+            blockc.trainable(spec, set=changes, fresh=fresh)
+
+
+@pytest.mark.parametrize("name", ["encoder-decoder", "decoder-block", "longformer", "patches", "masked"])
+def test_a_trained_module_serves_as_against(name):
+    spec, changes = (
+        ROOT / f"specs/{name}.yaml",
+        {"layers": 1} | ({} if name == "patches" else {"limits.sequence": 40}),
     )
-    assert float(printed.split("It sorts ")[1].split("%")[0]) >= least
+    model = blockc.trainable(spec, set=changes).eval()
+    subject = (lambda x: model(x)) if name == "longformer" else model
+    assert blockc.compile(spec, weights=saved(model), set=changes, against=subject).manifest.against
+
+
+def test_a_mask_that_lowers_a_whole_row_changes_nothing(write_spec):
+    spec, x, lowered = (
+        write_spec(block={"attention": {"mask": True}}),
+        torch.randn(1, 4, 32),
+        torch.full((4, 4), -1e9),
+    )
+    model = blockc.trainable(spec)
+    expected, engine = (
+        model(x)["last_hidden_state"].detach(),
+        blockc.load(blockc.compile(spec, weights=saved(model))),
+    )
+    assert_close(model(x, attn_mask=lowered)["last_hidden_state"].detach(), expected)
+    assert_close(engine.run(hidden_states=x, attn_mask=lowered)["last_hidden_state"], expected)
+
+
+@pytest.mark.slow
+def test_the_example_learns_to_sort():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/train.py"], text=True)
+    assert float(printed.split("It sorts ")[1].split("%")[0]) >= 99
     assert Path("build/training/blocks.png").read_bytes().startswith(b"\x89PNG")

@@ -12,14 +12,15 @@ from blockc.check.budget import conclusive, measure
 from blockc.check.probes import longest_probes, short_probes, variant_probes
 from blockc.check.recordings import Recording, read_recording, record
 from blockc.check.routing import near_ties
-from blockc.check.rows import rows_of
+from blockc.check.rows import Probe, Row, rows_of
 from blockc.check.truth import answer
 from blockc.errors import CheckError, InputError, Problem
 from blockc.progress import Progress, track
 from blockc.runtime.manifest import Comparison, Measure
 from blockc.runtime.signature import Signature
 from blockc.runtime.summary import describe
-from blockc.spec import SpecFile
+from blockc.spec import Spec, SpecFile
+from blockc.spec.model import LearnedPositions
 from blockc.weights import Parameters
 
 Subject = str | os.PathLike[str] | Callable[..., Any]
@@ -47,9 +48,9 @@ def compare(
     spec = file.spec
     # Short rows come first, because trying every alternative on a long one would take minutes.
     short = _compare(
-        file, parameters, record(subject, rows_of(short_probes(spec, signature)), signature), progress
+        file, parameters, record(subject, _rows(spec, short_probes(spec, signature)), signature), progress
     )
-    if not (longer := rows_of(variant_probes(spec, signature) + longest_probes(spec, signature))):
+    if not (longer := _rows(spec, variant_probes(spec, signature) + longest_probes(spec, signature))):
         return short
     try:
         recordings = record(subject, longer, signature)
@@ -60,16 +61,31 @@ def compare(
     return short.model_copy(update={"longest": max(short.longest, long.longest)})
 
 
+def _rows(spec: Spec, probes: list[Probe]) -> list[Row]:
+    """A position table with an offset comes from a model that takes the id before it for padding."""
+    rows, offset = (
+        rows_of(probes),
+        spec.positions.offset if isinstance(spec.positions, LearnedPositions) else 0,
+    )
+    for ids in (row.inputs["input_ids"] for row in rows if offset > 1 and "input_ids" in row.inputs):
+        ids[ids == offset - 1] = 0
+    return rows
+
+
 def _compare(
     file: SpecFile, parameters: Parameters, recordings: list[Recording], progress: Progress, only: str = ""
 ) -> Comparison:
     """On a mismatch, tries the changes to keys that end with `only`."""
+
+    doubts: list[str] = []
 
     def judge(candidate: SpecFile) -> tuple[Recording, _Measures]:
         answers = answer(candidate.spec, parameters, recordings[0].rows)
         # Your model may take either side of a router's near-tie, and does not say which.
         rows, ties = recordings[0].rows, near_ties(answers, "fp32")
         kept = [at for at, close in enumerate(ties) if not close.any()] or list(range(len(rows)))
+        if candidate is file and ties and all(close.any() for close in ties):
+            doubts.append("every row holds a near-tie in a router, and your model may take either side")
         answers, rows = answers.of_rows(kept), [rows[at] for at in kept]
         results = [
             (
@@ -88,8 +104,10 @@ def _compare(
     if not all(np.isfinite(row).all() for rows in recording.outputs.values() for row in rows):
         raise CheckError(f"the output of {recording.subject} is not finite", "check its weights and masks")
     if all(result.passed for result in measures.values()):
+        doubts.append("the model amplifies rounding too much")
+    if doubts:
         raise CheckError(
-            f"the comparison with {recording.subject} is inconclusive: the model amplifies rounding too much",
+            f"the comparison with {recording.subject} is inconclusive: {doubts[0]}",
             "record inputs like those that the model was trained on, and pass them as an .npz file",
         )
     candidates = [
@@ -118,6 +136,8 @@ def _explain(
     trials.sort(key=lambda trial: (not _matches(trial[1]), _error(trial[1])))
     if not trials or not _matches(trials[0][1]):
         remedy = f"no single change to the spec removes the difference; {_OTHER_CAUSES}"
+        if file.spec.adapters:
+            remedy += ". Give the base model, or compare an adapter with `lora.mode: merged`"
         if trials and _error(trials[0][1]) < _error(measures) / 2:
             remedy += f". The nearest is {_spell(trials[0][0])}, with error {_error(trials[0][1]):.1e}"
         return [Problem(cause, remedy)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from blockc.errors import InputError
 from blockc.runtime.manifest import Comparison
-from blockc.spec import SpecFile, parameter_shapes
+from blockc.spec import Spec, SpecFile, parameter_shapes
 from blockc.spec.model import (
     Activation,
     AdapterPlacement,
@@ -20,6 +20,7 @@ from blockc.spec.model import (
     PositionKind,
     Waves,
 )
+from blockc.spec.schema import BlockSection
 from blockc.spec.sublayers import divisors
 
 Change = dict[str, object]
@@ -31,38 +32,43 @@ _EPSILONS = (1e-12, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, float(np.fin
 
 def unconfirmed_values(file: SpecFile, against: Comparison | None) -> dict[str, str]:
     """The head count and the defaults that load just as cleanly when wrong, less what `against` showed."""
-    written, block = file.written, file.written.block
-    defaults: dict[str, object] = {}
-    if not against:
-        defaults |= {
-            "block.attention.causal": block.attention.causal,
-            "block.attention.window": None,
-            "block.attention.scale": "1/sqrt(head_size)",
-            "block.norm.placement": block.norm.placement,
-            "block.norm.eps": block.norm.eps,
-            "block.ffn.activation": block.ffn.activation,
-        }
-        defaults |= {"block.norm.kind": block.norm.kind} if block.norm.bias is False else {}
-        if experts := block.ffn.experts:
-            defaults |= {
-                f"block.ffn.experts.{key}": getattr(experts, key) for key in ("top_k", "renormalize")
-            }
-        if adapter := block.ffn.adapter:
-            defaults |= {
-                f"block.ffn.adapter.{key}": getattr(adapter, key)
-                for key in ("placement", "activation", "scale")
-            }
-        defaults |= {"embeddings.scale": 1} if written.embeddings else {}
-        if any(layer.attention.rotary for layer in file.spec.layers):
-            defaults |= {"positions.base": 10000, "positions.pairs": Pairs.HALVES}
-        elif isinstance(file.spec.positions, Waves):
-            defaults |= {"positions.base": 10000, "positions.pairs": Pairs.INTERLEAVED}
-    values: dict[str, object] = {} if against else {"block.attention.heads": block.attention.heads}
-    values |= {key: value for key, value in defaults.items() if not file.states(key)}
+    values: dict[str, object] = {}
+    for prefix, spec in ({} if against else file.spec.stacks).items():
+        block = (file.written.encoder if prefix and file.written.encoder else file.written).block
+        values[f"{prefix}block.attention.heads"] = block.attention.heads
+        if cross := next(filter(None, (layer.cross_attention for layer in spec.layers)), None):
+            values["cross_attention.heads"] = cross.heads
+        defaults = {prefix + key: value for key, value in _defaults(block, spec).items()}
+        values |= {key: value for key, value in defaults.items() if not file.states(key)}
     head = file.spec.head
     if head and head.pool and not (against and head.result in against.outputs):
         values |= {"head.pool": head.pool} | ({} if head.output else {"head.normalize": head.normalize})
-    return {re.sub(r"^block\.\w+\.", "", key): str(value).lower() for key, value in values.items()}
+    return {re.sub(r"\bblock\.\w+\.", "", key): str(value).lower() for key, value in values.items()}
+
+
+def _defaults(block: BlockSection, spec: Spec) -> dict[str, object]:
+    defaults: dict[str, object] = {
+        "block.attention.causal": block.attention.causal,
+        "block.attention.window": None,
+        "block.attention.scale": "1/sqrt(head_size)",
+        "block.norm.placement": block.norm.placement,
+        "block.norm.eps": block.norm.eps,
+        "block.ffn.activation": block.ffn.activation,
+    }
+    defaults |= {"block.norm.kind": block.norm.kind} if block.norm.bias is False else {}
+    sections = {
+        "ffn.experts": block.ffn.experts,
+        "ffn.adapter": block.ffn.adapter,
+        "attention.sparse": block.attention.sparse,
+    }
+    for name, section in sections.items():
+        defaults |= {f"block.{name}.{key}": value for key, value in section or () if key != "bias"}
+    defaults |= {"embeddings.scale": 1} if spec.embeddings else {}
+    if any(layer.attention.rotary for layer in spec.layers):
+        defaults |= {"positions.base": 10000, "positions.pairs": Pairs.HALVES}
+    elif isinstance(spec.positions, Waves):
+        defaults |= {"positions.base": 10000, "positions.pairs": Pairs.INTERLEAVED}
+    return defaults
 
 
 def alternatives(file: SpecFile, longest: int) -> Iterator[tuple[Change, SpecFile]]:
@@ -108,6 +114,7 @@ def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
                 yield from ({f"{section}.{key}": value} for value in values)
         yield from _head_counts(file, f"{section}.attention")
     elsewhere: dict[str, list[object]] = {
+        "block.cross_attention.heads": [*divisors(spec.width)] if written.block.cross_attention else [],
         "final_norm.eps": [*_EPSILONS] if spec.final_norm else [],
         "embeddings.norm.eps": [*_EPSILONS] if spec.embeddings and spec.embeddings.norm else [],
         "embeddings.scale": [1.0, spec.width**0.5] if spec.embeddings else [],

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +18,13 @@ from blockc.errors import InputError, listing, suggest
 from blockc.runtime.inputs import accepted_names, prepare_inputs
 from blockc.runtime.signature import ADAPTER_IDS, EXPERT_IDS, GLOBAL_MASK, PAIR_MASK, SEQUENCE, Signature
 
-# Inputs that a model need not take, and what their zeros mean.
+# Inputs that a model need not take, and what it is then taken to have.
 _OPTIONAL = {
     "token_type_ids": "all token types 0",
     PAIR_MASK: f"no `{PAIR_MASK}`",
-    GLOBAL_MASK: "no global tokens",
+    GLOBAL_MASK: "the default global tokens",
     ADAPTER_IDS: "no adapter",
 }
-_WRAP_IT = (
-    "pass a function of a [1, sequence, ...] tensor instead, such as `against=lambda x: model.encode(x)`"
-)
 
 
 @dataclass(frozen=True)
@@ -80,13 +77,8 @@ def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature)
     subject = f"your {type(model).__name__}"
     if absent := [name for name in _OPTIONAL if name in signature.inputs and name not in _parameters(model)]:
         subject += f" with {' and '.join(map(_OPTIONAL.__getitem__, absent))}"
-        rows = [
-            Row(row.probe, {**row.inputs, **{name: np.zeros_like(row.inputs[name]) for name in absent}})
-            for row in rows
-        ]
-    rows = [
-        row for row in rows if all(x.size for x in row.inputs.values())
-    ]  # few models take an empty memory
+    # Few models take an empty memory.
+    rows = [_tamed(row, absent, signature) for row in rows if all(x.size for x in row.inputs.values())]
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     # Such a module may or may not transpose inside. Only the right order can match the reference.
     doubtful = any(getattr(module, "batch_first", True) is False for module in modules)
@@ -118,6 +110,15 @@ def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature)
     if not recordings:
         raise failures[-1]
     return recordings
+
+
+def _tamed(row: Row, absent: list[str], signature: Signature) -> Row:
+    inputs = {name: np.zeros_like(x) if name in absent else x.copy() for name, x in row.inputs.items()}
+    if GLOBAL_MASK in absent:
+        inputs[GLOBAL_MASK][0] = signature.first_token_is_global
+    if PAIR_MASK in inputs:
+        np.fill_diagonal(inputs[PAIR_MASK], 0)  # PyTorch may give NaN for a query that sees no key
+    return Row(row.probe, inputs)
 
 
 def _comparable(signature: Signature) -> list[str]:
@@ -165,12 +166,16 @@ def _call(
     for name, parameter in accepted.items():
         if name.endswith("padding_mask") and parameter.default is parameter.empty:
             extras[name] = torch.zeros(1, length, dtype=torch.bool)
-    by_name = len(mains) > 1 and mains.keys() <= accepted.keys()
+    kinds = [parameter.kind.name for parameter in accepted.values()]
+    only_by_name = (
+        "VAR_KEYWORD" in kinds and "POSITIONAL_OR_KEYWORD" not in kinds and "VAR_POSITIONAL" not in kinds
+    )
+    by_name = len(mains) > 1 and (mains.keys() <= accepted.keys() or only_by_name)
     try:
         result = model(**mains, **extras) if by_name else model(*mains.values(), **extras)
     except Exception as error:  # the user's code may raise anything
         given = " and ".join(f"`{name}` {list(x.shape)}" for name, x in mains.items())
-        raise InputError(f"calling your model on {given} failed: {error!r}", _WRAP_IT) from error
+        raise InputError(f"calling your model on {given} failed: {error!r}", _wrap_it(mains)) from error
 
     outputs = {}
     for name, tensor in _named(result, signature).items():
@@ -178,6 +183,13 @@ def _call(
         outputs[name] = (array if array.element_size() >= 4 else array.half()).numpy()
         _check_output(f"your model's `{name}`", outputs[name], signature.outputs[name].sized(1, length))
     return {name: np.atleast_2d(array[0]) for name, array in outputs.items()}
+
+
+def _wrap_it(inputs: Iterable[str]) -> str:
+    names = ", ".join(inputs)
+    return (
+        f"pass a function instead, such as `against=lambda {names}: model.encode({names})`, or an .npz file"
+    )
 
 
 def _named(result: object, signature: Signature) -> dict[str, torch.Tensor]:

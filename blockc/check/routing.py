@@ -17,9 +17,9 @@ from blockc.runtime.signature import EXPERT_IDS
 
 def choices(expert_ids: Sequence[np.ndarray], routers: Sequence[Router]) -> Values:
     """Each router's columns of an engine's output."""
-    chosen, start = Values(), 0
+    chosen = Values()
     for router in routers:
-        own, start = slice(start, start + router.top_k), start + router.top_k
+        own = router.columns
         ids = np.sort(np.concatenate([row[:, own] for row in expert_ids]))
         if not (np.isin(ids, range(router.experts)).all() and np.diff(ids).all()):
             raise CheckError(

@@ -146,6 +146,7 @@ def run(
     top_p: Annotated[float | None, typer.Option(metavar="P", help="Among those that reach P.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    adapter: Annotated[str | None, typer.Option(metavar="NAME", help="A switchable LoRA adapter.")] = None,
 ) -> None:
     """Try an engine on text: generate, embed, rerank or label, as its head allows.
 
@@ -158,7 +159,9 @@ def run(
         "top_p": top_p,
         "seed": seed,
     }
-    try_engine(blockc.load(bundle), texts, raw, {name: x for name, x in given.items() if x is not None})
+    try_engine(
+        blockc.load(bundle), texts, raw, adapter, {name: x for name, x in given.items() if x is not None}
+    )
 
 
 @app.command()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from blockc.errors import InputError, Place
 from blockc.hub.repository import Folder, HubModel, find_repository
+from blockc.importer.adapted import Adapted, read_adapted
 from blockc.importer.draft import draft
 from blockc.importer.family import choose_family
 from blockc.importer.published import describe_published
@@ -32,7 +33,7 @@ def import_model(
     """Write a spec for a Hugging Face model, or draft one for a bare checkpoint, and return its path.
 
     Args:
-        source: A Hugging Face id, a folder, or a checkpoint file.
+        source: A Hugging Face id, a folder, or a checkpoint file. A peft adapter is merged into its base.
         output: The spec. Default: the model's name with `.yaml`, in the current folder.
         revision: A branch, tag or commit on the hub. The spec gets the commit.
         family: A family file of your own.
@@ -49,7 +50,9 @@ def import_model(
     destination = Path(output or f"{_name(repository)}.yaml")
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
     try:
-        if _is_published(repository):
+        if adapted := read_adapted(repository):
+            text = _published(adapted.base, destination, family, head or adapted.head, ignored, key, adapted)
+        elif _is_published(repository):
             text = _published(repository, destination, family, head, ignored, key)
         else:
             tensors = read_checkpoint(Source(repository), key)
@@ -83,11 +86,16 @@ def _published(
     head: str | None,
     ignored: list[str],
     key: str | None,
+    adapted: Adapted | None = None,
 ) -> str:
     config = repository.json("config.json")
+    if adapted and adapted.labels not in (None, len(config.get("id2label") or ())):
+        config |= {"id2label": None, "num_labels": adapted.labels}
     family = choose_family(config.get("model_type"), None if own_family is None else Path(own_family))
     layout = family.path.stem if family.path.parent == FAMILIES else _relative(family.path, destination)
     manuscript = describe_published(repository, config, family, layout, head, ignored)
+    if adapted:
+        manuscript.data["lora"] = {"adapters": {"adapter": _origin(adapted.adapter, destination)}}
     text = _with_weights(manuscript, repository, destination, key)
     try:
         load_weights(parse_spec(text, destination), repository)
@@ -100,12 +108,14 @@ def _published(
 def _with_weights(
     manuscript: Manuscript, repository: Folder | HubModel, destination: Path, key: str | None
 ) -> str:
-    source = _relative(repository.path, destination) if isinstance(repository, Folder) else repository.name
-    where = {"source": source, "revision": repository.revision, "key": key}
-    manuscript.data["weights"] = {name: value for name, value in where.items() if value} | manuscript.data[
-        "weights"
-    ]
+    where = _origin(repository, destination) | ({"key": key} if key else {})
+    manuscript.data["weights"] = where | manuscript.data["weights"]
     return manuscript.text()
+
+
+def _origin(repository: Folder | HubModel, spec: Path) -> dict[str, str]:
+    source = _relative(repository.path, spec) if isinstance(repository, Folder) else repository.name
+    return {"source": source} | ({"revision": repository.revision} if repository.revision else {})
 
 
 def _relative(path: Path, spec: Path) -> str:

@@ -57,7 +57,7 @@ def patches(to: Lowering, op: ops.Patches, pixels: Value) -> tuple[Value, Value]
     if op.class_token:
         batch = emit("Concat", emit("Gather", emit("Shape", pixels), [0]), [1, 1], axis=0)
         states = emit("Concat", emit("Expand", op.class_token, batch), states, axis=1)
-    return states, emit("Expand", [1], emit("Gather", emit("Shape", states), [0, 1]))
+    return emit.wide(states), emit("Expand", [1], emit("Gather", emit("Shape", states), [0, 1]))
 
 
 @rule()

@@ -82,15 +82,22 @@ def draft_manifest(
         taps=dict(graph.taps),
         spec=asdict(file.spec),
         decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop) if step and head else None,
-        routers=tuple(
-            Router(scope=node.scope, experts=len(node.op.networks), top_k=node.op.top_k)
-            for node in graph.nodes
-            if isinstance(node.op, ops.Experts)
-        ),
+        routers=_routers(graph),
         text=text,
         labels=tuple(head.labels) if head and isinstance(head.labels, list) else (),
         score=head.score.value if head else "identity",
     )
+
+
+def _routers(graph: Graph) -> tuple[Router, ...]:
+    routers: list[Router] = []
+    for node in graph.nodes:
+        if isinstance(op := node.op, ops.Experts):
+            first = routers[-1].columns.stop if routers else 0
+            routers.append(
+                Router(scope=node.scope, experts=len(op.networks), top_k=op.top_k, first_column=first)
+            )
+    return tuple(routers)
 
 
 def _decoding(step: Lowered, encoder: Lowered | None, stop: list[int]) -> Decoding:

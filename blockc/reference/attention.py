@@ -61,7 +61,10 @@ class Attention(Sublayer):
         elif spec.softcap or spec.alibi or offsets is not None:
             scores = capped(query @ key.mT * spec.scale, spec.softcap)
             scores = scores + alibi(query) if spec.alibi else scores
-            scores = scores if offsets is None else scores + offsets[:, None]
+            if offsets is not None and visible is not None:
+                # Softmax ignores the shift. Without it, a row of -1e9 would round the scores away.
+                offsets = offsets[:, None].masked_fill(~visible, -torch.inf)
+                scores = scores + (offsets - offsets.detach().amax(dim=-1, keepdim=True).nan_to_num(neginf=0))
             mixed = functional.dropout(_softmax(scores, visible), drop_rate) @ value
         else:
             mixed = functional.scaled_dot_product_attention(

@@ -42,7 +42,12 @@ class Router(Record):
     scope: str
     experts: int
     top_k: int
-    """Its columns of the output `expert_ids`, which follow those of the router before it."""
+    first_column: int
+
+    @property
+    def columns(self) -> slice:
+        """Of the output `expert_ids`."""
+        return slice(self.first_column, self.first_column + self.top_k)
 
 
 class Text(Record):

@@ -107,10 +107,10 @@ def _errors(
 
 def _rerouted(found: np.ndarray, probe: StoredProbe, name: str, manifest: Manifest) -> np.ndarray:
     """[batch, sequence]: the tokens that another choice at a near-tie affects. Any other choice raises."""
-    affected, start = np.zeros(found.shape[:2], bool), 0
+    affected = np.zeros(found.shape[:2], bool)
     is_causal = all(layer["attention"]["causal"] for layer in manifest.spec["layers"])
     for router in manifest.routers:
-        own, start = slice(start, start + router.top_k), start + router.top_k
+        own = router.columns
         lost = (probe.routing["ids"][..., own, None] != found[..., None, own]).all(axis=-1)
         if (lost & ~probe.routing["is_close"][..., own])[~affected].any():
             cause = (

@@ -17,7 +17,8 @@ RIVALS = {"ratio": "hidden", "hidden": "ratio"}
 def _merge(base: S, changes: schema.Section) -> S:
     update = {name: getattr(changes, name) for name in changes.model_fields_set}
     for name, value in update.items():
-        if isinstance(value, schema.Section) and getattr(base, name):
+        # Which keys a scaling takes depends on its kind, so it is replaced whole.
+        if isinstance(value, schema.Section) and getattr(base, name) and name != "scaling":
             update[name] = _merge(getattr(base, name), value)
     replaced = {RIVALS[name]: None for name in update if name in RIVALS}
     return base.model_copy(update=replaced | update)

@@ -1,6 +1,6 @@
 """Checkpoints to named lazy tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +14,7 @@ from blockc.weights.checkpoint import read_checkpoint
 from blockc.weights.layout import Layout, build_layout
 from blockc.weights.lora import Adapter, Updates, kept_apart, merged, read_adapter
 from blockc.weights.seeded import seeded_updates, seeded_weights
+from blockc.weights.slots import Slot
 from blockc.weights.sources import Source
 from blockc.weights.tensors import Rounded, Weight
 
@@ -41,8 +42,13 @@ class Weights:
         return {name: Rounded(weight, half, name) for name, weight in self.parameters.items()}
 
 
-def load_weights(file: SpecFile, repository: Folder | HubModel | None = None) -> Weights:
-    """Find every parameter of the spec. `repository` is its source, if that has been found already."""
+def load_weights(
+    file: SpecFile, repository: Folder | HubModel | None = None, fresh: Container[str] = ()
+) -> Weights:
+    """Find every parameter of the spec, except that the `fresh` ones may be missing.
+
+    `repository` is its source, if that has been found already.
+    """
     written, wanted = file.written.weights, file.written.lora.adapters if file.written.lora else {}
     if written.source is None:
         seed = written.seed or 0
@@ -53,33 +59,37 @@ def load_weights(file: SpecFile, repository: Folder | HubModel | None = None) ->
     for name, each in wanted.items():
         with _blaming(file, f"lora.adapters.{name}"):
             adapters[name] = read_adapter(str(each.source), each.revision, file.path.parent)
-            if file.spec.adapters and adapters[name].retrained:
-                cause = (
-                    f"a switchable adapter cannot replace whole tensors: {listing(adapters[name].retrained)}"
-                )
-                raise InputError(cause, "use `mode: merged`, and compile an engine for each adapter")
-    retrained = {name: tensor for adapter in adapters.values() for name, tensor in adapter.retrained.items()}
+    retrained = {name for adapter in adapters.values() for name in adapter.retrained}
+
+    def excused(slot: Slot, layout: Layout) -> bool:
+        return all(name in fresh for name in slot.parameters) or not retrained.isdisjoint(slot.names(layout))
+
     node = file.root.find(("weights", "layout"))
     layout = build_layout(written.layout, node, file.path.parent) if written.layout and node else None
     with _blaming(file, "weights.source"):
         source = Source(repository or find_repository(written.source, written.revision, file.source_folder))
         tensors = read_checkpoint(source, written.key)
         binding = (
-            bind(file.spec, layout, tensors, retrained) if layout else bind_any(file.spec, tensors, retrained)
+            bind(file.spec, layout, tensors, excused) if layout else bind_any(file.spec, tensors, excused)
         )
         _require_model_type(source, binding.layout)
     with _blaming(file, "weights.layout" if layout else "weights.source"):
         if binding.problems:
             raise InputError(binding.problems)
     with _blaming(file, "lora"):
-        parameters = _adapted(
-            file, binding.weights, [each.updates(file.spec, binding) for each in adapters.values()]
-        )
+        replaced = {
+            name: x for each in adapters.values() for name, x in each.replacements(file.spec, binding).items()
+        }
+        if replaced and file.spec.adapters:
+            cause = f"a switchable adapter cannot replace whole tensors: {listing(replaced)}"
+            raise InputError(cause, "use `mode: merged`, and compile an engine for each adapter")
+        updates = [each.updates(file.spec, binding) for each in adapters.values()]
+        parameters = _adapted(file, binding.weights | replaced, updates)
     return Weights(
         parameters,
         source,
         binding.layout,
-        is_bf16=any(tensors[name].dtype == "bfloat16" for name in binding.used & tensors.keys()),
+        is_bf16=any(tensors[name].dtype == "bfloat16" for name in binding.used),
         adapters={name: adapter.source for name, adapter in adapters.items()},
     )
 

@@ -19,13 +19,13 @@ from blockc.weights.tensors import Merged, Scaled, Stored, Transposed, Weight
 Updates = dict[str, tuple[Weight, Weight]]
 """For each module that an adapter changes, its down and up matrices. The second includes the scale."""
 
-_CONFIG, _FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+CONFIG, _FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_|)([AB])(?:\.weight)?")
 # With `bias: all`, peft saves a retrained module's bias twice more, as its wrapper holds it.
 _WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.bias$")
 # What the tensors show by themselves, what is read below, and what matters only in training.
 _KNOWN = """
-    alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config exclude_modules
+    alpha_pattern auto_mapping base_model_name_or_path bias eva_config exclude_modules
     fan_in_fan_out inference_mode layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core
     modules_to_save peft_version qalora_group_size r rank_pattern revision target_modules task_type use_rslora
 """
@@ -44,6 +44,24 @@ class Adapter:
     retrained: dict[str, Stored]
     """Whole tensors that were trained with it, such as a classifier."""
 
+    def replacements(self, spec: Spec, binding: Binding) -> dict[str, Weight]:
+        """The parameters that it has other values for. Of two tied ones, peft replaces only that named."""
+        shapes, changed, unused = parameter_shapes(spec), dict[str, Weight](), set(self.retrained)
+        for slot in dict.fromkeys(binding.slots.values()):
+            if name := next((name for name in slot.names(binding.layout) if name in self.retrained), None):
+                unused.discard(name)
+                if isinstance(parts := slot.read(name, self.retrained[name], spec, shapes), str):
+                    raise InputError(f"in the adapter, {parts}", "check `head.labels` and `embeddings.vocab`")
+                for part, weight in parts.items():
+                    if part not in binding.weights or not weight.load().equal(binding.weights[part].load()):
+                        changed[part] = weight
+        if unused:
+            cause = f"the adapter brings {listing(sorted(unused))}, which this spec does not use"
+            raise InputError(
+                cause, "give the adapter's folder to `blockc import`, which writes a spec with its head"
+            )
+        return changed
+
     def updates(self, spec: Spec, binding: Binding) -> Updates:
         """Under the spec's names."""
         shapes, updates, unused = parameter_shapes(spec), Updates(), set(self.factors)
@@ -54,7 +72,7 @@ class Adapter:
                 continue
             unused.discard(module)
             down, up = self.factors[module]
-            wanted = sum(shapes[name][0] for name in slot.parameters), *shapes[slot.parameters[0]][1:]
+            wanted = slot.shape(shapes)
             if (up.shape[0], down.shape[1]) != wanted:
                 cause = f"`{module}` is {list(wanted)}, and in the adapter {[up.shape[0], down.shape[1]]}"
                 raise InputError(cause, "use the weights that it was trained on")
@@ -68,9 +86,9 @@ class Adapter:
 
 def read_adapter(source: str, revision: str | None, folder: Path) -> Adapter:
     repository = find_repository(source, revision, folder)
-    if not (config := repository.json(_CONFIG)):
+    if not (config := repository.json(CONFIG)):
         raise InputError(
-            f"{repository.name} has no {_CONFIG}", "give a folder that peft's `save_pretrained` wrote"
+            f"{repository.name} has no {CONFIG}", "give a folder that peft's `save_pretrained` wrote"
         )
     _require_plain(config)
     files = Source(repository, _FILES)
@@ -98,7 +116,7 @@ def read_adapter(source: str, revision: str | None, folder: Path) -> Adapter:
 def _require_plain(config: Mapping[str, Any]) -> None:
     remedy = "merge the adapter with peft's `merge_and_unload`, and compile that model"
     if problems := [
-        Problem(f"`{key}: {json.dumps(value)[:80]}` in {_CONFIG} is not modelled", remedy)
+        Problem(f"`{key}: {json.dumps(value)[:80]}` in {CONFIG} is not modelled", remedy)
         for key, value in config.items()
         if value and key not in _KNOWN.split() and value not in _ACCEPTED.get(key, [])
     ]:
@@ -111,7 +129,7 @@ def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
         matching = (alpha for pattern, alpha in own if re.fullmatch(rf"(.*\.)?({pattern})", module))
         alpha = float(next(matching, config["lora_alpha"]))
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
-        raise InputError(f"{_CONFIG} gives no usable alpha: {error!r}", "save the adapter again") from None
+        raise InputError(f"{CONFIG} gives no usable alpha: {error!r}", "save the adapter again") from None
     return float(alpha / (rank**0.5 if config.get("use_rslora") else rank))
 
 

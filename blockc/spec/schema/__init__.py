@@ -1,6 +1,12 @@
 """What a spec file may say. These classes are also the source of the JSON Schema."""
 
-from blockc.spec.schema.block import AttentionChanges, CrossAttentionSection, FeedForwardSection, NormSection
+from blockc.spec.schema.block import (
+    AttentionChanges,
+    BlockSection,
+    CrossAttentionSection,
+    FeedForwardSection,
+    NormSection,
+)
 from blockc.spec.schema.fields import MOST_LAYERS, MOST_TOKENS, Section
 from blockc.spec.schema.sources import FamilySection, LayoutSection, LoraAdapterSection, SourceSection
 from blockc.spec.schema.stack import EmbeddingsSection, EncoderSection, PositionsSection, ScalingSection
@@ -10,6 +16,7 @@ __all__ = [
     "MOST_LAYERS",
     "MOST_TOKENS",
     "AttentionChanges",
+    "BlockSection",
     "CrossAttentionSection",
     "EmbeddingsSection",
     "EncoderSection",
