@@ -63,10 +63,8 @@ def compare(
 
 def _rows(spec: Spec, probes: list[Probe]) -> list[Row]:
     """A position table with an offset comes from a model that takes the id before it for padding."""
-    rows, offset = (
-        rows_of(probes),
-        spec.positions.offset if isinstance(spec.positions, LearnedPositions) else 0,
-    )
+    rows = rows_of(probes)
+    offset = spec.positions.offset if isinstance(spec.positions, LearnedPositions) else 0
     for ids in (row.inputs["input_ids"] for row in rows if offset > 1 and "input_ids" in row.inputs):
         ids[ids == offset - 1] = 0
     return rows
@@ -76,47 +74,47 @@ def _compare(
     file: SpecFile, parameters: Parameters, recordings: list[Recording], progress: Progress, only: str = ""
 ) -> Comparison:
     """On a mismatch, tries the changes to keys that end with `only`."""
-
-    doubts: list[str] = []
-
-    def judge(candidate: SpecFile) -> tuple[Recording, _Measures]:
-        answers = answer(candidate.spec, parameters, recordings[0].rows)
-        # Your model may take either side of a router's near-tie, and does not say which.
-        rows, ties = recordings[0].rows, near_ties(answers, "fp32")
-        kept = [at for at, close in enumerate(ties) if not close.any()] or list(range(len(rows)))
-        if candidate is file and ties and all(close.any() for close in ties):
-            doubts.append("every row holds a near-tie in a router, and your model may take either side")
-        answers, rows = answers.of_rows(kept), [rows[at] for at in kept]
-        results = [
-            (
-                found,
-                measure(
-                    {name: [each[at] for at in kept] for name, each in found.outputs.items()}, answers, rows
-                ),
-            )
-            for found in recordings
-        ]
-        return min(results, key=lambda result: _error(result[1]))
-
-    recording, measures = judge(file)
+    recording, measures, all_tied = _judge(file.spec, parameters, recordings)
     if _matches(measures):
         return Comparison(subject=recording.subject, longest=recording.longest, outputs=dict(measures))
     if not all(np.isfinite(row).all() for rows in recording.outputs.values() for row in rows):
         raise CheckError(f"the output of {recording.subject} is not finite", "check its weights and masks")
-    if all(result.passed for result in measures.values()):
-        doubts.append("the model amplifies rounding too much")
-    if doubts:
+    if all_tied or all(result.passed for result in measures.values()):
+        doubt = (
+            "every row holds a near-tie in a router, and your model may take either side"
+            if all_tied
+            else "the model amplifies rounding too much"
+        )
         raise CheckError(
-            f"the comparison with {recording.subject} is inconclusive: {doubts[0]}",
+            f"the comparison with {recording.subject} is inconclusive: {doubt}",
             "record inputs like those that the model was trained on, and pass them as an .npz file",
         )
     candidates = [
         pair for pair in alternatives(file, recording.longest) if next(iter(pair[0])).endswith(only)
     ]
     trials = [
-        (change, judge(other)[1]) for change, other in track(candidates, "Looking for the cause", progress)
+        (change, _judge(other.spec, parameters, recordings)[1])
+        for change, other in track(candidates, "Looking for the cause", progress)
     ]
     raise CheckError(_explain(file, recording, measures, trials))
+
+
+def _judge(
+    spec: Spec, parameters: Parameters, recordings: list[Recording]
+) -> tuple[Recording, _Measures, bool]:
+    """The nearest recording, its measures, and whether every row holds a near-tie."""
+    rows = recordings[0].rows
+    answers = answer(spec, parameters, rows)
+    # Your model may take either side of a router's near-tie, and does not say which.
+    ties = near_ties(answers, "fp32")
+    untied = [at for at, close in enumerate(ties) if not close.any()]
+    kept = untied or list(range(len(rows)))
+    answers, rows = answers.of_rows(kept), [rows[at] for at in kept]
+    results = []
+    for recording in recordings:
+        outputs = {name: [each[at] for at in kept] for name, each in recording.outputs.items()}
+        results.append((recording, measure(outputs, answers, rows)))
+    return *min(results, key=lambda result: _error(result[1])), bool(ties) and not untied
 
 
 def _error(measures: _Measures) -> float:

@@ -49,8 +49,11 @@ def token_sizes(name: str, rows: list[np.ndarray]) -> list[np.ndarray]:
     """
     with np.errstate(all="ignore"):
         sizes = [np.linalg.norm(row, axis=1) for row in rows]
-        peers = [np.concatenate(sizes)] * len(sizes) if name == "logits" else sizes
-        return [
-            np.maximum(own, np.sqrt(np.sum(all_**2) / (len(all_) or 1)) or 1.0)
-            for own, all_ in zip(sizes, peers, strict=True)
-        ]
+        if name == "logits" and sizes:
+            typical = _typical(np.concatenate(sizes))
+            return [np.maximum(own, typical) for own in sizes]
+        return [np.maximum(own, _typical(own)) for own in sizes]
+
+
+def _typical(sizes: np.ndarray) -> float:
+    return np.sqrt(np.sum(sizes**2) / (len(sizes) or 1)) or 1.0

@@ -45,10 +45,8 @@ class Expectation:
         ]
         if not changed:
             return self
-        rows, theirs = (
-            [self.rows[at] for at in changed],
-            {name: [ids[at] for at in changed] for name, ids in chosen.items()},
-        )
+        rows = [self.rows[at] for at in changed]
+        theirs = {name: [ids[at] for at in changed] for name, ids in chosen.items()}
         new = answer(self.file.spec, self.parameters, rows, old.rounded, progress, theirs)
         places = dict(zip(changed, range(count, count + len(changed)), strict=True))
         return replace(self, answers=(old + new).of_rows([places.get(at, at) for at in range(count)]))
@@ -58,10 +56,8 @@ class Expectation:
         for name in self.answers.outputs:
             truth = self.answers.truth[name]
             tokens, sizes = np.concatenate(truth), np.concatenate(token_sizes(name, truth))
-            noise, start = (
-                np.concatenate(errors_by_row(name, self.answers.rounded[precision][name], self.answers)),
-                0,
-            )
+            noise = np.concatenate(errors_by_row(name, self.answers.rounded[precision][name], self.answers))
+            start = 0
             for probe, part in zip(self.probes, parts, strict=True):
                 places = np.argwhere(probe.covered(signature.outputs[name].per_token))
                 sample = np.linspace(0, len(places) - 1, min(len(places), _MOST_STORED_ANSWERS), dtype=int)

@@ -196,7 +196,8 @@ def _named(result: object, signature: Signature) -> dict[str, torch.Tensor]:
     if isinstance(result, tuple | list) and result:
         result = result[0]
     if isinstance(result, torch.Tensor | np.ndarray):
-        last, output = _comparable(signature)[-1], signature.outputs[_comparable(signature)[-1]]
+        last = _comparable(signature)[-1]
+        output = signature.outputs[last]
         is_last = result.ndim == len(output.shape) and (
             result.ndim == 2 or result.shape[-1] == output.shape[-1]
         )

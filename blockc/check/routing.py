@@ -10,7 +10,7 @@ from blockc.check.budget import errors_by_row, token_sizes
 from blockc.check.rows import Row
 from blockc.check.truth import CHOSEN, SCORES, Answers, Values
 from blockc.errors import CheckError
-from blockc.runtime.budget import FLOOR, MULTIPLE, judge
+from blockc.runtime.budget import allowance, judge
 from blockc.runtime.manifest import Measure, Router
 from blockc.runtime.signature import EXPERT_IDS
 
@@ -34,10 +34,8 @@ def measure_routing(answers: Answers, rows: Sequence[Row], precision: str) -> di
     """The router that uses most of its budget. An error is how far a choice scores below one left out."""
     measures = []
     for scope in answers.routers:
-        by_row, noise = (
-            [(-leads).max(axis=1, initial=0) for leads in _leads(answers, scope)],
-            _noise(answers, scope, precision),
-        )
+        by_row = [(-leads).max(axis=1, initial=0) for leads in _leads(answers, scope)]
+        noise = _noise(answers, scope, precision)
         worst = rows[int(np.argmax([row.max() for row in by_row]))].probe
         measures.append(judge(np.concatenate(by_row), noise, noise.max(), worst))
     measures.sort(
@@ -55,7 +53,7 @@ def near_ties(answers: Answers, precision: str) -> list[np.ndarray]:
     by_router = [
         [leads <= budget for leads in _leads(answers, scope)]
         for scope in answers.routers
-        for budget in [MULTIPLE * _noise(answers, scope, precision).max() + FLOOR]
+        for budget in [allowance(_noise(answers, scope, precision).max())]
     ]
     return [np.hstack(parts) for parts in zip(*by_router, strict=True)]
 

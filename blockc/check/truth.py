@@ -98,9 +98,8 @@ class Stage:
             state[name] = self._parameters[f"{self.name}.{name}"].load().to(dtype)
             down, up = lora_names(f"{self.name}.{name}".removesuffix(".weight"), adapter)
             if down in self._parameters:
-                state[name] = state[name] + self._parameters[up].load().to(dtype) @ self._parameters[
-                    down
-                ].load().to(dtype)
+                left, right = (self._parameters[factor].load().to(dtype) for factor in (up, down))
+                state[name] = state[name] + left @ right
         self._module.load_state_dict(state, assign=True)
 
     def _run(self, row: Tensors, dtype: torch.dtype, precision: str) -> Tensors:

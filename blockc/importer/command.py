@@ -120,9 +120,8 @@ def _origin(repository: Folder | HubModel, spec: Path) -> dict[str, str]:
 
 def _relative(path: Path, spec: Path) -> str:
     """It starts with a dot, so that it is never taken for a Hugging Face id."""
-    real = (
-        path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    )  # a hub cache links its files
+    # A hub cache links its files.
+    real = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     relative = Path(os.path.relpath(real, spec.parent.resolve())).as_posix()
     return relative if relative.startswith(".") else f"./{relative}"
 

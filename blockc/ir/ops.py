@@ -294,6 +294,11 @@ class Mixer(Op):
         """Of the query, the key and the value."""
         return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
 
+    @property
+    def key_heads(self) -> list[int]:
+        """For each query head, the key head that it reads."""
+        return [head * self.kv_heads // self.heads for head in range(self.heads)]
+
     def infer(self, arrangement: Type, *projections: Type) -> list[Type]:
         slots, keys = _slots(arrangement), arrangement.shape[2]
         parts = list(map(_floats, (slots, keys, keys), self.widths))

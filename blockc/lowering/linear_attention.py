@@ -33,8 +33,7 @@ def linear_attention(
     value, key = emit("Concat", value, ones, axis=3), emit("Transpose", key, perm=[0, 1, 3, 2])
 
     def for_each_head(shared: Value) -> Value:
-        owners = [head * op.kv_heads // op.heads for head in range(op.heads)]
-        return shared if op.kv_heads in (1, op.heads) else emit("Gather", shared, owners, axis=1)
+        return shared if op.kv_heads in (1, op.heads) else emit("Gather", shared, op.key_heads, axis=1)
 
     if isinstance(rows, ResumedArrangement):
         sums = rows.open_state(op)

@@ -190,8 +190,7 @@ def attention(to: Lowering, op: ops.Attention, rows: Pairing, *projections: Valu
     emit = to.emit
     query, key, value = by_head(to, op, rows, projections)
     if op.kv_heads != op.heads:
-        owners = [head * op.kv_heads // op.heads for head in range(op.heads)]
-        key, value = (emit("Gather", shared, owners, axis=1) for shared in (key, value))
+        key, value = (emit("Gather", shared, op.key_heads, axis=1) for shared in (key, value))
     scores = emit("MatMul", emit.wide(query), emit("Transpose", emit.wide(key), perm=[0, 1, 3, 2]))
     scores = emit("Mul", scores, op.scale)
     if op.softcap:

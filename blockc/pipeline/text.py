@@ -50,9 +50,8 @@ def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
         tokenizer.enable_truncation(written.truncate, direction=side)
     (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
     if found.chat_template and file.spec.generates:
-        ChatTemplate(
-            found.chat_template, found.special_tokens
-        )  # so that a broken one fails now, not in service
+        # So that a broken one fails now, not in service.
+        ChatTemplate(found.chat_template, found.special_tokens)
         (folder / CHAT_TEMPLATE).write_text(found.chat_template, encoding="utf-8")
     return Text(
         source=repository.name,

@@ -126,9 +126,6 @@ class Transformer(Stack):
         super().__init__(spec)
         self.spec, self.head = spec, Head(spec)
         self.encoder = Stack(spec.encoder) if spec.encoder else None
-        self.tie()
-
-    def tie(self) -> None:
         for name, original in ties(self.spec).items():
             self.get_submodule(name.removesuffix(".weight")).weight = self.get_parameter(original)
 

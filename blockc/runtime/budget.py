@@ -42,6 +42,10 @@ def judge(errors: np.ndarray, noise: np.ndarray, worst_noise: float, worst_probe
     return Measure(overall=overall, worst_token=_bound(errors.max(), worst_noise), worst_probe=worst_probe)
 
 
+def allowance(noise: float) -> float:
+    return MULTIPLE * noise + FLOOR
+
+
 def _bound(error: float, noise: float) -> Bound:
     # Where the reference itself overflows there is no noise to go by, and nothing may pass on it.
-    return Bound(error=error, noise=noise, budget=MULTIPLE * noise + FLOOR if math.isfinite(noise) else 0)
+    return Bound(error=error, noise=noise, budget=allowance(noise) if math.isfinite(noise) else 0)

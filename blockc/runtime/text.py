@@ -49,10 +49,8 @@ class Tokenizer:
 
     def encode(self, texts: object, prompt: str | None, truncate: bool) -> list[tokenizers.Encoding]:
         """Each item is a string or a pair of them."""
-        prefix, limit = (
-            self._prefix(prompt),
-            self._signature.limit(self._signature.inputs["input_ids"].shape[1]),
-        )
+        prefix = self._prefix(prompt)
+        limit = self._signature.limit(self._signature.inputs["input_ids"].shape[1])
         items = [
             _item(f"texts[{row}]", item, prefix)
             for row, item in enumerate(each("texts", texts, '["a text"]'))

@@ -110,13 +110,7 @@ def bind_any(spec: Spec, tensors: Mapping[str, Stored], excused: Excused) -> Bin
         return best
     cause = f"no shipped layout fits the checkpoint's names{indented(tensors)}"
     for layout in layouts[1:]:
-        known = {
-            name
-            for entry in layout.entries
-            for _, names in entry.expand(1)
-            for name in names
-            if ".0." in name
-        }
+        known = {name for entry in layout.entries for name in _sources(entry) if ".0." in name}
         if prefix := next(
             (name.removesuffix(end) for name in tensors for end in known if name.endswith(f".{end}")), None
         ):
