@@ -22,18 +22,23 @@ __all__ = [
     "MachineError",
     "Token",
     "__version__",
+    "assert_valid",
     "build",
     "compile",
     "import_model",
+    "inspect",
     "load",
     "trainable",
+    "validate",
 ]
 
 if TYPE_CHECKING:
     from blockc.importer import import_model
+    from blockc.inspection import inspect
     from blockc.pipeline import compile
     from blockc.runtime.finish import build
     from blockc.training import trainable
+    from blockc.validation import assert_valid, validate
 else:
 
     def __getattr__(name: str) -> object:
@@ -43,6 +48,9 @@ else:
             "build": "runtime.finish",
             "import_model": "importer",
             "trainable": "training",
+            "validate": "validation",
+            "assert_valid": "validation",
+            "inspect": "inspection",
         }
         if name in homes:
             return getattr(import_module(f"blockc.{homes[name]}"), name)

@@ -13,6 +13,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
 def listing(names: Iterable[str], most: int = 12) -> str:
     items = list(names)
     rest = f" and {len(items) - most} more" if len(items) > most else ""

@@ -41,7 +41,8 @@ def test_compiling_again_gives_the_same_bytes(spec):
     blockc.compile(spec, "out/bundle")
     assert contents("out") == before
     assert set(before) == {
-        f"bundle/{name}" for name in ("manifest.json", "model.onnx", "model.onnx.data", "probes.npz")
+        f"bundle/{name}"
+        for name in ("manifest.json", "model.onnx", "model.onnx.data", "probes.npz", "spec.yaml")
     }
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from blockc.check.alternatives import Change, alternatives
+from blockc.check.alternatives import Change, alternatives, spell
 from blockc.check.budget import conclusive, measure
 from blockc.check.probes import longest_probes, short_probes, variant_probes
 from blockc.check.recordings import Recording, read_recording, record
 from blockc.check.routing import near_ties
 from blockc.check.rows import Probe, Row, rows_of
-from blockc.check.truth import answer
+from blockc.check.truth import Reference, answer
 from blockc.errors import CheckError, InputError, Problem
 from blockc.progress import Progress, track
 from blockc.runtime.manifest import Comparison, Measure
@@ -104,7 +104,7 @@ def _judge(
 ) -> tuple[Recording, _Measures, bool]:
     """The nearest recording, its measures, and whether every row holds a near-tie."""
     rows = recordings[0].rows
-    answers = answer(spec, parameters, rows)
+    answers = answer(Reference(spec, parameters), rows)
     # Your model may take either side of a router's near-tie, and does not say which.
     ties = near_ties(answers, "fp32")
     untied = [at for at, close in enumerate(ties) if not close.any()]
@@ -137,16 +137,10 @@ def _explain(
         if file.spec.adapters:
             remedy += ". Give the base model, or compare an adapter with `lora.mode: merged`"
         if trials and _error(trials[0][1]) < _error(measures) / 2:
-            remedy += f". The nearest is {_spell(trials[0][0])}, with error {_error(trials[0][1]):.1e}"
+            remedy += f". The nearest is {spell(trials[0][0])}, with error {_error(trials[0][1]):.1e}"
         return [Problem(cause, remedy)]
     change = trials[0][0]
-    remedy = f"they match with {_spell(change)}"
+    remedy = f"they match with {spell(change)}"
     if list(change.items()) == [("block.attention.causal", False)]:
         remedy += "; if your code passes the model a causal mask, give `against` a function that does so"
     return [Problem(cause, remedy, file.place(next(iter(change))))]
-
-
-def _spell(change: Change) -> str:
-    return " and ".join(
-        f"`{key}: {'null' if value is None else str(value).lower()}`" for key, value in change.items()
-    )

@@ -84,6 +84,12 @@ def alternatives(file: SpecFile, longest: int) -> Iterator[tuple[Change, SpecFil
             yield change, changed
 
 
+def spell(change: Change) -> str:
+    return " and ".join(
+        f"`{key}: {'null' if value is None else str(value).lower()}`" for key, value in change.items()
+    )
+
+
 def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
     spec, written = file.spec, file.written
     windows = {layer.attention.window for layer in spec.layers} - {None}

@@ -6,16 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from blockc.check.budget import errors_by_row, token_sizes
-from blockc.check.probes import make_probes
 from blockc.check.routing import near_ties
 from blockc.check.rows import Probe, Row, rows_of
-from blockc.check.truth import CHOSEN, Answers, Values, answer
+from blockc.check.truth import CHOSEN, Answers, Reference, Values, answer
 from blockc.errors import CheckError
 from blockc.progress import Progress
 from blockc.runtime.replay import StoredProbe
 from blockc.runtime.signature import Signature
 from blockc.spec import SpecFile
-from blockc.weights import Parameters
 
 CHECK_THE_SCALES = "check the weights' magnitudes, and `scale` and `eps` in the spec"
 _MOST_STORED_ANSWERS = 32
@@ -24,7 +22,7 @@ _MOST_STORED_ANSWERS = 32
 @dataclass(frozen=True)
 class Expectation:
     file: SpecFile
-    parameters: Parameters
+    reference: Reference
     probes: list[Probe]
     rows: list[Row]
     answers: Answers
@@ -47,7 +45,7 @@ class Expectation:
             return self
         rows = [self.rows[at] for at in changed]
         theirs = {name: [ids[at] for at in changed] for name, ids in chosen.items()}
-        new = answer(self.file.spec, self.parameters, rows, old.rounded, progress, theirs)
+        new = answer(self.reference, rows, old.rounded, progress, theirs)
         places = dict(zip(changed, range(count, count + len(changed)), strict=True))
         return replace(self, answers=(old + new).of_rows([places.get(at, at) for at in range(count)]))
 
@@ -90,16 +88,15 @@ class Expectation:
 
 def expect(
     file: SpecFile,
-    parameters: Parameters,
-    signature: Signature,
+    reference: Reference,
+    probes: list[Probe],
     precisions: Iterable[str],
     progress: Progress,
 ) -> Expectation:
-    probes = make_probes(file.spec, signature)
     rows = rows_of(probes)
-    answers = answer(file.spec, parameters, rows, {"fp32", *precisions}, progress)
+    answers = answer(reference, rows, {"fp32", *precisions}, progress)
     if not all(np.isfinite(row).all() for found in answers.rounded["fp32"].values() for row in found):
         raise CheckError(
             "the PyTorch reference itself overflows in fp32, so no engine can be checked", CHECK_THE_SCALES
         )
-    return Expectation(file, parameters, probes, rows, answers)
+    return Expectation(file, reference, probes, rows, answers)

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from blockc.check.rows import Probe, Row, rows_of
+from blockc.check.rows import Probe, Row, rows_of, with_defaults
 from blockc.check.truth import Values
 from blockc.errors import InputError, listing, suggest
 from blockc.runtime.inputs import accepted_names, prepare_inputs
 from blockc.runtime.signature import ADAPTER_IDS, EXPERT_IDS, GLOBAL_MASK, PAIR_MASK, SEQUENCE, Signature
 
+MOST_BYTES = 2**32
 # Inputs that a model need not take, and what it is then taken to have.
 _OPTIONAL = {
     "token_type_ids": "all token types 0",
@@ -35,15 +36,24 @@ class Recording:
     longest: int
 
 
-def read_recording(path: Path, signature: Signature) -> Recording:
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            if sum(each.file_size for each in zipfile.ZipFile(file).infolist()) > MOST_BYTES:
+                raise InputError(f"{path} holds more than {MOST_BYTES >> 30} GiB", "keep fewer rows")
             arrays = dict(archive)
         if not all(isinstance(array, np.ndarray) for array in arrays.values()):
             raise ValueError("it is another kind of archive")
+    except InputError:
+        raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         remedy = "save plain arrays under their tensor names, with `numpy.savez(path, name=array, ...)`"
         raise InputError(f"cannot read {path} as an .npz file: {error}", remedy) from None
+    return arrays
+
+
+def read_recording(path: Path, signature: Signature) -> Recording:
+    arrays = read_arrays(path)
     known = [*accepted_names(signature), *_comparable(signature)]
     if name := min(arrays.keys() - known, default=None):
         raise InputError(
@@ -78,7 +88,7 @@ def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature)
     if absent := [name for name in _OPTIONAL if name in signature.inputs and name not in _parameters(model)]:
         subject += f" with {' and '.join(map(_OPTIONAL.__getitem__, absent))}"
     # Few models take an empty memory.
-    rows = [_tamed(row, absent, signature) for row in rows if all(x.size for x in row.inputs.values())]
+    rows = [with_defaults(row, absent, signature) for row in rows if all(x.size for x in row.inputs.values())]
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     # Such a module may or may not transpose inside. Only the right order can match the reference.
     doubtful = any(getattr(module, "batch_first", True) is False for module in modules)
@@ -110,15 +120,6 @@ def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature)
     if not recordings:
         raise failures[-1]
     return recordings
-
-
-def _tamed(row: Row, absent: list[str], signature: Signature) -> Row:
-    inputs = {name: np.zeros_like(x) if name in absent else x.copy() for name, x in row.inputs.items()}
-    if GLOBAL_MASK in absent:
-        inputs[GLOBAL_MASK][0] = signature.first_token_is_global
-    if PAIR_MASK in inputs:
-        np.fill_diagonal(inputs[PAIR_MASK], 0)  # PyTorch may give NaN for a query that sees no key
-    return Row(row.probe, inputs)
 
 
 def _comparable(signature: Signature) -> list[str]:

@@ -10,17 +10,23 @@ from blockc.runtime.budget import MANTISSA_BITS
 
 
 class Rounding(TorchFunctionMode):
-    """Rounds the fp32 result of every PyTorch function."""
+    """Rounds the fp32 result of every PyTorch function.
 
-    def __init__(self, precision: str) -> None:
+    With `fp32_angles`, so is what the reference keeps in float64: the angles of positions.
+    """
+
+    def __init__(self, precision: str, fp32_angles: bool = False) -> None:
         super().__init__()
+        self._fp32_angles = fp32_angles
         self._dropped = MANTISSA_BITS["fp32"] - MANTISSA_BITS[precision]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not (isinstance(result, torch.Tensor) and result.dtype == torch.float32):
+        if self._fp32_angles and isinstance(result, torch.Tensor) and result.dtype == torch.float64:
+            return result.float().double()
+        if not (self._dropped and isinstance(result, torch.Tensor) and result.dtype == torch.float32):
             return result
         bits, half = result.view(torch.int32), 1 << (self._dropped - 1)
         to_even = (bits >> self._dropped) & 1

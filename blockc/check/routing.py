@@ -58,6 +58,12 @@ def near_ties(answers: Answers, precision: str) -> list[np.ndarray]:
     return [np.hstack(parts) for parts in zip(*by_router, strict=True)]
 
 
+def unaffected_by_ties(answers: Answers, precision: str, is_causal: bool) -> list[np.ndarray]:
+    """For each row, the tokens whose results are the same whichever side of a near-tie an engine takes."""
+    tied = (np.asarray(close.any(axis=1)) for close in near_ties(answers, precision))
+    return [~(np.logical_or.accumulate(row) if is_causal else np.full(len(row), row.any())) for row in tied]
+
+
 def unreached_experts(answers: Answers) -> tuple[str, ...]:
     return tuple(
         f"{scope}.experts.{expert}"

@@ -1,13 +1,13 @@
 """A probe, and its rows alone and unpadded."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from blockc.engines import Tensors
 from blockc.runtime.budget import folded
-from blockc.runtime.signature import EXPERT_IDS, MEMORY, Signature
+from blockc.runtime.signature import EXPERT_IDS, GLOBAL_MASK, MEMORY, PAIR_MASK, Signature
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,14 @@ class Probe:
     def real(self) -> np.ndarray:
         return self.signature.mask(self.inputs).astype(bool)
 
+    def batches(self) -> "list[Probe]":
+        """Split to fit the limit."""
+        size = self.signature.max_batch
+        return [
+            replace(self, inputs={name: x[start : start + size] for name, x in self.inputs.items()})
+            for start in range(0, len(self.real), size)
+        ]
+
     def covered(self, per_token: bool) -> np.ndarray:
         """Where a tensor holds a result: at the real tokens, or else at the rows that have any."""
         return self.real if per_token else np.asarray(self.real.any(axis=1))
@@ -31,9 +39,8 @@ class Probe:
 
     def outputs_by_row(self, found: Tensors) -> dict[str, list[np.ndarray]]:
         """As the reference's answers are kept."""
-        rows = {
-            name: self.real_rows(found[name], spec.per_token) for name, spec in self.signature.outputs.items()
-        }
+        specs = self.signature.outputs
+        rows = {name: self.real_rows(found[name], specs[name].per_token) for name in specs}
         return {name: rows[name] if name == EXPERT_IDS else list(map(folded, rows[name])) for name in rows}
 
     def memory_rows(self, tensor: np.ndarray, is_unpadded: bool) -> list[np.ndarray]:
@@ -59,6 +66,16 @@ def rows_of(probes: Iterable[Probe]) -> list[Row]:
         for probe in probes
         for row in np.flatnonzero(probe.covered(False))
     ]
+
+
+def with_defaults(row: Row, absent: Container[str], signature: Signature) -> Row:
+    """The row as someone else's model can take it, which lacks the `absent` inputs."""
+    inputs = {name: np.zeros_like(x) if name in absent else x.copy() for name, x in row.inputs.items()}
+    if GLOBAL_MASK in absent:
+        inputs[GLOBAL_MASK][0] = signature.first_token_is_global
+    if PAIR_MASK in inputs:
+        np.fill_diagonal(inputs[PAIR_MASK], 0)  # PyTorch may give NaN for a query that sees no key
+    return Row(row.probe, inputs)
 
 
 def _unpadded(probe: Probe, row: np.intp) -> Tensors:

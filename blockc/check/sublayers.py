@@ -1,37 +1,49 @@
 """Judges each stage of a graph on the engine's own input to it, so that no error is inherited."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from blockc.check.budget import measure
 from blockc.check.expectation import Expectation
 from blockc.check.hosts import Host
 from blockc.check.routing import choices, measure_routing
 from blockc.check.rows import Probe
-from blockc.check.truth import Values, first_states, stages, updated
-from blockc.engines import Runner
+from blockc.check.truth import Values, first_states, updated
+from blockc.engines import Runner, Tensors
 from blockc.runtime.cache import Stepped
 from blockc.runtime.manifest import MEMORY_SLOTS, SLOTS, Manifest, Measure
 from blockc.runtime.signature import EXPERT_IDS
 
 
+@dataclass(frozen=True)
+class Judged:
+    stage: str
+    measure: Measure
+    value: str | None = None
+    """The graph's value that was taken for the stage's result."""
+    states: Sequence[Tensors] = ()
+    """What the stage was given, for each row."""
+    found: Values = field(default_factory=dict)
+
+
 def judge_sublayers(
-    host: Host, manifest: Manifest, expected: Expectation, precision: str, stepped: bool
-) -> Iterator[tuple[str, Measure]]:
+    host: Host, manifest: Manifest, stepped: bool, expected: Expectation, precision: str
+) -> Iterator[Judged]:
     """Each stage in order, and then each output."""
     traced, rows, spec = _trace(host, manifest, expected.probes, stepped), expected.rows, expected.file.spec
     states = first_states(spec, rows, choices(traced.pop(EXPERT_IDS, []), manifest.routers))
-    *inner, last = stages(spec, expected.parameters)
+    *inner, last = expected.reference.stages()
     for stage in inner:
-        stream, answers = (
-            {stage.stream: traced[manifest.taps[stage.name]]},
-            stage.answer(states, {precision: states}),
-        )
+        tap = manifest.taps[stage.name]
+        stream, answers = {stage.stream: traced[tap]}, stage.answer(states, {precision: states})
         for result in measure_routing(answers, rows, precision).values():
-            yield f"{answers.routers[0]}.router", result
-        yield stage.name, measure(stream, answers, rows, precision)[stage.stream]
+            yield Judged(f"{answers.routers[0]}.router", result)
+        yield Judged(stage.name, measure(stream, answers, rows, precision)[stage.stream], tap, states, stream)
         states = updated(states, stream)
     answers = last.answer(states, {precision: states})
-    yield from measure({name: traced[name] for name in answers.outputs}, answers, rows, precision).items()
+    for name in answers.outputs:
+        found = {name: traced[name]}
+        yield Judged(name, measure(found, answers, rows, precision)[name], name, states, found)
 
 
 def _trace(host: Host, manifest: Manifest, probes: Sequence[Probe], stepped: bool) -> Values:

@@ -23,6 +23,9 @@ STREAM, MEMORY = "stream", "memory"
 CHOSEN, SCORES = "chosen:", "scores:"
 """Before a router's scope, the names of its choices and of its logits."""
 
+BEST_IDS, BEST_LOGITS = "best:ids", "best:logits"
+"""The highest logits of each token, which folding would lose."""
+TOP_K = 5
 Values = dict[str, list[np.ndarray]]
 """By name, a [tokens, width] array for each row. Wide outputs are folded."""
 
@@ -38,7 +41,7 @@ class Answers:
 
     @property
     def outputs(self) -> list[str]:
-        return [name for name in self.truth if not name.startswith((CHOSEN, SCORES))]
+        return [name for name in self.truth if not name.startswith((CHOSEN, SCORES, BEST_IDS, BEST_LOGITS))]
 
     @property
     def routers(self) -> list[str]:
@@ -52,55 +55,92 @@ class Answers:
             kept(self.truth), {precision: kept(values) for precision, values in self.rounded.items()}
         )
 
+    def of_tokens(self, kept: Values) -> "Answers":
+        """`kept` marks, for some of the values, the tokens of each row that stay."""
+        return Answers(
+            marked(self.truth, kept), {name: marked(values, kept) for name, values in self.rounded.items()}
+        )
+
     def __add__(self, other: "Answers") -> "Answers":
         """The rows of both."""
+        rounded = {name: joined([values, other.rounded[name]]) for name, values in self.rounded.items()}
+        return Answers(joined([self.truth, other.truth]), rounded)
 
-        def joined(ours: Values, theirs: Values) -> Values:
-            return {name: rows + theirs[name] for name, rows in ours.items()}
 
-        rounded = {
-            precision: joined(values, other.rounded[precision]) for precision, values in self.rounded.items()
-        }
-        return Answers(joined(self.truth, other.truth), rounded)
+def joined(parts: Iterable[Values]) -> Values:
+    """The rows of all."""
+    whole: Values = {}
+    for part in parts:
+        for name, rows in part.items():
+            whole.setdefault(name, []).extend(rows)
+    return whole
+
+
+def marked(values: Values, kept: Values) -> Values:
+    return {
+        name: [row[marks] for row, marks in zip(rows, kept[name], strict=True)] if name in kept else rows
+        for name, rows in values.items()
+    }
+
+
+@dataclass(frozen=True)
+class Reference:
+    spec: Spec
+    parameters: Parameters
+    fp32_angles: bool = False
+    """Whether the noise includes angles computed in fp32, as exporters do and blockc does not."""
+
+    def stages(self) -> "list[Stage]":
+        with torch.device("meta"):
+            model = Transformer(self.spec).eval()
+        return [Stage(name, module, self) for name, module in model.stages()]
 
 
 class Stage:
-    def __init__(self, name: str, module: torch.nn.Module, parameters: Parameters) -> None:
-        self.name, self._module, self._parameters = name, module, parameters
+    def __init__(self, name: str, module: torch.nn.Module, reference: Reference) -> None:
+        self.name, self.module, self._parameters = name, module, reference.parameters
+        self._fp32_angles = reference.fp32_angles
         self.stream = MEMORY if name.startswith("encoder.") else STREAM
         self._mixtures = {
             part: scope for scope, part in module.named_modules(prefix=name) if hasattr(part, "router")
         }
 
-    @torch.no_grad()
     def answer(self, exact: Sequence[Tensors], rounded: Mapping[str, Sequence[Tensors]]) -> Answers:
         """A row with no choice of experts in it gets that of the first run, so that all runs route alike."""
-        runs = [(torch.float32, *each) for each in rounded.items()] + [(torch.float64, "fp32", exact)]
+        runs = [(torch.float32, *each) for each in rounded.items()]
+        *coarse, truth = self._results([*runs, (torch.float64, "fp32", exact)])
+        return Answers(truth, dict(zip(rounded, coarse, strict=True)))
+
+    def simulate(self, rows: Sequence[Tensors], precision: str) -> Values:
+        """What a right engine of this precision might give."""
+        return self._results([(torch.float32, precision, rows)])[0]
+
+    @torch.no_grad()
+    def _results(self, runs: Sequence[tuple[torch.dtype, str, Sequence[Tensors]]]) -> list[Values]:
         results: list[dict[int, Tensors]] = [{} for _ in runs]
-        adapters = [int(row.get(ADAPTER_IDS, 0)) for row in exact]
+        adapters = [int(row.get(ADAPTER_IDS, 0)) for row in runs[0][2]]
         # A caller's autocast would make the noise, and so the budget, thousands of times larger.
         with torch.autocast("cpu", enabled=False):
             for adapter in sorted(set(adapters)):
+                self._load(adapter, torch.float32)
                 for (dtype, precision, rows), found in zip(runs, results, strict=True):
-                    self._load(adapter, dtype)
+                    if dtype != torch.float32:
+                        self._load(adapter, dtype)
                     for at in np.flatnonzero(np.equal(adapters, adapter)).tolist():
                         found[at] = self._run({**results[0].get(at, {}), **rows[at]}, dtype, precision)
-        self._module.to("meta")
-        *coarse, truth = (
-            {name: [found[at][name] for at in sorted(found)] for name in found[0]} for found in results
-        )
-        return Answers(truth, dict(zip(rounded, coarse, strict=True)))
+        self.module.to("meta")
+        return [{name: [found[at][name] for at in sorted(found)] for name in found[0]} for found in results]
 
     def _load(self, adapter: int, dtype: torch.dtype) -> None:
-        self._module.to("meta")
+        self.module.to("meta")
         state = {}
-        for name in self._module.state_dict():
+        for name in self.module.state_dict():
             state[name] = self._parameters[f"{self.name}.{name}"].load().to(dtype)
             down, up = lora_names(f"{self.name}.{name}".removesuffix(".weight"), adapter)
             if down in self._parameters:
                 left, right = (self._parameters[factor].load().to(dtype) for factor in (up, down))
                 state[name] = state[name] + left @ right
-        self._module.load_state_dict(state, assign=True)
+        self.module.load_state_dict(state, assign=True)
 
     def _run(self, row: Tensors, dtype: torch.dtype, precision: str) -> Tensors:
         def tensor(name: str) -> torch.Tensor:
@@ -114,23 +154,22 @@ class Stage:
                 if CHOSEN + scope in row
             }
         )
-        with nullcontext() if precision == "fp32" else Rounding(precision):  # an engine rounds its inputs too
+        is_rounded = precision != "fp32" or (self._fp32_angles and dtype == torch.float32)
+        # An engine rounds its inputs too.
+        with Rounding(precision, self._fp32_angles) if is_rounded else nullcontext():
             for name in row.keys() & _CONTEXT:
                 setattr(context, name, tensor(name))
             x = tensor(self.stream)
-            result = self._module(x) if self.name.endswith("final_norm") else self._module(x, context)
+            result = self.module(x) if self.name.endswith("final_norm") else self.module(x, context)
         if isinstance(result, Mapping):
-            return {name: folded(np.atleast_2d(output[0].numpy())) for name, output in result.items()}
+            outputs = {name: output.flatten(0, -2) for name, output in result.items()}
+            if (logits := outputs.get("logits")) is not None:
+                outputs[BEST_LOGITS], outputs[BEST_IDS] = logits.topk(min(TOP_K, logits.shape[1]))
+            return {name: folded(output.numpy()) for name, output in outputs.items()}
         found = {self.stream: result}
         for part, scope in self._mixtures.items():
             found |= {CHOSEN + scope: context.expert_ids[part], SCORES + scope: context.router_logits[part]}
         return {name: value[0].numpy() for name, value in found.items()}
-
-
-def stages(spec: Spec, parameters: Parameters) -> list[Stage]:
-    with torch.device("meta"):
-        model = Transformer(spec).eval()
-    return [Stage(name, module, parameters) for name, module in model.stages()]
 
 
 def first_states(spec: Spec, rows: Sequence[Row], chosen: Values) -> list[Tensors]:
@@ -146,18 +185,17 @@ def updated(states: Sequence[Tensors], values: Values) -> list[Tensors]:
 
 
 def answer(
-    spec: Spec,
-    parameters: Parameters,
+    reference: Reference,
     rows: Sequence[Row],
     precisions: Iterable[str] = ("fp32",),
     progress: Progress = silent,
     chosen: Values | None = None,
 ) -> Answers:
     """The model's outputs for each row, and what its routers did."""
-    exact = first_states(spec, rows, chosen or {})
+    exact = first_states(reference.spec, rows, chosen or {})
     rounded = dict.fromkeys(sorted(precisions, key=lambda name: name != "fp32"), exact)
     kept = Answers({}, {name: {} for name in rounded})
-    for stage in track(stages(spec, parameters), "Running the reference", progress):
+    for stage in track(reference.stages(), "Running the reference", progress):
         found = stage.answer(exact, rounded)
         if stage.stream in found.truth:
             exact = updated(exact, {stage.stream: found.truth.pop(stage.stream)})

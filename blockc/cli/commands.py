@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 import blockc
+from blockc.cli import examining
 from blockc.cli.display import showing_progress
+from blockc.cli.options import Against, BundlePath, Dtype, RequireDevice, Settings, Weights
 from blockc.cli.trying import try_engine
 from blockc.errors import printable
 from blockc.spec import json_schema, read_spec
@@ -44,22 +46,14 @@ def compile_spec(
         Path | None,
         typer.Option("--output", "-o", metavar="DIR", help="The bundle's folder. Default: build/NAME."),
     ] = None,
-    weights: Annotated[
-        str | None, typer.Option(metavar="SRC", help="A checkpoint file, folder or Hugging Face id.")
-    ] = None,
+    weights: Weights = None,
     target: Annotated[
         str | None,
         typer.Option(metavar="T", help="cpu, onnx, cuda, tensorrt or tensorrt-rtx. Default: the best here."),
     ] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="D", help="fp32; on a GPU also fp16 or bf16.")] = None,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Override a spec key. May be repeated."),
-    ] = None,
-    against: Annotated[
-        Path | None,
-        typer.Option(metavar="GOLDEN.npz", help="Inputs and outputs recorded from your own model."),
-    ] = None,
+    dtype: Dtype = None,
+    settings: Settings = None,
+    against: Against = None,
     no_fuse: Annotated[
         bool, typer.Option("--no-fuse", help="Emit only plain operators, which older runtimes load.")
     ] = False,
@@ -72,9 +66,7 @@ def compile_spec(
     graph_only: Annotated[
         bool, typer.Option("--graph-only", help="Leave the TensorRT plan to `blockc build`.")
     ] = False,
-    require_device: Annotated[
-        bool, typer.Option("--require-device", help="Exit 3 if a GPU engine cannot be run here.")
-    ] = False,
+    require_device: RequireDevice = False,
 ) -> None:
     """Build an engine, check it against PyTorch, and write it as a bundle."""
     read_spec(spec, settings or (), weights)  # a mistake shows at once, not after torch has been imported
@@ -134,9 +126,13 @@ def import_model(
     print(printable(f"{text}\nWrote {path}. {advice}: blockc compile {shlex.quote(str(path))}"))
 
 
+app.command()(examining.validate)
+app.command()(examining.inspect)
+
+
 @app.command()
 def run(
-    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")],
+    bundle: BundlePath,
     texts: Annotated[list[str], typer.Argument(metavar="TEXT...", help="One text or more.")],
     max_new_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="The most tokens to generate. Default: up to 256.")
@@ -166,7 +162,7 @@ def run(
 
 @app.command()
 def build(
-    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")],
+    bundle: BundlePath,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="DIR", help="Write here. Default: replace BUNDLE."),

@@ -6,14 +6,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 from blockc.check import unconfirmed_values
-from blockc.ir import Graph, ops
+from blockc.ir import Graph, build_graph, ops
 from blockc.lowering import Lowered
 from blockc.runtime.bundle import ENCODER_GRAPH, GRAPH, STEP_GRAPH, sha256
 from blockc.runtime.manifest import FORMAT_VERSION, Comparison, Decoding, Manifest, Provenance, Router, Text
 from blockc.runtime.signature import ADAPTER_IDS, GLOBAL_MASK, MEMORY, SEQUENCE, Signature, TensorSpec
 from blockc.spec import Spec, SpecFile, parameter_count
 from blockc.version import __version__
-from blockc.weights import Weights
+from blockc.weights import Parameters, Weights
 from blockc.weights.sources import Source
 
 # Enough for products to run at full speed. It bounds a step's scores, activations and logits.
@@ -46,6 +46,10 @@ def signature_of(spec: Spec, graph: Graph) -> Signature:
     )
 
 
+def signature_for(spec: Spec, parameters: Parameters) -> Signature:
+    return signature_of(spec, build_graph(spec, parameters))
+
+
 def draft_manifest(
     folder: Path,
     file: SpecFile,
@@ -72,7 +76,7 @@ def draft_manifest(
         plan=None,
         parameters=parameter_count(file.spec),
         signature=signature_of(file.spec, graph),
-        weights=_provenance(file, weights),
+        weights=provenance(file, weights),
         versions={"blockc": __version__}
         | {name: version(name) for name in ("numpy", "onnx", "onnx-ir", "torch")},
         check=None,
@@ -81,6 +85,7 @@ def draft_manifest(
         fusions=tuple(fusion for each in served for fusion in each.fusions),
         taps=dict(graph.taps),
         spec=asdict(file.spec),
+        settings=file.settings,
         decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop) if step and head else None,
         routers=_routers(graph),
         text=text,
@@ -112,7 +117,7 @@ def _decoding(step: Lowered, encoder: Lowered | None, stop: list[int]) -> Decodi
     )
 
 
-def _provenance(file: SpecFile, weights: Weights) -> Provenance:
+def provenance(file: SpecFile, weights: Weights) -> Provenance:
     if not (weights.source and weights.layout):
         names = file.written.lora.adapters if file.written.lora else {}
         return Provenance(seed=weights.seed, lora=dict.fromkeys(names, Provenance(seed=weights.seed)))

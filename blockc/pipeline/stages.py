@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from blockc.check import Subject, check_engine, check_graph, compare, expect
+from blockc.check import Reference, Subject, check_engine, check_graph, compare, expect, make_probes
 from blockc.engines import GPU_TARGETS
 from blockc.engines.availability import best_target
 from blockc.errors import InputError, Problem, listing
@@ -19,6 +19,7 @@ from blockc.runtime.bundle import (
     ENCODER_GRAPH,
     GRAPH,
     PROBES,
+    SPEC,
     STEP_GRAPH,
     WEIGHTS,
     Bundle,
@@ -89,6 +90,7 @@ def compile(
     with staged(destination) as folder:
         progress("Reading the weights", 0, 1)
         loaded = load_weights(file)
+        (folder / SPEC).write_bytes(file.content)
         text = save_text(folder, file, loaded)
         dtype = dtype or default_dtype(target, loaded.is_bf16)
         backend = TARGETS[target][dtype] if fuse else TARGETS[target][dtype].unfused()
@@ -104,10 +106,12 @@ def compile(
 
         save(lowered, folder, WEIGHTS, progress)
         precision = "tf32" if tf32 else dtype
-        expected = expect(file, parameters, signature, [precision], progress)
+        probes = make_probes(file.spec, signature)
+        expected = expect(file, Reference(file.spec, parameters), probes, [precision], progress)
         save_probes(folder / PROBES, expected.stored(signature, precision))
         progress("Hashing the files", 0, 1)
         manifest = draft_manifest(folder, file, loaded, graph, lowered, target, dtype, tf32, text, comparison)
+        manifest = manifest.model_copy(update={"fuse": fuse})
         write_manifest(folder, manifest)
 
         twins = {} if dtype == "fp32" else _lower(file.spec, graph, backend, "fp32")

@@ -14,7 +14,7 @@ MANIFEST, GRAPH, PLAN, PROBES = "manifest.json", "model.onnx", "model.plan", "pr
 STEP_GRAPH, WEIGHTS = "step.onnx", "model.onnx.data"
 ENCODER_GRAPH, ENCODER_PLAN = "encoder.onnx", "encoder.plan"
 PLANS = (PLAN, ENCODER_PLAN)
-TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
+TOKENIZER, CHAT_TEMPLATE, SPEC = "tokenizer.json", "chat_template.jinja", "spec.yaml"
 
 _REMEDY = "copy the whole bundle again, or delete it and recompile"
 

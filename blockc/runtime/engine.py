@@ -11,7 +11,7 @@ from blockc.engines.dlpack import DeviceArray, is_on_gpu
 from blockc.errors import InputError
 from blockc.runtime.arguments import adapter_ids, each, require_finite, token_ids, whole_number
 from blockc.runtime.batching import plan_calls
-from blockc.runtime.bundle import Bundle
+from blockc.runtime.bundle import CHAT_TEMPLATE, Bundle
 from blockc.runtime.cache import Cache, Stepped
 from blockc.runtime.generation import Generation, Token, source_ids
 from blockc.runtime.inputs import prepare_inputs
@@ -24,7 +24,7 @@ Texts = Sequence[str | Sequence[str]]
 Adapters = str | Sequence[str | None] | None
 Prompts = Sequence[str | ArrayLike | Sequence[Mapping[str, Any]]]
 
-_SCORES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+SCORES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "identity": lambda logits: logits,
     "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
     "tanh": np.tanh,
@@ -40,7 +40,11 @@ class Engine:
         self._graph = graph
         self._runner: Runner = Stepped(graph, manifest) if manifest.decoding else graph
         self._on_device = self._runner if isinstance(self._runner, DeviceRunner) else None
-        self._tokenizer = Tokenizer(bundle) if manifest.text else None
+        self._tokenizer = (
+            Tokenizer(bundle.path, manifest.text, self.signature, CHAT_TEMPLATE in manifest.files)
+            if manifest.text
+            else None
+        )
         self._width = int(manifest.spec["width"])
 
     def run(self, **inputs: ArrayLike | Adapters) -> dict[str, np.ndarray]:
@@ -103,7 +107,7 @@ class Engine:
         if isinstance(pairs, tuple) and len(pairs) == 2 and isinstance(pairs[0], str):
             remedy = "for one pair write [(first, second)], and for two texts [first, second]"
             raise InputError("`pairs` could be one pair or two texts", remedy)
-        scores = _SCORES[self.bundle.manifest.score](
+        scores = SCORES[self.bundle.manifest.score](
             self._per_text("logits", pairs, prompt, truncate, adapter)
         )
         return scores[:, 0] if scores.shape[1] == 1 else scores

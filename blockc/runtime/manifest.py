@@ -1,5 +1,6 @@
 """The format of `manifest.json`."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -96,6 +97,10 @@ class Bound(Record):
     def passed(self) -> bool:
         return self.error <= self.budget
 
+    @property
+    def share(self) -> float:
+        return self.error / self.budget if self.budget else math.inf if self.error else 0.0
+
 
 class Measure(Record):
     overall: Bound
@@ -105,6 +110,11 @@ class Measure(Record):
     @property
     def passed(self) -> bool:
         return self.overall.passed and self.worst_token.passed
+
+    @property
+    def share(self) -> float:
+        """Of its budget, how much the error takes."""
+        return max(self.overall.share, self.worst_token.share)
 
 
 class CheckResult(Record):
@@ -167,6 +177,9 @@ class Manifest(Ownership):
     taps: dict[str, str]
     """For each stage of the model, the graph value that holds the residual stream after it."""
     spec: dict[str, Any]
+    settings: tuple[str, ...] = ()
+    """What `--set` changed in the bundle's copy of the spec."""
+    fuse: bool = True
     decoding: Decoding | None = None
     text: Text | None = None
     routers: tuple[Router, ...] = ()

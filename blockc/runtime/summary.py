@@ -2,10 +2,10 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from blockc.errors import listing, printable
+from blockc.errors import listing, one_line
 from blockc.runtime.manifest import CheckResult, Fusion, Manifest, Measure, Provenance
 
 
@@ -16,16 +16,21 @@ def summarize(manifest: Manifest, path: Path) -> str:
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
         "lora": [f"{name}, {_origin(origin)}" for name, origin in manifest.weights.lora.items()],
         "text": [f"the tokenizer of {manifest.text.source}"] if manifest.text else [],
-        "fused": list(_fusions(manifest.fusions)),
+        "fused": list(fusion_lines(manifest.fusions)),
         "check": list(_check(manifest.check, manifest.tf32, path)) if manifest.check else ["not run"],
         "experts": list(_coverage(manifest)),
         "against": list(_against(manifest)),
         "bundle": [str(path)],
     }
+    return labelled(f"Compiled {manifest.name}", rows)
+
+
+def labelled(title: str, rows: Mapping[str, Sequence[str]]) -> str:
+    """A line break in a name is escaped too, so that it cannot pose as a line of the summary."""
     lines = [
         f"  {'' if at else label:<11} {line}" for label, row in rows.items() for at, line in enumerate(row)
     ]
-    return printable("\n".join([f"Compiled {manifest.name}", *lines]))
+    return "\n".join(map(one_line, [title, *lines]))
 
 
 def _origin(weights: Provenance) -> str:
@@ -37,7 +42,7 @@ def _origin(weights: Provenance) -> str:
     )
 
 
-def _fusions(fusions: tuple[Fusion, ...]) -> Iterator[str]:
+def fusion_lines(fusions: tuple[Fusion, ...]) -> Iterator[str]:
     for pattern in sorted(
         {fusion.pattern for fusion in fusions}, key=lambda name: (name != "attention", name)
     ):

@@ -1,6 +1,7 @@
 """The bundle's tokenizer: text to ids, and ids back to text."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,23 +9,22 @@ import tokenizers
 
 from blockc.errors import InputError, suggest
 from blockc.runtime.arguments import each
-from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER, Bundle
+from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER
 from blockc.runtime.chat import ChatTemplate
-from blockc.runtime.signature import MASK
+from blockc.runtime.manifest import Text
+from blockc.runtime.signature import MASK, Signature
 
 
 class Tokenizer:
     """It never changes, so threads can share it."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        manifest = bundle.manifest
-        assert manifest.text
-        self._settings, self._signature = manifest.text, manifest.signature
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(bundle.path / TOKENIZER))
+    def __init__(self, folder: Path, settings: Text, signature: Signature, chats: bool = False) -> None:
+        self._settings, self._signature = settings, signature
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
         self._chat = None
-        if CHAT_TEMPLATE in manifest.files:
-            source = (bundle.path / CHAT_TEMPLATE).read_text(encoding="utf-8")
-            self._chat = ChatTemplate(source, manifest.text.special_tokens)
+        if chats:
+            source = (folder / CHAT_TEMPLATE).read_text(encoding="utf-8")
+            self._chat = ChatTemplate(source, settings.special_tokens)
 
     def ids(self, name: str, text: str) -> list[int]:
         return list(self._tokenizer.encode(_encodable(name, text)).ids)

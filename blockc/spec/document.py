@@ -88,13 +88,16 @@ class Node:
         return dict(self.value) if isinstance(self.value, dict) else {}
 
 
-def read_document(path: Path, problems: list[Problem]) -> Node:
+def read_content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            return file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", "give the path of a YAML file") from None
-    return parse_document(content, str(path), problems)
+
+
+def read_document(path: Path, problems: list[Problem]) -> Node:
+    return parse_document(read_content(path), str(path), problems)
 
 
 def parse_document(content: bytes | str, file: str, problems: list[Problem]) -> Node:

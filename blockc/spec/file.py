@@ -3,11 +3,11 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from blockc.errors import InputError, Place, Problem
-from blockc.spec.document import Key, Node, dotted, parse_document, read_document
+from blockc.spec.document import Key, Node, dotted, parse_document, read_content
 from blockc.spec.model import Spec
 from blockc.spec.resolve import resolve
 from blockc.spec.schema import MOST_LAYERS, SpecSection
@@ -26,6 +26,9 @@ class SpecFile:
     spec: Spec
     source_folder: Path
     """What `weights.source` is relative to."""
+    content: bytes = b""
+    settings: tuple[str, ...] = ()
+    """With `content`, what `read_spec` was given."""
 
     def place(self, key: str) -> Place:
         return self.root.locate(_split(key))
@@ -48,7 +51,8 @@ def read_spec(
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"the spec is a {type(path).__name__}", "give the path of a YAML file")
     path, problems = Path(path), list[Problem]()
-    root = read_document(path, problems)
+    content, given = read_content(path), assignments(settings)
+    root = parse_document(content, str(path), problems)
     if weights is not None:
         if not isinstance(weights, str | os.PathLike):
             raise InputError(
@@ -58,9 +62,9 @@ def read_spec(
         if not written or written.value != source:
             root = root.assign(("weights", "revision"), None).assign(("weights", "seed"), None)
         root = root.assign(("weights", "source"), Node(source, Place(f"--weights {source}")))
-    return _finish(
-        path, _apply(root, settings, problems), path.parent if weights is None else Path(), problems
-    )
+    folder = path.parent if weights is None else Path()
+    file = _finish(path, _apply(root, given, problems), folder, problems)
+    return replace(file, content=content, settings=tuple(given))
 
 
 def parse_spec(text: str, path: Path) -> SpecFile:
@@ -69,7 +73,7 @@ def parse_spec(text: str, path: Path) -> SpecFile:
     return _finish(path, parse_document(text, str(path), problems), path.parent, problems)
 
 
-def _assignments(settings: Settings) -> list[str]:
+def assignments(settings: Settings) -> list[str]:
     if isinstance(settings, Mapping):
         return [
             f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in settings.items()
@@ -78,7 +82,7 @@ def _assignments(settings: Settings) -> list[str]:
 
 
 def _apply(root: Node, settings: Settings, problems: list[Problem]) -> Node:
-    for assignment in _assignments(settings):
+    for assignment in assignments(settings):
         try:
             root = _assign(root, assignment, problems)
         except InputError as error:

@@ -1,5 +1,6 @@
 """Resolves one stack of layers: the model's own, or its encoder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -22,6 +23,14 @@ def _merge(base: S, changes: schema.Section) -> S:
             update[name] = _merge(getattr(base, name), value)
     replaced = {RIVALS[name]: None for name in update if name in RIVALS}
     return base.model_copy(update=replaced | update)
+
+
+def selected_layers(selector: str, count: int) -> Sequence[int]:
+    try:
+        bounds = [int(part) if part.strip() else None for part in selector.split(":")]
+        return range(count)[slice(*bounds)] if len(bounds) > 1 else [range(count)[int(selector)]]
+    except (ValueError, TypeError, IndexError):
+        return []
 
 
 @dataclass(frozen=True)
@@ -59,15 +68,10 @@ class Stack:
         return _norm(_merge(self.written.block.norm, changes), (), refuse) if changes else None
 
     def _select(self, entry: int) -> set[int]:
-        layers, chosen = range(self.written.layers), set[int]()
+        count, chosen = self.written.layers, set[int]()
         for selector in self.written.overrides[entry].layers:
-            try:
-                bounds = [int(part) if part.strip() else None for part in selector.split(":")]
-                picked = layers[slice(*bounds)] if len(bounds) > 1 else [layers[int(selector)]]
-            except (ValueError, TypeError, IndexError):
-                picked = []
-            if not picked:
-                cause = f"`{selector}` selects none of the layers 0 to {layers[-1]}"
+            if not (picked := selected_layers(selector, count)):
+                cause = f"`{selector}` selects none of the layers 0 to {count - 1}"
                 remedy = 'write indices or slices as in Python, such as [0, -1] or "1::2"'
                 self.refuse(("overrides", entry, "layers"), cause, remedy)
             chosen.update(picked)

@@ -43,11 +43,14 @@ class Weights:
 
 
 def load_weights(
-    file: SpecFile, repository: Folder | HubModel | None = None, fresh: Container[str] = ()
+    file: SpecFile,
+    repository: Folder | HubModel | None = None,
+    fresh: Container[str] = (),
+    layout: Layout | None = None,
 ) -> Weights:
     """Find every parameter of the spec, except that the `fresh` ones may be missing.
 
-    `repository` is its source, if that has been found already.
+    `repository` and `layout` stand in for the spec's, where they are known already.
     """
     written, wanted = file.written.weights, file.written.lora.adapters if file.written.lora else {}
     if written.source is None:
@@ -65,7 +68,8 @@ def load_weights(
         return all(name in fresh for name in slot.parameters) or not retrained.isdisjoint(slot.names(layout))
 
     node = file.root.find(("weights", "layout"))
-    layout = build_layout(written.layout, node, file.path.parent) if written.layout and node else None
+    if written.layout and node and not layout:
+        layout = build_layout(written.layout, node, file.path.parent)
     with _blaming(file, "weights.source"):
         source = Source(repository or find_repository(written.source, written.revision, file.source_folder))
         tensors = read_checkpoint(source, written.key)

@@ -1,8 +1,10 @@
 """Layouts: for each parameter of the spec, where a checkpoint keeps it."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from blockc.errors import InputError, Place, Problem, suggest
 from blockc.spec.document import Node, read_document
@@ -64,8 +66,18 @@ class Layout:
 
     def record(self) -> dict[str, object]:
         """Its name, and the keys of an inline layout that says the same with no base."""
-        sources = {entry.destination: entry.source.model_dump() for entry in self.entries}
+        latest = {entry.destination: entry for entry in reversed(self.entries)}
+        sources = {
+            entry.destination: entry.source.model_dump()
+            for entry in self.entries
+            if latest[entry.destination] is entry
+        }
         return {"name": self.name, "prefix": self.prefixes, "map": sources, "ignore": self.ignore}
+
+
+def recorded_layout(record: Mapping[str, Any]) -> Layout:
+    entries = (Entry(name, SourceSection.model_validate(each), None) for name, each in record["map"].items())
+    return Layout(record["name"], tuple(record["prefix"]), tuple(entries), tuple(record["ignore"]))
 
 
 def shipped_layouts() -> dict[str, Path]:

@@ -1,0 +1,1 @@
+"""An ONNX graph from any producer: read safely, understood, and run as an engine of the spec."""

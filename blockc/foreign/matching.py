@@ -1,0 +1,122 @@
+"""Finds each stage's result among a graph's inner values, by what they hold and not by their names."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+
+from blockc.check.budget import measure, token_sizes
+from blockc.check.expectation import Expectation
+from blockc.check.judge import SHOWN, comparable, rows_found
+from blockc.check.routing import near_ties
+from blockc.check.rows import Probe
+from blockc.check.sublayers import Judged
+from blockc.check.truth import MEMORY, Answers, Values, first_states, joined, marked, updated
+from blockc.engines import Runner, Tensors
+from blockc.runtime import signature
+from blockc.runtime.budget import token_errors
+from blockc.runtime.manifest import Measure
+
+# Tokens times width times layers. A graph has some tens of candidates in each layer.
+_MOST_TRACED = 2**24
+_SAMPLED_TOKENS = 64
+
+Tracer = Callable[[Collection[str] | None], Runner]
+"""Starts the graph with these inner values as further outputs, or with all."""
+
+
+def match_sublayers(
+    tracer: Tracer, precision: str, expected: Expectation, failed: Collection[str]
+) -> Iterator[Judged]:
+    """A stage whose result is not found is at fault only if the next is not found either: it may be fused."""
+    expected = expected.only(_affordable(expected, failed))
+    values, outputs = _trace(tracer, expected.probes)
+    rows, (*inner, last) = expected.rows, expected.reference.stages()
+    exact = noisy = first_states(expected.file.spec, rows, {})
+    suspect: Judged | None = None
+    for stage in inner:
+        axis, stream = signature.MEMORY if stage.stream == MEMORY else signature.SEQUENCE, stage.stream
+        answers = stage.answer(exact, {precision: noisy})
+        candidates = {
+            name.partition(":")[2]: found for name, found in values.items() if name.startswith(f"{axis}:")
+        }
+        if not candidates:
+            return
+        name = _nearest(candidates, answers.truth[stream])
+        found = {stream: candidates[name]}
+        judged = Judged(stage.name, _measure(found, answers, expected, precision), name, exact, found)
+        if judged.measure.passed:
+            suspect, exact, noisy = None, updated(exact, found), updated(noisy, found)
+            yield judged
+        elif suspect:
+            yield suspect
+            return
+        else:
+            suspect = judged
+            exact = updated(exact, {stream: answers.truth[stream]})
+            noisy = updated(noisy, {stream: answers.rounded[precision][stream]})
+    found, answers = comparable(outputs, last.answer(exact, {precision: noisy}), None, expected.file)
+    for name, result in measure(found, answers, rows, precision).items():
+        yield (
+            suspect
+            if suspect and not result.passed
+            else Judged(name, result, name, exact, {name: outputs[name]})
+        )
+
+
+def _affordable(expected: Expectation, failed: Collection[str]) -> set[str]:
+    sizes = dict.fromkeys((probe.name for probe in expected.probes), 0)
+    for probe in expected.probes:
+        sizes[probe.name] += probe.real.size * expected.file.spec.width * len(expected.file.spec.layers)
+    first, *others = sorted(sizes, key=lambda name: (name not in failed, sizes[name]))
+    chosen = {first}
+    for name in others:
+        if sizes[name] + sum(map(sizes.__getitem__, chosen)) <= _MOST_TRACED:
+            chosen.add(name)
+    return chosen
+
+
+def _trace(tracer: Tracer, probes: Sequence[Probe]) -> tuple[Values, Values]:
+    """The inner values, and the outputs. A first run on the smallest probe shows which values to keep."""
+    smallest = min(probes, key=lambda probe: (probe.real.sum() < 2, probe.real.size))
+    runner = tracer({name.partition(":")[2] for name in tracer(None).run(smallest.inputs)})
+    traced = [(probe, runner.run(probe.inputs)) for probe in probes]
+    by_probe = [_inner(probe, found) for probe, found in traced]
+    shared = [name for name in by_probe[0] if all(name in each for each in by_probe)]
+    outputs = joined(rows_found(probe, found) for probe, found in traced)
+    outputs.pop(signature.EXPERT_IDS, None)
+    return joined({name: each[name] for name in shared} for each in by_probe), outputs
+
+
+def _inner(probe: Probe, found: Tensors) -> Values:
+    """The inputs and outputs are candidates too: a stage may do nothing, or be the last."""
+    named = dict(found)
+    for name, spec in (probe.signature.inputs | probe.signature.outputs).items():
+        if name.endswith(("hidden_states", "hidden_state")) and SHOWN + name not in found:
+            named[f"{spec.shape[1]}:{name}"] = {**probe.inputs, **found}[name]
+    return {
+        name: probe.real_rows(x)
+        if name.startswith(signature.SEQUENCE)
+        else probe.memory_rows(x, is_unpadded=False)
+        for name, x in named.items()
+        if name.startswith((f"{signature.SEQUENCE}:", f"{signature.MEMORY}:"))
+    }
+
+
+def _nearest(candidates: Values, truth: list[np.ndarray]) -> str:
+    def sample(rows: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate([row[:: 1 + len(row) * len(rows) // _SAMPLED_TOKENS] for row in rows])
+
+    wanted, sizes = sample(truth), sample(token_sizes("", truth))
+    errors = {
+        name: np.minimum(token_errors(sample(rows), wanted, sizes), 10).mean()
+        for name, rows in candidates.items()
+    }
+    return min(errors, key=errors.__getitem__)
+
+
+def _measure(found: Values, answers: Answers, expected: Expectation, precision: str) -> Measure:
+    """Without the tokens at which a router has a near-tie, unless that is all of them."""
+    clear = [~np.asarray(close.any(axis=1)) for close in near_ties(answers, precision)]
+    kept = dict.fromkeys(found, clear) if any(row.any() for row in clear) else {}
+    (result,) = measure(marked(found, kept), answers.of_tokens(kept), expected.rows, precision).values()
+    return result

@@ -1,0 +1,72 @@
+"""What only a run can show: each stage's error, and how large its values get."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from blockc.check import Reference, expect
+from blockc.check.hosts import host_for
+from blockc.check.rows import Probe, rows_of
+from blockc.check.sublayers import judge_sublayers
+from blockc.check.truth import first_states, updated
+from blockc.progress import Progress, track
+from blockc.runtime.bundle import Bundle
+from blockc.runtime.manifest import Measure
+from blockc.spec import SpecFile
+
+FP16_LIMIT = 65504
+
+
+@dataclass(frozen=True)
+class Range:
+    stage: str
+    stream: float
+    """The largest magnitude in the residual stream after it."""
+    peak: float
+    """The largest that any of its projections and norms takes or gives."""
+    where: str
+
+    @property
+    def headroom(self) -> float:
+        return FP16_LIMIT / self.peak if self.peak else float("inf")
+
+
+def stage_errors(
+    bundle: Bundle, file: SpecFile, reference: Reference, probes: list[Probe], progress: Progress
+) -> dict[str, Measure]:
+    """Each on the engine's own input to it."""
+    manifest = bundle.manifest
+    expected = expect(file, reference, probes, [manifest.dtype], progress)
+    progress("Checking each sublayer", 0, 1)
+    judged = judge_sublayers(host_for(bundle, False), manifest, False, expected, manifest.dtype)
+    return {each.stage: each.measure for each in judged}
+
+
+def stage_ranges(reference: Reference, probes: Sequence[Probe], progress: Progress) -> list[Range]:
+    """In the fp32 reference, which does not overflow."""
+    states, ranges = first_states(reference.spec, rows_of(probes), {}), []
+    for stage in track(reference.stages(), "Measuring the ranges", progress):
+        peaks = _watch(stage.name, stage.module)
+        found = stage.simulate(states, "fp32")
+        if stage.stream in found:
+            states = updated(states, {stage.stream: found[stage.stream]})
+        stream = max(float(abs(row[stage.stream]).max(initial=0)) for row in states)
+        peaks["the residual stream"] = stream
+        where = max(reversed(peaks), key=peaks.__getitem__)
+        ranges.append(Range(stage.name, stream, peaks[where], where.removeprefix(f"{stage.name}.")))
+    return ranges
+
+
+def _watch(scope: str, module: torch.nn.Module) -> dict[str, float]:
+    peaks: dict[str, float] = {}
+    names = {part: name for name, part in module.named_modules(prefix=scope)}
+
+    def note(part: torch.nn.Module, inputs: tuple[torch.Tensor, ...], result: torch.Tensor) -> None:
+        for label, x in ((f"{names[part]}'s input", inputs[0]), (names[part], result)):
+            peaks[label] = max(peaks.get(label, 0.0), float(x.abs().max()) if x.numel() else 0.0)
+
+    for part in names:
+        if isinstance(part, torch.nn.Linear | torch.nn.LayerNorm | torch.nn.RMSNorm):
+            part.register_forward_hook(note)
+    return peaks

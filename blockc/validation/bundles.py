@@ -1,0 +1,75 @@
+"""A bundle as a subject: its saved graphs, and this machine's engine."""
+
+import onnx_ir
+
+from blockc.check import Reference, make_probes
+from blockc.check.rows import Probe
+from blockc.check.setups import device_setup, graph_setups
+from blockc.engines import GPU_TARGETS, PLAN_TARGETS
+from blockc.engines.availability import require_gpu
+from blockc.errors import InputError, MachineError
+from blockc.foreign.constants import restore_constants
+from blockc.foreign.file import read_graph
+from blockc.foreign.findings import find
+from blockc.foreign.precision import widen
+from blockc.foreign.promises import Promises
+from blockc.pipeline.describe import signature_for
+from blockc.pipeline.pinned import pinned_weights
+from blockc.runtime.bundle import GRAPH, Bundle
+from blockc.runtime.text import Tokenizer
+from blockc.spec import SpecFile
+from blockc.validation.subject import Subject
+
+
+class BundleSubject(Subject):
+    def __init__(self, bundle: Bundle, file: SpecFile, target: str | None, require_device: bool) -> None:
+        self._bundle, manifest = bundle, bundle.manifest
+        self.graph, self.file, self.precision = bundle.path / GRAPH, file, manifest.precision
+        self.target, self.score, self.limits = target or manifest.target, manifest.score, []
+        why_not_run = self._why_not_run(require_device)
+        self.weights = pinned_weights(bundle, file)
+        if signature_for(file.spec, self.weights.parameters) != manifest.signature:
+            cause = f"{file.path} has other inputs, outputs or limits than {bundle.path}"
+            raise InputError(cause, "give the spec and the --set that it was compiled with")
+        self.reference = Reference(file.spec, self.weights.rounded(manifest.dtype))
+        self.promises = Promises(file.spec, manifest.signature)
+        self.probes = make_probes(file.spec, manifest.signature)
+        self.findings = [
+            finding
+            for name in bundle.served_graphs
+            for finding in find(read_graph(bundle.path / name), self.target)
+        ]
+        graphs = {GRAPH, *bundle.served_graphs} if manifest.dtype != "fp32" else ()
+        self.setups = graph_setups(bundle, {name: self._widened(name) for name in graphs})
+        if why_not_run:
+            self.limits.append(f"THE ENGINE HAS NOT RUN ON A GPU, only its graph on the CPU: {why_not_run}")
+        elif manifest.target in GPU_TARGETS:
+            self.setups.append(device_setup(bundle))
+        if manifest.weights.source is None:
+            self.limits.append("the weights are RANDOM")
+
+    def tokenizer(self) -> Tokenizer | None:
+        manifest = self._bundle.manifest
+        return Tokenizer(self._bundle.path, manifest.text, manifest.signature) if manifest.text else None
+
+    def accept(self, probe: Probe) -> list[Probe]:
+        return probe.batches()
+
+    def _widened(self, name: str) -> onnx_ir.Model:
+        """From the saved graph, since a twin compiled afresh would say nothing about this file."""
+        model = read_graph(self._bundle.path / name)
+        restore_constants(model, self.file.spec, widen(model))
+        return model
+
+    def _why_not_run(self, require_device: bool) -> str | None:
+        manifest = self._bundle.manifest
+        try:
+            if manifest.target in GPU_TARGETS:
+                require_gpu(manifest.target)
+            if manifest.target in PLAN_TARGETS and not manifest.plan:
+                raise MachineError("its plan is not built", "run `blockc build` first")
+        except MachineError as error:
+            if require_device:
+                raise
+            return error.problems[0].cause
+        return None

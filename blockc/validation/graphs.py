@@ -1,0 +1,180 @@
+"""Anyone's ONNX file as a subject."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import onnx_ir
+
+from blockc.check import Reference
+from blockc.check.judge import RunFailure, Setup
+from blockc.check.probes import STEPPED
+from blockc.check.rows import Probe
+from blockc.engines import Runner, Tensors
+from blockc.errors import InputError, listing
+from blockc.foreign.caller import Caller
+from blockc.foreign.constants import perturb, restore_constants
+from blockc.foreign.file import nodes, read_graph
+from blockc.foreign.findings import KINDS, Finding, find
+from blockc.foreign.holdings import find_holdings
+from blockc.foreign.interface import FORMS, Interface, Names, understand
+from blockc.foreign.matching import match_sublayers
+from blockc.foreign.precision import PEAK, precision_of, round_values
+from blockc.foreign.promises import promises_of
+from blockc.foreign.variants import Edit, Variants, expose
+from blockc.pipeline.describe import signature_for
+from blockc.pipeline.text import save_text
+from blockc.runtime.text import Tokenizer
+from blockc.spec import SpecFile
+from blockc.validation.subject import Subject
+from blockc.weights import Parameters, load_weights
+
+_ON_A_CACHE = (*STEPPED, "padded on the left", "several lengths", "rows of several lengths")
+_FP16_ROUNDS_TO_INFINITY = 65520
+
+
+class GraphSubject(Subject):
+    def __init__(self, path: Path, file: SpecFile, names: Names, target: str | None, scratch: Path) -> None:
+        self.graph, self.file, self.target, self._scratch = path, file, target, scratch
+        model = read_graph(path)
+        if file.written.weights.source is None and not file.states("weights.seed"):
+            raise InputError(
+                f"{file.path} names no weights, so there is nothing to compare the graph with",
+                "give the checkpoint that the graph was exported from, as `weights.source` or --weights; "
+                "for a graph that blockc compiled with random weights, add --set weights.seed=0",
+                file.place("weights"),
+            )
+        self.weights, self.precision = load_weights(file), precision_of(model)
+        self._interface = understand(model, signature_for(file.spec, self.weights.parameters), names)
+        self.promises = promises_of(self._interface, file.spec)
+        self.probes, self.findings = self.promises.probes(), find(model, target)
+        if self.promises.unmasked:
+            self.findings.append(Finding(kind="no-mask", message=KINDS["no-mask"]))
+        self.score = file.written.head.score.value if file.written.head else "identity"
+        self._is_quantised = any(
+            sign in node.op_type for node in nodes(model) for sign in ("uantize", "Integer", "NBits")
+        )
+        self._variants, self._held, self._uncertain = Variants(path, model, scratch), set[str](), list[str]()
+        self.reference = Reference(file.spec, self._as_held(model), fp32_angles=True)
+        if self.precision != "fp32":
+            self._uncertain = [str(value.name) for value in self._restore(self._variants.widened())]
+        self.setups = [
+            self._setup(self._interface, precision, on_cache)
+            for precision in dict.fromkeys(["fp32", self.precision])
+            for on_cache in ((False, True) if self._interface.caches else (False,))
+        ]
+        self.limits = list(self._limits())
+
+    def tokenizer(self) -> Tokenizer | None:
+        text = save_text(self._scratch, self.file, self.weights)
+        return Tokenizer(self._scratch, text, self.promises.signature) if text else None
+
+    def accept(self, probe: Probe) -> list[Probe]:
+        return self.promises.accept(probe)
+
+    def other_masks(self, setup: Setup) -> Iterator[tuple[str, Setup]]:
+        for role in self._interface.signature.masks.values():
+            if (port := self._interface.inputs.get(role)) and port.form != "lengths":
+                for form in ["real", "padding", *(["additive"] if port.dtype.kind == "f" else [])]:
+                    if form != port.form:
+                        how = "inverted" if "additive" not in (form, port.form) else "in another form"
+                        yield (
+                            f"the error is gone when the mask is {how}: `{port.name}` seems to take "
+                            f"{FORMS[form]}. If that is meant, say so with --map '{port.name}={role}:{form}'",
+                            self._setup(
+                                self._interface.with_form(role, form), setup.precision, setup.on_cache
+                            ),
+                        )
+
+    def feed(self, setup: Setup, probe: Probe) -> Tensors:
+        calls: list[Tensors] = []
+        with suppress(RunFailure):
+            Caller(
+                self._start(setup.precision), self._interface, self.file.spec, setup.on_cache, calls.append
+            ).run(probe.inputs)
+        halves = self._variants.halves if self.precision == "fp16" else {}
+        return {name: x.astype("float16") if name in halves else x for name, x in calls[-1].items()}
+
+    def overflowing(self, probe: Probe) -> str | None:
+        graph, calls = (
+            self._variants.start(partial(round_values, halves=self._variants.halves, peaks=True)),
+            list[Tensors](),
+        )
+        Caller(graph, self._interface, self.file.spec, False, calls.append).run(probe.inputs)
+        peaks = ((name, x) for call in calls for name, x in graph.run(call).items() if name.startswith(PEAK))
+        name = next((name for name, x in peaks if _FP16_ROUNDS_TO_INFINITY <= x < float("inf")), None)
+        return name and name.removeprefix(PEAK).rpartition(":")[0]
+
+    def hints(self) -> list[str]:
+        return (
+            ["the graph is quantised, and this check allows only for rounding"] if self._is_quantised else []
+        )
+
+    def _as_held(self, model: onnx_ir.Model) -> Parameters:
+        """A mixed-precision graph keeps some parameters in fp32."""
+        exact, rounded = self.weights.parameters, self.weights.rounded(self.precision)
+        if self.precision == "fp32":
+            return exact
+        wide, narrow = find_holdings(model, self.file.spec, exact, rounded)
+        self._held = narrow.constants
+        return {**rounded, **{name: exact[name] for name in set(narrow.missing) - set(wide.missing)}}
+
+    def _restore(self, model: onnx_ir.Model) -> list[onnx_ir.Value]:
+        return restore_constants(model, self.file.spec, self._variants.halves, self._held)
+
+    def _start(self, precision: str, *edits: Edit) -> Runner:
+        if self.precision == "fp32":
+            return self._variants.start(*edits) if edits else self._variants.as_it_is()
+        if precision == "fp32":
+            return self._variants.start(self._restore, *edits)
+        return self._variants.start(partial(round_values, halves=self._variants.halves), *edits)
+
+    def _setup(self, interface: Interface, precision: str, on_cache: bool) -> Setup:
+        def called(graph: Runner) -> Runner:
+            return Caller(graph, interface, self.file.spec, on_cache)
+
+        def traced(wanted: Collection[str] | None) -> Runner:
+            return called(self._start(precision, partial(expose, wanted=wanted)))
+
+        def perturbed() -> Runner:
+            return called(
+                self._variants.start(lambda model: perturb(self._restore(model), self._variants.halves))
+            )
+
+        is_uncertain = precision == "fp32" and bool(self._uncertain)
+        setup = Setup(
+            precision,
+            lambda: called(self._start(precision)),
+            on_cache,
+            probes=_ON_A_CACHE if on_cache else None,
+            sublayers=partial(match_sublayers, traced, precision),
+            clears_padding=False,
+        )
+        if is_uncertain:  # a stage that holds such a constant is no more exact than the real types
+            return replace(
+                setup, perturbed=perturbed, sublayers=partial(match_sublayers, traced, self.precision)
+            )
+        return setup
+
+    def _limits(self) -> Iterator[str]:
+        interface, promises = self._interface, self.promises
+        if promises.signature.masks and not promises.unmasked and len(promises.sides) == 1:
+            yield f"padding was tried on the {promises.sides[0]} only: the graph's inputs promise no more"
+        if promises.absent:
+            yield f"the graph has no {listing(promises.absent)}, so the defaults were used"
+        if interface.ignored:
+            yield f"NOT COMPARED, as --map asks: {listing(interface.ignored, 4)}"
+        for role, port in interface.outputs.items():
+            if promises.signature.outputs[role].per_token and port.size(1) == 1 != interface.inputs[
+                self.file.spec.main_input
+            ].size(1):
+                yield f"`{port.name}` is given for the last token only"
+        if self._uncertain:
+            yield (
+                f"the fp32 budget allows for the rounding of {len(self._uncertain)} constants that neither "
+                f"the spec nor the checkpoint explains: {listing(self._uncertain, 3)}"
+            )
+        if self.precision != "fp32":
+            yield f"{self.precision} was simulated by rounding each operator's result; no GPU kernel ran"

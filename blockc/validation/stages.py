@@ -1,0 +1,271 @@
+"""From a bundle or a graph to a report."""
+
+import hashlib
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockc import check
+from blockc.check.judge import Outcome, RunFailure, Setup, examine
+from blockc.check.routing import unreached_experts
+from blockc.check.rows import Probe
+from blockc.check.verdict import require_checkable_on_device
+from blockc.engines import Tensors
+from blockc.errors import CheckError, InputError, listing, suggest
+from blockc.foreign.findings import KINDS, NEED_A_TARGET
+from blockc.foreign.interface import Names
+from blockc.lowering import require_supported
+from blockc.pipeline.capacity import require_capacity
+from blockc.pipeline.describe import signature_for
+from blockc.pipeline.pinned import pinned_spec
+from blockc.progress import Progress, silent
+from blockc.runtime.bundle import open_bundle
+from blockc.spec import Settings, read_spec
+from blockc.validation.bundles import BundleSubject
+from blockc.validation.diagnosis import diagnose
+from blockc.validation.effects import measure_effects
+from blockc.validation.graphs import GraphSubject
+from blockc.validation.inputs import read_inputs
+from blockc.validation.report import Effect, Failure, ProbeResult, Report, Run
+from blockc.validation.sensitivity import measure_sensitivity
+from blockc.validation.subject import Subject
+
+PathLike = str | os.PathLike[str]
+
+
+def validate(
+    subject: PathLike,
+    spec: PathLike | None = None,
+    *,
+    weights: PathLike | None = None,
+    set: Settings = (),
+    map: Names = (),
+    inputs: PathLike | Iterable[PathLike] = (),
+    against: check.Subject | None = None,
+    target: str | None = None,
+    fail_on: str | Iterable[str] = (),
+    sensitivity: bool = False,
+    require_device: bool = False,
+    failures: PathLike = "build/failures",
+    progress: Progress = silent,
+) -> Report:
+    """Check a bundle, or any ONNX graph of a spec, against the PyTorch reference.
+
+    A wrong result raises nothing: the report's `passed` is False, and so is the report as a condition.
+
+    Args:
+        subject: A bundle's folder, or an ONNX file.
+        spec: The YAML file that describes the graph. A bundle holds its own.
+        weights: A checkpoint file, folder or Hugging Face id, in place of `weights.source`.
+        set: Overrides of keys in `spec`.
+        map: The roles of a graph's unconventional inputs and outputs, such as `{"ids": "input_ids"}`.
+        inputs: Files of your own inputs, to add to the probes: `.npz`, `.safetensors` or text.
+        against: Your own module or function, or an `.npz` file of its inputs and outputs.
+        target: The target whose operators the findings go by. Default: a bundle's own.
+        fail_on: The kinds of finding that fail the validation, or `all`.
+        sensitivity: Also plant faults in the model, and report which of them this check would catch.
+        require_device: Fail if a GPU bundle's engine cannot be run here, rather than check its graph.
+        failures: The folder for an input that reproduces a failure.
+        progress: Called with the stage's name, the steps done and the steps in all.
+
+    Raises:
+        InputError: The graph, bundle, spec, checkpoint or an option is wrong.
+        MachineError: This machine lacks something that the check needs.
+    """
+    path = Path(subject)
+    if target is not None:
+        require_supported(target, None)
+    failing = _failing_kinds(fail_on, has_target=path.is_dir() or target is not None)
+    with tempfile.TemporaryDirectory(prefix="blockc-") as scratch:
+        progress("Reading the graph and the weights", 0, 1)
+        opened = _open(path, spec, weights, set, map, target, require_device, Path(scratch))
+        files = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        own = [
+            probe
+            for file in dict.fromkeys(files)
+            for probe in opened.accept(
+                read_inputs(Path(file), opened.file.spec, opened.promises.signature, opened.tokenizer)
+            )
+        ]
+        report = _examine(opened, own, sensitivity, Path(failures), progress)
+        if against is not None:
+            report = _compare(report, opened, against, progress)
+    findings = tuple(each.model_copy(update={"fails": each.kind in failing}) for each in report.findings)
+    passed = report.failure is None and not any(each.fails for each in findings)
+    return report.model_copy(update={"subject": str(path), "findings": findings, "passed": passed})
+
+
+def assert_valid(subject: PathLike, spec: PathLike | None = None, **options: Any) -> Report:
+    """`validate` for a test: raises `AssertionError` with the report unless it passes."""
+    __tracebackhide__ = True
+    if not (report := validate(subject, spec, **options)).passed:
+        raise AssertionError(report.summary())
+    return report
+
+
+def _failing_kinds(fail_on: str | Iterable[str], has_target: bool) -> list[str]:
+    kinds = [
+        kind.strip()
+        for each in ([fail_on] if isinstance(fail_on, str) else fail_on)
+        for kind in each.split(",")
+    ]
+    for kind in kinds:
+        if kind not in (*KINDS, "all"):
+            raise InputError(f"there is no finding `{kind}`", suggest(kind, [*KINDS, "all"]))
+        if kind in NEED_A_TARGET and not has_target:
+            raise InputError(f"`{kind}` is found only for a named target", "add --target")
+    return list(KINDS) if "all" in kinds else kinds
+
+
+def _open(
+    path: Path,
+    spec: PathLike | None,
+    weights: PathLike | None,
+    settings: Settings,
+    names: Names,
+    target: str | None,
+    require_device: bool,
+    scratch: Path,
+) -> Subject:
+    if not path.exists():
+        raise InputError(f"there is no {path}", "give a bundle's folder or an ONNX file")
+    if path.is_dir():
+        if not (path / "manifest.json").exists() and (graphs := sorted(path.glob("*.onnx"))):
+            raise InputError(
+                f"{path} is not a bundle", f"name the graph itself: {listing(f'{x}' for x in graphs)}"
+            )
+        if names or (settings and spec is None):
+            raise InputError("a bundle states its own names and settings", "remove --map and --set")
+        bundle = open_bundle(path)
+        file = pinned_spec(bundle, weights) if spec is None else read_spec(spec, settings, weights)
+        return BundleSubject(bundle, file, target, require_device)
+    if spec is None:
+        raise InputError(
+            f"{path} is a graph, and there is no spec to compare it with",
+            "give --spec; `blockc import` writes one for a Hugging Face model or a checkpoint",
+        )
+    if require_device:
+        raise InputError("a bare graph is checked on the CPU", "remove --require-device")
+    file = read_spec(spec, settings, weights)
+    require_capacity(file, scratch)
+    return GraphSubject(path, file, names, target, scratch)
+
+
+def _examine(
+    subject: Subject, own: list[Probe], sensitivity: bool, failures: Path, progress: Progress
+) -> Report:
+    precisions, names = {setup.precision for setup in subject.setups}, {probe.name for probe in own}
+    runs, failure, effects, limits = list[Run](), None, list[Effect](), subject.limits
+    # The last is in the real types, and on the real device if there is one.
+    by_precision = {setup.precision: setup for setup in subject.setups if setup.probes is None}
+    expected = check.expect(subject.file, subject.reference, subject.probes + own, precisions, progress)
+    for setup in subject.setups:
+        if setup.sublayers is None:
+            require_checkable_on_device(expected, setup.precision)
+        outcome = examine(
+            setup, expected if setup.probes is None else expected.only({*setup.probes, *names}), progress
+        )
+        runs.append(_run(setup, outcome))
+        if outcome.problems:
+            failure, probe = diagnose(subject, setup, outcome, progress)
+            failure = _with_reproducer(failure, subject, setup, probe, failures) if probe else failure
+            break
+    if own:
+        real = by_precision[subject.setups[-1].precision]
+        with suppress(RunFailure):  # which the report holds already
+            effects += measure_effects(real.ways(real.start())[0], expected.only(names), subject.score)
+    if unreached := unreached_experts(expected.answers):
+        limits = [*limits, f"no probe reached {listing(unreached, 4)}"]
+    if sensitivity and failure:
+        limits = [*limits, "no faults were planted, because the check fails without them"]
+    planted = (
+        measure_sensitivity(list(by_precision.values()), expected, progress)
+        if sensitivity and not failure
+        else ()
+    )
+    return Report(
+        passed=failure is None,
+        subject=str(subject.graph),
+        spec=str(subject.file.path),
+        precision=subject.precision,
+        target=subject.target,
+        longest=max(probe.real.shape[1] for probe in expected.probes),
+        runs=tuple(runs),
+        failure=failure,
+        against=None,
+        findings=tuple(subject.findings),
+        limits=tuple(limits),
+        effects=tuple(effects),
+        sensitivity=tuple(planted),
+    )
+
+
+def _run(setup: Setup, outcome: Outcome) -> Run:
+    names: Sequence[str] = list(dict.fromkeys(probe.name for probe in outcome.expected.probes))
+    return Run(
+        name=setup.name,
+        device=outcome.device,
+        precision=setup.precision,
+        passed=not outcome.problems,
+        outputs=outcome.outputs,
+        probes=tuple(
+            ProbeResult(name=name, measure=outcome.by_probe.get(name), fault=outcome.faults.get(name))
+            for name in names
+        ),
+        sublayers=outcome.sublayers,
+    )
+
+
+def _compare(report: Report, subject: Subject, against: check.Subject, progress: Progress) -> Report:
+    file, parameters = subject.file, subject.weights.parameters
+    try:
+        comparison = check.compare(file, parameters, signature_for(file.spec, parameters), against, progress)
+    except CheckError as error:
+        first = error.problems[0]
+        failure = report.failure or Failure(cause=first.cause, suggests=(first.remedy,), place=first.place)
+        hints = (
+            (*failure.suggests, f"also, {first.cause}; {first.remedy}")
+            if report.failure
+            else failure.suggests
+        )
+        return report.model_copy(update={"failure": failure.model_copy(update={"suggests": hints})})
+    return report.model_copy(update={"against": comparison})
+
+
+def _with_reproducer(failure: Failure, subject: Subject, setup: Setup, probe: Probe, folder: Path) -> Failure:
+    feed, paths = subject.feed(setup, probe), {}
+    is_same = feed is None or (
+        feed.keys() == probe.inputs.keys()
+        and all(
+            x.dtype == probe.inputs[name].dtype and np.array_equal(x, probe.inputs[name])
+            for name, x in feed.items()
+        )
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        paths["reproducer"] = _saved(folder, "inputs", probe.inputs)
+        if feed and not is_same:
+            paths["feed"] = _saved(folder, "feed", feed)
+    except OSError as error:
+        hint = f"the input that shows it could not be saved in {folder}: {error.strerror}; see --failures"
+        return failure.model_copy(update={"suggests": (*failure.suggests, hint)})
+    return failure.model_copy(update=paths)
+
+
+def _saved(folder: Path, kind: str, tensors: Tensors) -> str:
+    """It is named by its content, so no file that differs is ever replaced."""
+    digest = hashlib.sha256(
+        b"".join(f"{name}{x.shape}".encode() + x.tobytes() for name, x in tensors.items())
+    )
+    path = folder / f"{kind}-{digest.hexdigest()[:10]}.npz"
+    with zipfile.ZipFile(path, "w") as archive:  # `numpy.savez` keeps some names for its own arguments
+        for name, array in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array, allow_pickle=False)
+    return str(path)

@@ -1,0 +1,54 @@
+"""What is validated."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+from blockc.check.judge import Setup
+from blockc.check.rows import Probe
+from blockc.check.truth import Reference
+from blockc.engines import Tensors
+from blockc.foreign.findings import Finding
+from blockc.foreign.promises import Promises
+from blockc.runtime.text import Tokenizer
+from blockc.spec import SpecFile
+from blockc.weights import Weights
+
+
+class Subject(ABC):
+    graph: Path
+    file: SpecFile
+    weights: Weights
+    reference: Reference
+    promises: Promises
+    precision: str
+    target: str | None
+    setups: list[Setup]
+    """Structure before rounding, and whole rows before a cache: the first that fails says most."""
+    probes: list[Probe]
+    findings: list[Finding]
+    limits: list[str]
+    score = "identity"
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    @abstractmethod
+    def accept(self, probe: Probe) -> list[Probe]:
+        """A user's inputs, in batches that it takes."""
+
+    def other_masks(self, setup: Setup) -> Iterator[tuple[str, Setup]]:
+        """The same setup with a mask in another form, and what it means if that passes."""
+        return iter(())
+
+    def feed(self, setup: Setup, probe: Probe) -> Tensors | None:
+        """The probe as the graph's last call is given it."""
+        return None
+
+    def overflowing(self, probe: Probe) -> str | None:
+        """The first node whose result passes fp16's range."""
+        return None
+
+    def hints(self) -> list[str]:
+        """What may explain any failure."""
+        return []
