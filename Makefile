@@ -15,7 +15,7 @@ demo: .venv/installed
 test: lint
 	$(PYTEST)
 
-test-slow: .venv/installed
+test-slow: .venv/installed .venv-producers/installed
 	$(PYTEST) -m slow
 
 # Install the extras for the targets to test: .venv/bin/pip install -e '.[cuda,tensorrt]'
@@ -45,6 +45,12 @@ bench-scaling: .venv-bench/installed
 
 schema: .venv/installed
 	$(BIN)/blockc schema > specs/schema.json
+
+# Exporters for the slow tests. They need an older transformers, and `onnxruntime` in place of blockc's build.
+.venv-producers/installed: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $$(grep -E '^(torch|onnxruntime-genai)=' $<) optimum-onnx==0.1.0 onnx-ir 'sentence-transformers<6'
+	touch $@
 
 # The peers get an environment of their own, so that they cannot change what the tests see.
 .venv/installed: EXTRA := dev

@@ -51,7 +51,13 @@ class Setup:
     clears_padding: bool = True
     perturbed: Callable[[], Runner] | None = None
     """The same graph with its uncertain constants moved by a rounding. The difference counts as noise."""
+    coarsest: str | None = None
+    """With `perturbed`, the type of those constants. It says how loose a budget may be."""
     remedy: str = ""
+
+    @property
+    def grade(self) -> str:
+        return self.coarsest or self.precision
 
     @property
     def name(self) -> str:
@@ -88,14 +94,14 @@ def examine(setup: Setup, expected: Expectation, progress: Progress) -> Outcome:
         return outcome
     del runner, run  # tracing starts another
     is_wrong = bool(outcome.faults.keys() - outcome.refused)
-    is_loose = not all(tight(result, setup.precision) for result in outcome.outputs.values())
+    is_loose = not all(tight(result, setup.grade) for result in outcome.outputs.values())
     if setup.sublayers and (is_wrong or (is_loose and not outcome.problems)):
         progress("Checking each sublayer", 0, 1)
         ran = expected.only({probe.name for probe in expected.probes} - outcome.refused)
         for judged in setup.sublayers(ran, outcome.faults):
             outcome.sublayers[judged.stage] = result = judged.measure
-            if not (result.passed and conclusive(result, setup.precision)):
-                outcome.problems.append(_blame(expected.file, judged, setup.precision))
+            if not (result.passed and conclusive(result, setup.grade)):
+                outcome.problems.append(_blame(expected.file, judged, setup.grade))
                 if not result.passed:
                     outcome.culprit = judged
                     outcome.faults.setdefault(result.worst_probe, describe(result))
@@ -112,7 +118,12 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
     if outcome.refused:
         expected = expected.only({probe.name for probe in expected.probes} - outcome.refused)
     if setup.routers:
-        expected = expected.following(choices(found.pop(EXPERT_IDS), setup.routers), progress)
+        try:
+            chosen = choices(found.pop(EXPERT_IDS), setup.routers)
+        except CheckError as error:
+            outcome.problems += error.problems
+            return outcome
+        expected = expected.following(chosen, progress)
         outcome.expected = outcome.expected if outcome.refused else expected
     answers, rows = allowed_noise(setup, expected, found), expected.rows
     routing = measure_routing(answers, rows, precision) if setup.routers else {}
@@ -123,7 +134,7 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
         return outcome
     outcome.outputs = measure(found, answers, rows, precision) | routing
     for name, result in outcome.outputs.items():
-        counts = not setup.sublayers or conclusive(result, precision) or np.isinf(result.overall.error)
+        counts = not setup.sublayers or conclusive(result, setup.grade) or np.isinf(result.overall.error)
         fails = counts and not result.passed
         if name in found:
             _by_probe(outcome, name, found[name], answers, expected, precision, fails)

@@ -86,7 +86,7 @@ class Caller:
             return range(end + 1)
         if not self._in_pieces:
             return 0, end
-        # ONNX Runtime's kernel, and graphs with a branch for the cache, continue several rows by one token only.
+        # ONNX Runtime's kernel continues several rows by one token only, as does a branch for the cache.
         several = [(end - 2) // 2] if len(real) == 1 and USES_CACHE not in self._interface.inputs else []
         earliest = 1 + int(real.argmax(axis=1).max())
         return sorted({0, end, *(cut for cut in [*several, end - 3, end - 2, end - 1] if cut >= earliest)})

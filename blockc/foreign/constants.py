@@ -20,18 +20,25 @@ _GELU = (math.sqrt(2), 0.044715, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 
 _SMALLEST_FP16 = 2.0**-24
 
 
+@np.errstate(all="ignore")
 def restore_constants(
     model: ir.Model, spec: Spec, halves: Mapping[str, ir.DataType], weights: Collection[str] = ()
 ) -> list[ir.Value]:
     """Returns the constants that may have lost digits and are neither `weights` nor implied by the spec."""
-    uncertain = []
+    uncertain, usual = [], next(iter(halves.values()))
     for value in float_constants(model):
-        if value.name in halves and value.name not in weights:
-            stored, dtype = float32(value.const_value), halves[str(value.name)]
-            if (exact := _implied(stored, dtype, spec)) is not None:
-                value.const_value = ir.tensor(exact.astype(np.float32), name=value.name)
-            elif not _is_plain(stored).all():
-                uncertain.append(value)
+        if value.name in weights:
+            continue
+        stored, dtype = float32(value.const_value), halves.get(str(value.name), usual)
+        # An exporter folds the cast of a half-precision constant into an fp32 one.
+        if value.name not in halves and not np.array_equal(
+            stored, stored.astype(dtype.numpy()).astype(np.float32)
+        ):
+            continue
+        if (exact := _implied(stored, dtype, spec)) is not None:
+            value.const_value = ir.tensor(exact.astype(np.float32), name=value.name)
+        elif value.name in halves and not _is_plain(stored).all():
+            uncertain.append(value)
     return uncertain
 
 

@@ -5,8 +5,9 @@ A fingerprint is a sum over elements. So it ignores transposing and zeros, and a
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import combinations
 
 import numpy as np
@@ -16,7 +17,8 @@ import torch
 from blockc.foreign.file import float32, float_constants
 from blockc.spec import Spec
 from blockc.spec.model import LearnedPositions
-from blockc.weights import Parameters
+from blockc.weights import Parameters, Weight
+from blockc.weights.tensors import Shifted
 
 _CHUNK = 2**18
 # Converters differ on what becomes of the values that fp16 can barely hold.
@@ -46,15 +48,19 @@ def find_holdings(model: ir.Model, spec: Spec, *forms: Parameters) -> list[Holdi
     """For each form of the parameters, such as rounded and not."""
     held = defaultdict(list)
     for value in float_constants(model):
-        held[fingerprint(float32(value.const_value))].append(str(value.name))
-    return [_holdings(held, spec, parameters) for parameters in forms]
+        if value.uses():
+            held[fingerprint(float32(value.const_value))].append(str(value.name))
+    known: Callable[..., int] = cache(lambda weight: fingerprint(weight.load()))
+    return [_holdings(held, spec, parameters, known) for parameters in forms]
 
 
-def _holdings(held: dict[int, list[str]], spec: Spec, parameters: Parameters) -> Holdings:
-    by_weight = {weight: fingerprint(weight.load()) for weight in dict.fromkeys(parameters.values())}
-    prints = {name: by_weight[weight] for name, weight in parameters.items()}
+def _holdings(
+    held: dict[int, list[str]], spec: Spec, parameters: Parameters, known: Callable[[Weight], int]
+) -> Holdings:
+    prints = {name: known(weight) for name, weight in parameters.items()}
     found, constants = {name for name in prints if not prints[name]}, set[str]()
     candidates = [(group, sum(prints[name] for name in group)) for group in _groups(parameters)]
+    candidates += [((name,), known(x.source)) for name, x in parameters.items() if isinstance(x, Shifted)]
     for names, total in [*candidates, *_table_starts(spec, parameters)]:
         if total and total in held:
             found.update(names)

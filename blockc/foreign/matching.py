@@ -7,14 +7,14 @@ import numpy as np
 from blockc.check.budget import measure, token_sizes
 from blockc.check.expectation import Expectation
 from blockc.check.judge import SHOWN, comparable, rows_found
-from blockc.check.routing import near_ties
+from blockc.check.routing import choices, near_ties
 from blockc.check.rows import Probe
 from blockc.check.sublayers import Judged
 from blockc.check.truth import MEMORY, Answers, Values, first_states, joined, marked, updated
 from blockc.engines import Runner, Tensors
 from blockc.runtime import signature
 from blockc.runtime.budget import token_errors
-from blockc.runtime.manifest import Measure
+from blockc.runtime.manifest import Measure, Router
 
 # Tokens times width times layers. A graph has some tens of candidates in each layer.
 _MOST_TRACED = 2**24
@@ -25,13 +25,15 @@ Tracer = Callable[[Collection[str] | None], Runner]
 
 
 def match_sublayers(
-    tracer: Tracer, precision: str, expected: Expectation, failed: Collection[str]
+    tracer: Tracer, routers: Sequence[Router], precision: str, expected: Expectation, failed: Collection[str]
 ) -> Iterator[Judged]:
     """A stage whose result is not found is at fault only if the next is not found either: it may be fused."""
     expected = expected.only(_affordable(expected, failed))
     values, outputs = _trace(tracer, expected.probes)
     rows, (*inner, last) = expected.rows, expected.reference.stages()
-    exact = noisy = first_states(expected.file.spec, rows, {})
+    exact = noisy = first_states(
+        expected.file.spec, rows, choices(outputs.pop(signature.EXPERT_IDS, []), routers)
+    )
     suspect: Judged | None = None
     for stage in inner:
         axis, stream = signature.MEMORY if stage.stream == MEMORY else signature.SEQUENCE, stage.stream
@@ -83,7 +85,6 @@ def _trace(tracer: Tracer, probes: Sequence[Probe]) -> tuple[Values, Values]:
     by_probe = [_inner(probe, found) for probe, found in traced]
     shared = [name for name in by_probe[0] if all(name in each for each in by_probe)]
     outputs = joined(rows_found(probe, found) for probe, found in traced)
-    outputs.pop(signature.EXPERT_IDS, None)
     return joined({name: each[name] for name in shared} for each in by_probe), outputs
 
 

@@ -19,7 +19,7 @@ from blockc.errors import InputError, MachineError, listing
 from blockc.executor import Executor, Unmodelled
 from blockc.foreign.file import constants, nodes, read_graph, varying
 from blockc.foreign.precision import widen
-from blockc.foreign.support import lacks
+from blockc.foreign.support import LACKING
 
 Edit = Callable[[ir.Model], object]
 
@@ -37,7 +37,7 @@ class Variants:
     def __init__(self, path: Path, model: ir.Model, folder: Path) -> None:
         """`folder` is for the edited graphs, which share one copy of the weights."""
         self._path, self._folder, self._numbers = path, folder, itertools.count()
-        self._gpu_only = sorted({node.op_type for node in nodes(model) if lacks("cpu", node)})
+        self._gpu_only = sorted({node.op_type for node in nodes(model)} & LACKING["cpu"])
 
     @property
     def halves(self) -> dict[str, ir.DataType]:

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from blockc.errors import one_line
 from blockc.inspection.flow import Arrow, Box, Flow, Region
 
-_LEFT, _TOP, _WIDTH, _HEIGHT, _ACROSS, _DOWN, _PADDING = 64, 62, 184, 34, 212, 64, 7
+_LEFT, _TOP, _WIDTH, _HEIGHT, _ACROSS, _DOWN, _PADDING = 64, 62, 184, 34, 212, 76, 6
 _INK, _FAINT, _RESIDUAL, _FUSED = "#1f2430", "#5b6472", "#c2410c", "#15803d"
 _FILLS = {
     "product": "#dbeafe",
@@ -15,7 +15,7 @@ _FILLS = {
     "pointwise": "#f1f5f9",
     "end": "#ffffff",
 }
-_LETTER = 6.6
+_LETTER = 7.8
 
 
 def draw(flow: Flow, title: str, subtitle: str) -> str:
@@ -117,7 +117,7 @@ def _arrow(svg: Element, arrow: Arrow) -> None:
         _add(svg, "path", d=f"M{x1} {y1}l-8-4v8z", fill=_RESIDUAL)
         return
     x0, x1, y0, y1 = _x(start) + _WIDTH // 2, _x(end) + _WIDTH // 2, _y(start) + _HEIGHT, _y(end)
-    turn = y1 - (_DOWN - _HEIGHT) // 2 + 3
+    turn = y1 - (13 if x0 < x1 and start.column else 17)  # two branches that fan out must not share a line
     _add(
         svg, "path", d=f"M{x0} {y0}V{turn}H{x1}V{y1 - 5}", fill="none", stroke=_FAINT, stroke_linejoin="round"
     )
@@ -150,9 +150,9 @@ def _box(svg: Element, box: Box) -> None:
     if box.detail:
         size = min(10, round(1.75 * _WIDTH / len(box.detail), 1))
         _add(group, "text", box.detail, x=middle, y=y + 28, text_anchor="middle", font_size=size, fill=_FAINT)
-    if box.title != "output":
+    if box.kind != "end" or box.title != "output":
         _add(
-            svg, "text", f"[tokens, {box.width}]", x=middle + 6, y=y + _HEIGHT + 15, font_size=9, fill=_FAINT
+            svg, "text", f"[tokens, {box.width}]", x=middle + 6, y=y + _HEIGHT + 18, font_size=9, fill=_FAINT
         )
 
 

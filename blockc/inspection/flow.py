@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from blockc.ir import Graph, Node, ops
 from blockc.runtime.manifest import Fusion
 
+# A table that all projections share. Drawing its wires would hide the flow.
+_SWITCHES = ".lora.switches"
+
 
 @dataclass(frozen=True)
 class Box:
@@ -45,8 +48,11 @@ class Flow:
 
 def flow_of(graph: Graph, optimised: Graph, fusions: Sequence[Fusion], scope: str) -> Flow:
     types = graph.verify()
-    own = [node for node in graph.nodes if f"{node.scope}.".startswith(f"{scope}.")]
-    made = {name for node in own for name in node.outputs}
+    own = [
+        node
+        for node in graph.nodes
+        if node.scope.startswith(f"{scope}.") and not node.scope.endswith(_SWITCHES)
+    ]
     drawn = {name for name, kind in types.items() if kind.element is ops.Element.FLOAT}
     boxes, arrows, taken = dict[str, Box](), list[Arrow](), set[tuple[int, int]]()
 
@@ -60,12 +66,12 @@ def flow_of(graph: Graph, optimised: Graph, fusions: Sequence[Fusion], scope: st
     stream = own[0].inputs[0]
     place(stream, "input", "", "end", [], 0)
     for node in own:
-        names = [name for name in node.inputs if name in drawn]
+        names = [name for name in node.inputs if name in drawn and not name.endswith(_SWITCHES)]
         row = 1 + max((boxes[name].row for name in names if name in boxes), default=0)
         for name in names:
-            if name not in boxes and name not in made:
-                row = max(row, 1 + boxes[next(reversed(boxes))].row) if name != stream else row
-                place(name, "switches" if "lora" in name else "memory", "", "end", [], row - 1)
+            if name not in boxes:
+                row = max(row, 1 + boxes[next(reversed(boxes))].row)
+                place(name, "memory", "", "end", [], row - 1)
         sources = [boxes[name] for name in names]
         if node.scope.endswith(".skip"):  # DeepNorm's factor belongs to the residual path
             boxes[node.outputs[0]] = sources[0]
@@ -123,7 +129,7 @@ def _describe(node: Node, scope: str, own: Sequence[Node]) -> tuple[str, str, st
                 else ""
             )
             return "add", detail, "sum" if name == "residual" else "pointwise"
-    return "multiply" if isinstance(op, ops.Multiply) else name, "", "pointwise"
+    return "the row's adapter only" if name.endswith("chosen") else "multiply", "", "pointwise"
 
 
 def _regions(
@@ -148,7 +154,7 @@ def _regions(
             label = fusion.kernel or "not fused"
             if isinstance(node.op, ops.AddNorm) and len(names) == 1:
                 is_sum = boxes[names[0]].kind == "sum"
-                label += ", with the next norm" if is_sum else ", with the last add"
+                label += " with the next norm" if is_sum else " with the add before"
             reasons = "; ".join(filter(None, [fusion.note, *fusion.reasons]))
             regions.append(Region(tuple(boxes[name] for name in names), label, reasons, bool(fusion.kernel)))
     return regions

@@ -139,7 +139,8 @@ class ModelInspection(Inspection):
         self._file, self._engine, self.target, self.dtype, spec = file, engine, target, dtype, file.spec
         self.length = spec.limits.sequence if length is None else whole_number("length", length)
         if self.length > spec.limits.sequence or (spec.patches and self.length != spec.patches.tokens):
-            cause = f"`length` is {self.length}, and this model takes {'' if spec.patches else 'up to '}{spec.limits.sequence}"
+            takes = f"{'' if spec.patches else 'up to '}{spec.limits.sequence}"
+            cause = f"`length` is {self.length}, and this model takes {takes}"
             raise InputError(cause, "correct it")
         self.costs = costs(spec, dtype, self.length)
         self.total = Cost(
@@ -198,7 +199,7 @@ class ModelInspection(Inspection):
         return draw(flow, self._file.spec.name, f"layer {layer} of {count}, on {self.target} in {self.dtype}")
 
     def html(self, layer: int = 0, *, inputs: Iterable[PathLike] = (), progress: Progress = silent) -> str:
-        """A self-contained page. It runs the check's probes, or else the `inputs`; a spec is compiled first."""
+        """A self-contained page. It runs the `inputs`, or else the probes. A spec is compiled first."""
         diagram, file, weights = self.svg(layer), self._file, self._weights()
         signature = signature_of(file.spec, self._graph)
         files = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)

@@ -87,14 +87,14 @@ def draft_manifest(
         spec=asdict(file.spec),
         settings=file.settings,
         decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop) if step and head else None,
-        routers=_routers(graph),
+        routers=routers_of(graph),
         text=text,
         labels=tuple(head.labels) if head and isinstance(head.labels, list) else (),
         score=head.score.value if head else "identity",
     )
 
 
-def _routers(graph: Graph) -> tuple[Router, ...]:
+def routers_of(graph: Graph) -> tuple[Router, ...]:
     routers: list[Router] = []
     for node in graph.nodes:
         if isinstance(op := node.op, ops.Experts):

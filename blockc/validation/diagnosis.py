@@ -182,7 +182,7 @@ def _explaining_change(
     subject: Subject, setup: Setup, outcome: Outcome, culprit: Judged, progress: Progress
 ) -> str | None:
     """One change to the spec with which the stage, on the graph's own input to it, would pass."""
-    if not culprit.found:
+    if not culprit.found or setup.coarsest:
         return None
     ((name, found),) = culprit.found.items()
     rows = [at for at, row in enumerate(found) if len(row) > 1][:4] or [0]

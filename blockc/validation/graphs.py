@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,12 +23,15 @@ from blockc.foreign.matching import match_sublayers
 from blockc.foreign.precision import PEAK, precision_of, round_values
 from blockc.foreign.promises import promises_of
 from blockc.foreign.variants import Edit, Variants, expose
-from blockc.pipeline.describe import signature_for
+from blockc.ir import build_graph
+from blockc.pipeline.describe import routers_of, signature_of
 from blockc.pipeline.text import save_text
+from blockc.runtime.signature import EXPERT_IDS
 from blockc.runtime.text import Tokenizer
 from blockc.spec import SpecFile
 from blockc.validation.subject import Subject
 from blockc.weights import Parameters, load_weights
+from blockc.weights.tensors import Rounded, Shifted
 
 _ON_A_CACHE = (*STEPPED, "padded on the left", "several lengths", "rows of several lengths")
 _FP16_ROUNDS_TO_INFINITY = 65520
@@ -47,7 +49,9 @@ class GraphSubject(Subject):
                 file.place("weights"),
             )
         self.weights, self.precision = load_weights(file), precision_of(model)
-        self._interface = understand(model, signature_for(file.spec, self.weights.parameters), names)
+        meaning = build_graph(file.spec, self.weights.parameters)
+        self._interface = understand(model, signature_of(file.spec, meaning), names)
+        self._routers = routers_of(meaning) if EXPERT_IDS in self._interface.outputs else ()
         self.promises = promises_of(self._interface, file.spec)
         self.probes, self.findings = self.promises.probes(), find(model, target)
         if self.promises.unmasked:
@@ -113,13 +117,20 @@ class GraphSubject(Subject):
         )
 
     def _as_held(self, model: onnx_ir.Model) -> Parameters:
-        """A mixed-precision graph keeps some parameters in fp32."""
+        """Mixed precision keeps some parameters in fp32, and Gemma rounds its gains before it adds 1."""
         exact, rounded = self.weights.parameters, self.weights.rounded(self.precision)
         if self.precision == "fp32":
             return exact
-        wide, narrow = find_holdings(model, self.file.spec, exact, rounded)
-        self._held = narrow.constants
-        return {**rounded, **{name: exact[name] for name in set(narrow.missing) - set(wide.missing)}}
+        early = {
+            name: Shifted(Rounded(x.source.source, x.dtype, name), x.source.amount)
+            for name, x in rounded.items()
+            if isinstance(x, Rounded) and isinstance(x.source, Shifted)
+        }
+        forms, held = (exact, {**rounded, **early}, rounded), dict(rounded)
+        for form, holdings in zip(forms, find_holdings(model, self.file.spec, *forms), strict=True):
+            held |= {name: form[name] for name in form.keys() - holdings.missing}
+            self._held |= holdings.constants
+        return held
 
     def _restore(self, model: onnx_ir.Model) -> list[onnx_ir.Value]:
         return restore_constants(model, self.file.spec, self._variants.halves, self._held)
@@ -143,20 +154,18 @@ class GraphSubject(Subject):
                 self._variants.start(lambda model: perturb(self._restore(model), self._variants.halves))
             )
 
-        is_uncertain = precision == "fp32" and bool(self._uncertain)
-        setup = Setup(
+        coarsest = self.precision if precision == "fp32" and self._uncertain else None
+        return Setup(
             precision,
             lambda: called(self._start(precision)),
             on_cache,
             probes=_ON_A_CACHE if on_cache else None,
-            sublayers=partial(match_sublayers, traced, precision),
+            sublayers=partial(match_sublayers, traced, self._routers, coarsest or precision),
+            routers=self._routers,
             clears_padding=False,
+            perturbed=perturbed if coarsest else None,
+            coarsest=coarsest,
         )
-        if is_uncertain:  # a stage that holds such a constant is no more exact than the real types
-            return replace(
-                setup, perturbed=perturbed, sublayers=partial(match_sublayers, traced, self.precision)
-            )
-        return setup
 
     def _limits(self) -> Iterator[str]:
         interface, promises = self._interface, self.promises
