@@ -48,12 +48,14 @@ def build(model: str, repeats: int) -> None:
         (
             run_python("blockc", "compile", SPEC, "--target", "cpu", "-o", FOLDER / "blockc"),
             run_python("benchmarks.peers", "export_dynamo", model, FOLDER),
+            run_python("blockc", "validate", FOLDER / peers.DYNAMO, "--spec", SPEC),
         )
         for _ in range(repeats)
     ]
-    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+    ours, theirs, check = map(statistics.median, zip(*pairs, strict=True))
     print(
-        f"blockc compile, with check: {ours:.1f} s; torch.onnx.export: {theirs:.1f} s; {ours / theirs:.0%}\n"
+        f"torch.onnx.export: {theirs:.1f} s; blockc compile, with check: {ours:.1f} s, {ours / theirs:.0%}; "
+        f"blockc validate of that export: {check:.1f} s, {check / theirs:.0%}\n"
     )
 
 
