@@ -22,7 +22,7 @@ jobs:
       - name: Validate
         run: >
           blockc validate build/model.onnx --spec model.yaml
-          --fail-on unfused-attention,baked-shapes
+          --fail-on unfused-attention,baked-shapes,no-mask
           --junit build/reports/blockc.xml --markdown "$GITHUB_STEP_SUMMARY"
       - name: Keep the report, and any input that reproduces a failure
         if: ${{ !cancelled() }}

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -14,7 +15,7 @@ import blockc
 from blockc import CheckError, InputError, MachineError
 from tests.exports import Saved, bert, call_bert, call_decoder, export, export_with_cache, llama, token_inputs
 from tests.random_specs import random_spec
-from tests.support import DECODER, TOKENS, merged, published, saved, torch_encoder
+from tests.support import DECODER, TINY, TOKENS, merged, published, saved, torch_encoder
 
 
 def assert_fails(report, stage=None, *hints):
@@ -40,8 +41,13 @@ ENGINES = [
 )
 def test_right_engines_raise_no_alarm(write_spec, seed):
     """Each as a bundle, and as a bare graph of which nothing is known."""
-    layers = 1 + seed * 5 % 24 if seed % 2 else 1 + seed % 4
-    options, spec = ENGINES[seed % len(ENGINES)], random_spec(seed, layers)
+    # Deep stacks leave out the catalogue's variants, which would take a minute each.
+    spec = (
+        random_spec(4 * (seed // 3), 1 + seed // 3 * 5 % 24)
+        if seed % 3 == 0
+        else random_spec(seed, 1 + seed // 3 % 3)
+    )
+    options = ENGINES[seed % len(ENGINES)]
     path = write_spec(yaml.safe_dump(spec | {"weights": {"seed": seed}}))
     try:
         bundle = blockc.compile(path, **options)
@@ -132,8 +138,6 @@ IN_OURS = {
 
 @pytest.fixture(scope="module")
 def ours(tmp_path_factory):
-    from tests.support import TINY
-
     folder = tmp_path_factory.mktemp("ours")
     (folder / "spec.yaml").write_text(yaml.safe_dump(merged(TINY, OURS)))
     return blockc.compile(folder / "spec.yaml", folder / "bundle", target="onnx")
@@ -302,14 +306,44 @@ def test_gemmas_gains_pass_in_half_precision():
     assert blockc.assert_valid(graph, spec).runs[0].outputs["logits"].overall.budget < 1e-5
 
 
-def test_a_constant_that_nothing_explains_widens_the_budget_and_says_so():
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_folded_weight_loosens_only_its_own_stage(dtype):
     model, spec = bert()
     attention = model.encoder.layer[0].attention.self
     for parameter in attention.query.parameters():
         parameter.data *= attention.scaling
     attention.scaling = 1.0
-    report = blockc.assert_valid(export(model.half(), call_bert, token_inputs()), spec)
-    assert any("2 constants that neither" in each for each in report.limits)
+    assert "explains 2 constants" in str(
+        blockc.assert_valid(export(model.to(dtype), call_bert, token_inputs()), spec)
+    )
+    model.encoder.layer[0].intermediate.intermediate_act_fn = torch.nn.GELU("tanh")
+    assert_fails(blockc.validate(export(model, call_bert, token_inputs()), spec), "layers.0.ffn", "gelu_tanh")
+
+
+def test_widening_does_not_mend_a_graph_of_mixed_types():
+    model, spec = bert()
+    graph = Saved(export(model.half(), call_bert, token_inputs()))
+    assert "should in fp32" in blockc.validate(graph.path, spec, dtype="fp32").failure.cause
+    bias = next(each for each in graph.graph.initializer if each.name.endswith("dense.bias"))
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias).astype("f"), bias.name))
+    with pytest.raises(InputError, match="different types"):
+        blockc.validate(graph.save(), spec)
+
+
+@pytest.mark.parametrize("last", [slice(-1, None), -1])
+def test_logits_for_the_last_token_and_an_untested_mask_are_reported(last):
+    model, spec = llama()
+    inputs = {name: token_inputs()[name] for name in ("input_ids", "attention_mask")}
+    graph = export(
+        model, lambda *x: call_decoder(*x)[:, last], inputs, ["logits"], axes={"logits": {0: "batch"}}
+    )
+    text = str(blockc.assert_valid(graph, spec))
+    assert "last token only" in text
+    assert "THE MASK IS NOT TESTED" in text
+    np.savez("left.npz", input_ids=[[0, 4, 5]], attention_mask=[[0, 1, 1]])
+    with pytest.raises(InputError, match="needs `left` padding"):
+        blockc.validate(graph, spec, inputs="left.npz")
+    blockc.assert_valid(graph, spec, inputs="left.npz", map="attention_mask=attention_mask:left:right")
 
 
 def test_overflow_fails_only_in_the_real_types_and_names_its_node(write_spec):

@@ -54,10 +54,7 @@ class Setup:
     coarsest: str | None = None
     """With `perturbed`, the type of those constants. It says how loose a budget may be."""
     remedy: str = ""
-
-    @property
-    def grade(self) -> str:
-        return self.coarsest or self.precision
+    on_device: bool = False
 
     @property
     def name(self) -> str:
@@ -94,14 +91,15 @@ def examine(setup: Setup, expected: Expectation, progress: Progress) -> Outcome:
         return outcome
     del runner, run  # tracing starts another
     is_wrong = bool(outcome.faults.keys() - outcome.refused)
-    is_loose = not all(tight(result, setup.grade) for result in outcome.outputs.values())
+    is_loose = not all(tight(result, setup.precision) for result in outcome.outputs.values())
     if setup.sublayers and (is_wrong or (is_loose and not outcome.problems)):
         progress("Checking each sublayer", 0, 1)
         ran = expected.only({probe.name for probe in expected.probes} - outcome.refused)
         for judged in setup.sublayers(ran, outcome.faults):
             outcome.sublayers[judged.stage] = result = judged.measure
-            if not (result.passed and conclusive(result, setup.grade)):
-                outcome.problems.append(_blame(expected.file, judged, setup.grade))
+            precision = judged.coarser or setup.precision
+            if not (result.passed and conclusive(result, precision)):
+                outcome.problems.append(_blame(expected.file, judged, precision))
                 if not result.passed:
                     outcome.culprit = judged
                     outcome.faults.setdefault(result.worst_probe, describe(result))
@@ -134,7 +132,11 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
         return outcome
     outcome.outputs = measure(found, answers, rows, precision) | routing
     for name, result in outcome.outputs.items():
-        counts = not setup.sublayers or conclusive(result, setup.grade) or np.isinf(result.overall.error)
+        counts = (
+            not setup.sublayers
+            or conclusive(result, setup.coarsest or precision)
+            or np.isinf(result.overall.error)
+        )
         fails = counts and not result.passed
         if name in found:
             _by_probe(outcome, name, found[name], answers, expected, precision, fails)

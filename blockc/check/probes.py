@@ -14,8 +14,10 @@ _SEVERAL_BLOCKS = 301
 # A mask for every pair of tokens travels in the bundle: this one takes 16 MiB.
 _LONGEST_MASK = 2048
 
+RIGHT, LEFT, GAPS = "padded on the right", "padded on the left", "padding between tokens"
+LONG_ROWS = "padded, with long rows"
 STEPPED = (
-    "padded on the right",
+    RIGHT,
     "no padding",
     "longer than the window",
     "longest",
@@ -37,9 +39,9 @@ def short_probes(spec: Spec, signature: Signature) -> list[Probe]:
             "several images", ["1"] * max(24 if few else 3, 1 + len(spec.adapters))
         )
     probes = [
-        *maker.make("padded on the right", ["1" * 19, "1" * 7, "1", ""]),
-        *maker.make("padded on the left", ["0" * 4 + "1" * 9, "0" * 11 + "11"]),
-        *maker.make("padding between tokens", ["0110100011101", "1000000000001"]),
+        *maker.make(RIGHT, ["1" * 19, "1" * 7, "1", ""]),
+        *maker.make(LEFT, ["0" * 4 + "1" * 9, "0" * 11 + "11"]),
+        *maker.make(GAPS, ["0110100011101", "1000000000001"]),
         *maker.make("nothing but padding", ["000", "000"]),
         *maker.make("one token", ["1"]),
         *maker.make("no padding", ["1" * 16] * 2),
@@ -103,7 +105,7 @@ def make_probes(spec: Spec, signature: Signature) -> list[Probe]:
     # Runtimes pick other kernels for a batch like a service's than for small or single rows.
     length = min(128, _affordable_length(spec))
     rows = ["1" * -(-length // part) for part in (1, 2, 5, 9, 16, 30, 64, 99)]
-    batch = [] if spec.patches else ProbeMaker(signature, seed=3).make("padded, with long rows", rows)
+    batch = [] if spec.patches else ProbeMaker(signature, seed=3).make(LONG_ROWS, rows)
     return (
         short_probes(spec, signature)
         + variant_probes(spec, signature)

@@ -52,6 +52,7 @@ def device_setup(bundle: Bundle) -> Setup:
         partial(start_runner, bundle),
         on_cache=stepped,
         ways=lambda runner: _ways(bundle, stepped, runner) * DEVICE_PASSES,
+        on_device=True,
         routers=bundle.manifest.routers,
         remedy=_REPORT_IT,
     )

@@ -24,6 +24,8 @@ class Judged:
     states: Sequence[Tensors] = ()
     """What the stage was given, for each row."""
     found: Values = field(default_factory=dict)
+    coarser: str | None = None
+    """The precision that it was held to, if not the setup's own."""
 
 
 def judge_sublayers(

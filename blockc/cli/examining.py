@@ -31,6 +31,7 @@ def validate(
     ] = None,
     inputs: Inputs = None,
     against: Against = None,
+    dtype: Annotated[str | None, typer.Option(metavar="D", help="The precision that it must have.")] = None,
     target: Annotated[str | None, typer.Option(metavar="T", help="The target that findings go by.")] = None,
     fail_on: Annotated[
         list[str] | None,
@@ -69,6 +70,7 @@ def validate(
                 map=names or (),
                 inputs=inputs or (),
                 against=against,
+                dtype=dtype,
                 target=target,
                 fail_on=fail_on or (),
                 sensitivity=sensitivity,

@@ -16,6 +16,7 @@ from blockc.executor.table import DTYPES, OPERATORS, Unmodelled
 __all__ = ["Executor", "Unmodelled"]
 
 _OPSETS = range(17, 25)
+_LARGEST_KEPT_BYTES = 2**16
 
 
 class Executor:
@@ -31,6 +32,7 @@ class Executor:
         self._outputs = [*(str(value.name) for value in graph.outputs), *extra_outputs]
         self._last_uses = {value.name: node for node in graph for value in node.inputs if value is not None}
         self._types = {value.name: DTYPES.get(value.dtype or ir.DataType.UNDEFINED) for value in graph.inputs}
+        self._kept: dict[ir.Value, torch.Tensor] = {}
         self.overflows: list[str] = []
         """The nodes at which finite values have become infinite in fp16, in the order met."""
 
@@ -61,7 +63,7 @@ class Executor:
     def _evaluate(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         live: dict[str | None, torch.Tensor] = dict(inputs.items())
         for node, compute in self._steps:
-            operands = [None if value is None else _fetch(value, live) for value in node.inputs]
+            operands = [None if value is None else self._fetch(value, live) for value in node.inputs]
             with torch.autocast("cpu", enabled=False):
                 results = compute(*operands)
             results = results if isinstance(results, tuple) else (results,)
@@ -76,6 +78,16 @@ class Executor:
                 if self._last_uses[name] is node and name not in self._outputs:
                     live.pop(name, None)
         return {name: live[name] for name in self._outputs}
+
+    def _fetch(self, value: ir.Value, live: dict[str | None, torch.Tensor]) -> torch.Tensor:
+        """Large weights are read at each use, so that memory follows the largest one."""
+        if (constant := value.const_value) is None:
+            return live[value.name]
+        if constant.nbytes > _LARGEST_KEPT_BYTES:
+            return _read(constant)
+        if value not in self._kept:
+            self._kept[value] = _read(constant)
+        return self._kept[value]
 
 
 def _arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
@@ -99,11 +111,7 @@ def _bind(node: ir.Node) -> Callable[..., Any]:
     return partial(function, **attributes)
 
 
-def _fetch(value: ir.Value, live: dict[str | None, torch.Tensor]) -> torch.Tensor:
-    """Weights are read at each use, so that memory follows the largest one."""
-    constant = value.const_value
-    if constant is None:
-        return live[value.name]
+def _read(constant: ir.TensorProtocol) -> torch.Tensor:
     array = constant.numpy()
     tensor = torch.tensor(array.view(np.int16) if constant.dtype is ir.DataType.BFLOAT16 else array)
     del array

@@ -86,8 +86,10 @@ class Caller:
             return range(end + 1)
         if not self._in_pieces:
             return 0, end
-        # ONNX Runtime's kernel continues several rows by one token only, as does a branch for the cache.
-        several = [(end - 2) // 2] if len(real) == 1 and USES_CACHE not in self._interface.inputs else []
+        is_able = USES_CACHE not in self._interface.inputs and (
+            len(real) == 1 or self._interface.continues_batches
+        )
+        several = [(end - 2) // 2] if is_able else []
         earliest = 1 + int(real.argmax(axis=1).max())
         return sorted({0, end, *(cut for cut in [*several, end - 3, end - 2, end - 1] if cut >= earliest)})
 
@@ -147,7 +149,8 @@ class Caller:
         stop: int,
     ) -> None:
         spec = self._signature.outputs[role]
-        if spec.per_token and port.size(1) == 1 and self._main.size(1) != 1:  # the last token's alone
+        if role == "logits" and self._interface.is_last_only:
+            x = x[:, None] if x.ndim == 2 else x
             start = stop - 1
             outputs.setdefault(SHOWN + role, np.zeros(shape, bool))[:, start] = True
         x = x.swapaxes(0, 1) if SEQUENCE_FIRST in port.options and x.ndim > 1 else x

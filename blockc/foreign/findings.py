@@ -93,7 +93,13 @@ def _unfused(model: ir.Model) -> Iterator[Finding]:
 def _baked(model: ir.Model) -> Iterator[Finding]:
     def fixed(value: ir.Value) -> bool:
         shape: Sequence[object] = list(value.shape or ())
-        return len(shape) > 1 and any(isinstance(size, int) for size in shape[: 2 if len(shape) < 4 else 1])
+        # An axis of 1 in a mask is there to broadcast.
+        axes = (
+            [shape[0], *(size for size in shape[1:2] if len(shape) == 2 or (len(shape) == 3 and size != 1))]
+            if shape[1:]
+            else []
+        )
+        return any(isinstance(size, int) for size in axes)
 
     if inputs := [f"{value.name} {value.shape}" for value in fed_inputs(model) if fixed(value)]:
         yield Finding(

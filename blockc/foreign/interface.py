@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from blockc.errors import InputError, Problem, listing, suggest
-from blockc.foreign.file import fed_inputs
+from blockc.foreign.file import fed_inputs, nodes
 from blockc.foreign.precision import HALVES
 from blockc.runtime.signature import EXPERT_IDS, MASK, SEQUENCE, Signature
 
@@ -71,6 +71,10 @@ class Interface:
     ignored: list[str]
     signature: Signature
     """The spec's, with only the outputs that the graph has."""
+    continues_batches: bool
+    """Whether several rows can take several new tokens on a cache. `GroupQueryAttention` refuses that."""
+    is_last_only: bool = False
+    """Whether it gives logits for the last token alone."""
 
     def with_form(self, role: str, form: str) -> "Interface":
         port = self.inputs[role]
@@ -124,6 +128,8 @@ def understand(model: ir.Model, signature: Signature, names: Names) -> Interface
         for port, present in caches
         if present not in outputs
     ]
+    if len({present for _, present in caches}) < len(caches):
+        problems.append(Problem("two caches are paired with one output", "give each its own with --map"))
     if unknown := [name for name in others if name not in results]:
         problems.append(
             Problem(
@@ -144,6 +150,7 @@ def understand(model: ir.Model, signature: Signature, names: Names) -> Interface
         caches,
         [name for name, role in results.items() if role == IGNORE],
         signature.model_copy(update={"outputs": kept}),
+        all(node.op_type != "GroupQueryAttention" for node in nodes(model)),
     )
     _require_shapes(interface)
     return interface
@@ -185,7 +192,10 @@ def _roles(
 ) -> dict[str, str]:
     roles, allowed = {}, [*known, shared]
     for name in values:
-        if (role := _applied(given, name)) is not None:
+        # A wildcard may match on the other side of the graph too.
+        if (role := _applied(given, name)) is not None and (
+            name in given or _role(role) not in {CACHE, IGNORE} - {shared}
+        ):
             if _role(role) not in allowed:
                 raise InputError(
                     f"--map gives `{name}` the role `{role}`, which it cannot have",
@@ -249,6 +259,8 @@ def _require_shapes(interface: Interface) -> None:
     signature = interface.signature
     for role, port in (interface.inputs | interface.outputs).items():
         spec = (signature.inputs | signature.outputs).get(role)
+        if spec and role == "logits" and len(port.shape) == 2:  # perhaps the last token's alone
+            spec = spec.model_copy(update={"shape": (spec.shape[0], spec.shape[-1])})
         if role in signature.masks.values():
             if (len(port.shape) == 1) != (port.form == "lengths") or len(port.shape) > 4:
                 remedy = f"if it holds each row's length, write --map '{port.name}={role}:lengths'"

@@ -1,8 +1,10 @@
 """Finds each stage's result among a graph's inner values, by what they hold and not by their names."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir
 
 from blockc.check.budget import measure, token_sizes
 from blockc.check.expectation import Expectation
@@ -12,6 +14,7 @@ from blockc.check.rows import Probe
 from blockc.check.sublayers import Judged
 from blockc.check.truth import MEMORY, Answers, Values, first_states, joined, marked, updated
 from blockc.engines import Runner, Tensors
+from blockc.foreign.variants import SUM
 from blockc.runtime import signature
 from blockc.runtime.budget import token_errors
 from blockc.runtime.manifest import Measure, Router
@@ -24,8 +27,41 @@ Tracer = Callable[[Collection[str] | None], Runner]
 """Starts the graph with these inner values as further outputs, or with all."""
 
 
+@dataclass(frozen=True)
+class Doubts:
+    """Constants that may have lost digits. Only the stages that use one are judged in their precision."""
+
+    precision: str
+    constants: Collection[str]
+    values: Mapping[str, onnx_ir.Value]
+    outputs: Mapping[str, str]
+    """The graph's name for each of the spec's."""
+
+    def reach(self, name: str, earlier: Collection[str]) -> bool:
+        """Whether one lies on the way from the earlier stages' results to this value."""
+
+        def producer(each: str) -> onnx_ir.Node | None:
+            value = self.values.get(each.removesuffix(SUM))
+            return value.producer() if value is not None else None
+
+        seen, pending = set(map(producer, earlier)), [producer(name)]
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in seen and node.op_type != "Shape":
+                seen.add(node)
+                if any(value is not None and value.name in self.constants for value in node.inputs):
+                    return True
+                pending += node.predecessors()
+        return False
+
+
 def match_sublayers(
-    tracer: Tracer, routers: Sequence[Router], precision: str, expected: Expectation, failed: Collection[str]
+    tracer: Tracer,
+    routers: Sequence[Router],
+    precision: str,
+    doubts: Doubts | None,
+    expected: Expectation,
+    failed: Collection[str],
 ) -> Iterator[Judged]:
     """A stage whose result is not found is at fault only if the next is not found either: it may be fused."""
     expected = expected.only(_affordable(expected, failed))
@@ -35,9 +71,14 @@ def match_sublayers(
         expected.file.spec, rows, choices(outputs.pop(signature.EXPERT_IDS, []), routers)
     )
     suspect: Judged | None = None
+    precisions, matched = [precision, *([doubts.precision] if doubts else [])], set[str]()
+
+    def coarser(name: str) -> str | None:
+        return doubts.precision if doubts and doubts.reach(name, matched) else None
+
     for stage in inner:
         axis, stream = signature.MEMORY if stage.stream == MEMORY else signature.SEQUENCE, stage.stream
-        answers = stage.answer(exact, {precision: noisy})
+        answers = stage.answer(exact, dict.fromkeys(precisions, noisy))
         candidates = {
             name.partition(":")[2]: found for name, found in values.items() if name.startswith(f"{axis}:")
         }
@@ -45,8 +86,11 @@ def match_sublayers(
             return
         name = _nearest(candidates, answers.truth[stream])
         found = {stream: candidates[name]}
-        judged = Judged(stage.name, _measure(found, answers, expected, precision), name, exact, found)
-        if judged.measure.passed:
+        result = _measure(found, answers, expected, coarser(name) or precision)
+        is_its_input = all(map(np.array_equal, found[stream], (row[stream] for row in exact)))
+        judged = Judged(stage.name, result, None if is_its_input else name, exact, found, coarser(name))
+        if result.passed:
+            matched.add(name)
             suspect, exact, noisy = None, updated(exact, found), updated(noisy, found)
             yield judged
         elif suspect:
@@ -56,12 +100,16 @@ def match_sublayers(
             suspect = judged
             exact = updated(exact, {stream: answers.truth[stream]})
             noisy = updated(noisy, {stream: answers.rounded[precision][stream]})
-    found, answers = comparable(outputs, last.answer(exact, {precision: noisy}), None, expected.file)
-    for name, result in measure(found, answers, rows, precision).items():
+    found, answers = comparable(
+        outputs, last.answer(exact, dict.fromkeys(precisions, noisy)), None, expected.file
+    )
+    for name in found:
+        held_to = coarser(doubts.outputs[name]) if doubts else None
+        result = measure({name: found[name]}, answers, rows, held_to or precision)[name]
         yield (
             suspect
             if suspect and not result.passed
-            else Judged(name, result, name, exact, {name: outputs[name]})
+            else Judged(name, result, name, exact, {name: outputs[name]}, held_to)
         )
 
 

@@ -57,7 +57,11 @@ def half_values(model: ir.Model) -> dict[ir.Value, ir.DataType]:
 
 
 def precision_of(model: ir.Model) -> str:
-    names = {HALVES[dtype] for dtype in half_values(model).values()}
+    names = {
+        HALVES[dtype]
+        for value, dtype in half_values(model).items()
+        if value.uses() or value.is_graph_output()
+    }
     return next((name for name in ("bf16", "fp16") if name in names), "fp32")
 
 

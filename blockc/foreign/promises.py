@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from blockc.check.drawing import ProbeMaker
-from blockc.check.probes import make_probes
+from blockc.check.probes import GAPS, LEFT, LONG_ROWS, RIGHT, make_probes
 from blockc.check.rows import Probe, Row, rows_of, with_defaults
 from blockc.errors import InputError
 from blockc.foreign.interface import POSITIONS, SIDES, Interface
@@ -15,7 +15,7 @@ from blockc.runtime.signature import MEMORY, SEQUENCE, Signature
 from blockc.spec import Spec
 from blockc.spec.model import LearnedPositions, Pooling
 
-_SIDES = {"padded on the left": "left", "padding between tokens": "anywhere"}
+_SIDES = {LEFT: "left", GAPS: "anywhere"}
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class Promises:
             side = _SIDES.get(name, self.sides[0])
             tamed = [self._tamed(row) for row in same if all(x.size for x in row.inputs.values())]
             if side in self.sides and not (name in _SIDES and SEQUENCE in self.unmasked):
-                found += self.laid_out(self._renamed(name), tamed, side)
+                found += self.laid_out(self.renamed(name), tamed, side)
         return found
 
     def accept(self, probe: Probe) -> list[Probe]:
-        """A user's own inputs, padded on the same side if the graph takes that."""
+        """A user's inputs, with their padding where it is. A graph with no mask gets the rows alone."""
         rows = rows_of([probe])
         for row in rows:
             for name, tamed in self._tamed(row).inputs.items():
@@ -61,15 +61,28 @@ class Promises:
                     raise InputError(
                         f"the graph takes exactly {size} tokens a row, and {probe.name} has others"
                     )
-        steps = np.diff(probe.real.astype(int))
-        side = (
-            "anywhere"
-            if steps.min(initial=0) < 0 < steps.max(initial=0)
-            else "left"
-            if steps.max(initial=0)
-            else "right"
-        )
-        return self.laid_out(probe.name, rows, side if side in self.sides else self.sides[0])
+        if SEQUENCE in self.unmasked or not self.signature.masks:
+            return self.laid_out(probe.name, rows, "right")
+        real = probe.real[probe.covered(False)]
+        steps = np.diff(real.astype(int))
+        rises, falls = steps.max(axis=1, initial=0) > 0, steps.min(axis=1, initial=0) < 0
+        sides = [
+            side
+            for side, found in zip(SIDES, (falls & ~rises, rises & ~falls, rises & falls), strict=True)
+            if found.any()
+        ]
+        if unpromised := [side for side in sides if side not in self.sides]:
+            raise InputError(
+                f"{probe.name} needs `{unpromised[0]}` padding, which the graph's inputs do not promise",
+                f"if the graph should take it, add --map 'MASK={self.spec.main_mask}:{unpromised[0]}'",
+            )
+        if self.lengths or self.unmasked:
+            return self.laid_out(probe.name, rows, (sides or self.sides)[-1])
+        size = self.signature.max_batch
+        return [
+            self._batch(probe.name, rows[at : at + size], real[at : at + size])
+            for at in range(0, len(rows), size)
+        ]
 
     def laid_out(self, name: str, rows: Sequence[Row], side: str) -> list[Probe]:
         """The rows in order. Without a mask, only those of one length share a batch."""
@@ -79,12 +92,11 @@ class Promises:
             probes += [self._batch(name, group[at : at + batch], side) for at in range(0, len(group), batch)]
         return probes
 
-    def _renamed(self, name: str) -> str:
-        if name.startswith("padded") and SEQUENCE in self.unmasked:
-            return "long rows" if "long" in name else "several lengths"
-        return (
-            "rows of several lengths" if name == "padded on the right" and self.sides[0] == "left" else name
-        )
+    def renamed(self, name: str) -> str:
+        """For a probe that is not padded as its name says."""
+        if SEQUENCE in self.unmasked or self.sides[0] != "right":
+            return {RIGHT: "several lengths", LONG_ROWS: "long rows"}.get(name, name)
+        return name
 
     def _length(self, row: Row, axis: str) -> int:
         return len(row.inputs[self.signature.mains[axis]])
@@ -104,14 +116,16 @@ class Promises:
             )
         return Row(row.probe, inputs)
 
-    def _batch(self, name: str, rows: Sequence[Row], side: str) -> Probe:
+    def _batch(self, name: str, rows: Sequence[Row], side: str | np.ndarray) -> Probe:
+        """`side` says where the padding lies, or marks the real tokens."""
         signature, inputs = self.signature, dict[str, np.ndarray]()
         for axis, mask in signature.masks.items():
             counts = np.array([self._length(row, axis) for row in rows])[:, None]
             size = self.lengths.get(axis) or int(counts.max())
             columns, own = np.arange(size), side if axis == SEQUENCE else "right"
             spread = (columns + 1) * counts // size > columns * counts // size
-            real = {"right": columns < counts, "left": columns >= size - counts, "anywhere": spread}[own]
+            usual = {"right": columns < counts, "left": columns >= size - counts, "anywhere": spread}
+            real = usual[own] if isinstance(own, str) else own
             inputs[mask] = real.astype(np.int64)
         for key in rows[0].inputs:
             spec = signature.inputs[key]

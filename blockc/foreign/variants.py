@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,8 @@ from blockc.foreign.file import constants, nodes, read_graph, varying
 from blockc.foreign.precision import widen
 from blockc.foreign.support import LACKING
 
+SUM = ":sum"
+"""After a fused norm's result, the name of the sum that it was made from."""
 Edit = Callable[[ir.Model], object]
 
 _SMALLEST_EXTERNAL_BYTES = 1024
@@ -45,6 +48,11 @@ class Variants:
 
     def as_it_is(self) -> Runner:
         return self.start() if self._gpu_only else _Runtime(self._path, self._path, is_optimised=True)
+
+    def require_valid(self) -> None:
+        """Widening would mend a graph whose types do not fit. A missing half-precision kernel is no fault."""
+        with suppress(MachineError):
+            _Runtime(self._path, self._path, is_optimised=False)
 
     def widened(self) -> ir.Model:
         return ir.load(self._base[0])
@@ -108,7 +116,7 @@ def expose(model: ir.Model, wanted: Collection[str] | None) -> None:
             node.resize_outputs(4)  # the last is the residual sum
             for value in node.outputs[count:]:
                 value.name = ""
-            node.outputs[3].name = node.outputs[3].name or f"{node.outputs[0].name}:sum"
+            node.outputs[3].name = node.outputs[3].name or f"{node.outputs[0].name}{SUM}"
     live = varying(model)
     for value in (value for node in model.graph for value in node.outputs):
         name = value.name or ""
@@ -148,7 +156,7 @@ class _Runtime:
             cause = f"{NAME} cannot load {original}: {_gist(error).replace(str(path), str(original))}"
             if any(sign in str(error) for sign in _LACKING):
                 raise MachineError(
-                    cause, "upgrade it, or export with an older opset and standard operators"
+                    cause, "upgrade it, or export with an opset, operators and types that it has"
                 ) from None
             raise InputError(cause, "export it again") from None
         self._outputs = [output.name for output in self._session.get_outputs()]

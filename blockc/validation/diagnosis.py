@@ -34,9 +34,11 @@ def diagnose(
     failing = [probe for probe in outcome.expected.probes if probe.name in outcome.faults]
     name = min(failing, key=lambda probe: probe.real.size).name
     probe = _worst_part(setup, outcome.expected, name)
-    if meaning := _right_mask(subject, setup, outcome):
+    # The experiments go by the outputs, so they say nothing where only a stage shows the fault.
+    shows = outcome.refused or not all(each.passed for each in outcome.outputs.values())
+    if shows and (meaning := _right_mask(subject, setup, outcome)):
         return Failure(cause=first.cause, probe=probe.name, suggests=(meaning,)), probe
-    hints = list(_circumstances(subject, setup, outcome, probe)) or subject.hints()
+    hints = list(_circumstances(subject, setup, outcome, probe, bool(shows))) or subject.hints()
     if not (hints or outcome.refused):
         hints = [_cause(subject, setup, outcome, progress)]
     if culprit:
@@ -76,9 +78,11 @@ def _run_of(setup: Setup) -> Run:
     return setup.ways(setup.start())[0]
 
 
-def _circumstances(subject: Subject, setup: Setup, outcome: Outcome, probe: Probe) -> Iterator[str]:
+def _circumstances(
+    subject: Subject, setup: Setup, outcome: Outcome, probe: Probe, shows: bool
+) -> Iterator[str]:
     """When it goes wrong, if that is not always. Every setup before this one has passed."""
-    if setup.sublayers is None:
+    if setup.on_device:
         yield f"it fails only on {outcome.device}: on the CPU, the graph is right"
         return
     if setup.precision != "fp32" and not setup.on_cache:
@@ -89,7 +93,8 @@ def _circumstances(subject: Subject, setup: Setup, outcome: Outcome, probe: Prob
     if setup.on_cache:
         yield "it fails only with a cache: look at the new tokens' positions and mask, and at what is cached"
         return
-    yield from _rows_alone(subject, setup, outcome)
+    if shows:
+        yield from _rows_alone(subject, setup, outcome)
 
 
 def _right_mask(subject: Subject, setup: Setup, outcome: Outcome) -> str | None:
@@ -166,7 +171,11 @@ def _cause(subject: Subject, setup: Setup, outcome: Outcome, progress: Progress)
     if culprit and (change := _explaining_change(subject, setup, outcome, culprit, progress)):
         return f"different arithmetic: there the graph computes what {change} would"
     (holdings,) = find_holdings(read_graph(subject.graph), reference.spec, reference.parameters)
-    stage = "" if not culprit else "head." if culprit.stage in outcome.outputs else f"{culprit.stage}."
+    if not culprit:
+        return (
+            f"the graph lacks {len(holdings.missing)} of the checkpoint's {len(reference.parameters)} tensors"
+        )
+    stage = "head." if culprit.stage in outcome.outputs else f"{culprit.stage}."
     if missing := [name for name in holdings.missing if name.startswith(stage)]:
         others = len(holdings.missing) - len(missing)
         more = (
@@ -182,7 +191,7 @@ def _explaining_change(
     subject: Subject, setup: Setup, outcome: Outcome, culprit: Judged, progress: Progress
 ) -> str | None:
     """One change to the spec with which the stage, on the graph's own input to it, would pass."""
-    if not culprit.found or setup.coarsest:
+    if not culprit.found or culprit.coarser:
         return None
     ((name, found),) = culprit.found.items()
     rows = [at for at, row in enumerate(found) if len(row) > 1][:4] or [0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import onnx_ir
 
 from blockc.check import Reference
 from blockc.check.judge import RunFailure, Setup
-from blockc.check.probes import STEPPED
+from blockc.check.probes import LEFT, STEPPED
 from blockc.check.rows import Probe
 from blockc.engines import Runner, Tensors
 from blockc.errors import InputError, listing
@@ -19,7 +20,7 @@ from blockc.foreign.file import nodes, read_graph
 from blockc.foreign.findings import KINDS, Finding, find
 from blockc.foreign.holdings import find_holdings
 from blockc.foreign.interface import FORMS, Interface, Names, understand
-from blockc.foreign.matching import match_sublayers
+from blockc.foreign.matching import Doubts, match_sublayers
 from blockc.foreign.precision import PEAK, precision_of, round_values
 from blockc.foreign.promises import promises_of
 from blockc.foreign.variants import Edit, Variants, expose
@@ -33,7 +34,6 @@ from blockc.validation.subject import Subject
 from blockc.weights import Parameters, load_weights
 from blockc.weights.tensors import Rounded, Shifted
 
-_ON_A_CACHE = (*STEPPED, "padded on the left", "several lengths", "rows of several lengths")
 _FP16_ROUNDS_TO_INFINITY = 65520
 
 
@@ -60,10 +60,11 @@ class GraphSubject(Subject):
         self._is_quantised = any(
             sign in node.op_type for node in nodes(model) for sign in ("uantize", "Integer", "NBits")
         )
-        self._variants, self._held, self._uncertain = Variants(path, model, scratch), set[str](), list[str]()
+        self._variants, self._held = Variants(path, model, scratch), set[str]()
         self.reference = Reference(file.spec, self._as_held(model), fp32_angles=True)
-        if self.precision != "fp32":
-            self._uncertain = [str(value.name) for value in self._restore(self._variants.widened())]
+        self._doubts = self._find_doubts() if self.precision != "fp32" else None
+        if self._gives_the_last_token_only():
+            self._interface = replace(self._interface, is_last_only=True)
         self.setups = [
             self._setup(self._interface, precision, on_cache)
             for precision in dict.fromkeys(["fp32", self.precision])
@@ -132,6 +133,28 @@ class GraphSubject(Subject):
             self._held |= holdings.constants
         return held
 
+    def _find_doubts(self) -> Doubts | None:
+        self._variants.require_valid()
+        model = self._variants.widened()
+        uncertain = [str(value.name) for value in self._restore(model)]
+        outputs = {role: port.name for role, port in self._interface.outputs.items()}
+        values = onnx_ir.convenience.create_value_mapping(model.graph)
+        return Doubts(self.precision, uncertain, values, outputs) if uncertain else None
+
+    def _gives_the_last_token_only(self) -> bool:
+        """An exporter may leave that size open, so the graph is asked."""
+        probe = next((each for each in self.probes if each.real.shape[1] > 1), None)
+        if not (self.file.spec.generates and "logits" in self._interface.outputs and probe):
+            return False
+        if self._interface.inputs[self.file.spec.main_input].size(1) == 1:
+            return False
+        interface = replace(self._interface, is_last_only=True)
+        try:
+            Caller(self._start("fp32"), interface, self.file.spec, False).run(probe.inputs)
+        except RunFailure:
+            return False
+        return True
+
     def _restore(self, model: onnx_ir.Model) -> list[onnx_ir.Value]:
         return restore_constants(model, self.file.spec, self._variants.halves, self._held)
 
@@ -154,36 +177,40 @@ class GraphSubject(Subject):
                 self._variants.start(lambda model: perturb(self._restore(model), self._variants.halves))
             )
 
-        coarsest = self.precision if precision == "fp32" and self._uncertain else None
+        doubts = self._doubts if precision == "fp32" else None
         return Setup(
             precision,
             lambda: called(self._start(precision)),
             on_cache,
-            probes=_ON_A_CACHE if on_cache else None,
-            sublayers=partial(match_sublayers, traced, self._routers, coarsest or precision),
+            probes=[self.promises.renamed(name) for name in (*STEPPED, LEFT)] if on_cache else None,
+            sublayers=partial(match_sublayers, traced, self._routers, precision, doubts),
             routers=self._routers,
             clears_padding=False,
-            perturbed=perturbed if coarsest else None,
-            coarsest=coarsest,
+            perturbed=perturbed if doubts else None,
+            coarsest=doubts.precision if doubts else None,
         )
 
     def _limits(self) -> Iterator[str]:
         interface, promises = self._interface, self.promises
         if promises.signature.masks and not promises.unmasked and len(promises.sides) == 1:
             yield f"padding was tried on the {promises.sides[0]} only: the graph's inputs promise no more"
+            if promises.sides[0] == "right" and all(each.attention.causal for each in self.file.spec.layers):
+                role = self.file.spec.main_mask
+                yield (
+                    "so THE MASK IS NOT TESTED, since no causal token sees padding on its right. "
+                    f"If you pad on the left, add --map '{interface.inputs[role].name}={role}:left:right'"
+                )
         if promises.absent:
             yield f"the graph has no {listing(promises.absent)}, so the defaults were used"
         if interface.ignored:
             yield f"NOT COMPARED, as --map asks: {listing(interface.ignored, 4)}"
-        for role, port in interface.outputs.items():
-            if promises.signature.outputs[role].per_token and port.size(1) == 1 != interface.inputs[
-                self.file.spec.main_input
-            ].size(1):
-                yield f"`{port.name}` is given for the last token only"
-        if self._uncertain:
+        if interface.is_last_only:
+            yield "logits are given, and so compared, for the last token only"
+        if self._doubts:
+            names = self._doubts.constants
             yield (
-                f"the fp32 budget allows for the rounding of {len(self._uncertain)} constants that neither "
-                f"the spec nor the checkpoint explains: {listing(self._uncertain, 3)}"
+                f"neither the spec nor the checkpoint explains {len(names)} constants, so the stages that "
+                f"use them are held to {self.precision} only, which can hide a slight fault: {listing(names, 3)}"
             )
         if self.precision != "fp32":
             yield f"{self.precision} was simulated by rounding each operator's result; no GPU kernel ran"

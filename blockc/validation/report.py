@@ -77,7 +77,8 @@ class Effect(Record):
         parts = [f"largest {score} change {self.largest_change:.1e}"]
         if self.agreement is not None:
             parts += [f"top-{self.top_k} agreement {self.agreement:.1%}", f"{self.flips} flips"]
-        return f"{self.output}, on {self.count:,} {self.unit}: {', '.join(parts)}"
+        unit = self.unit.removesuffix("s") if self.count == 1 else self.unit
+        return f"{self.output}, on {self.count:,} {unit}: {', '.join(parts)}"
 
 
 class Sensitivity(Record):

@@ -37,6 +37,7 @@ from blockc.validation.sensitivity import measure_sensitivity
 from blockc.validation.subject import Subject
 
 PathLike = str | os.PathLike[str]
+_DTYPES = ("fp32", "fp16", "bf16")
 
 
 def validate(
@@ -48,6 +49,7 @@ def validate(
     map: Names = (),
     inputs: PathLike | Iterable[PathLike] = (),
     against: check.Subject | None = None,
+    dtype: str | None = None,
     target: str | None = None,
     fail_on: str | Iterable[str] = (),
     sensitivity: bool = False,
@@ -67,6 +69,7 @@ def validate(
         map: The roles of a graph's unconventional inputs and outputs, such as `{"ids": "input_ids"}`.
         inputs: Files of your own inputs, to add to the probes: `.npz`, `.safetensors` or text.
         against: Your own module or function, or an `.npz` file of its inputs and outputs.
+        dtype: The precision that the subject must have. Default: it is held to the one that it has.
         target: The target whose operators the findings go by. Default: a bundle's own.
         fail_on: The kinds of finding that fail the validation, or `all`.
         sensitivity: Also plant faults in the model, and report which of them this check would catch.
@@ -81,6 +84,8 @@ def validate(
     path = Path(subject)
     if target is not None:
         require_supported(target, None)
+    if dtype not in (None, *_DTYPES):
+        raise InputError(f"there is no dtype `{dtype}`", suggest(str(dtype), _DTYPES))
     failing = _failing_kinds(fail_on, has_target=path.is_dir() or target is not None)
     with tempfile.TemporaryDirectory(prefix="blockc-") as scratch:
         progress("Reading the graph and the weights", 0, 1)
@@ -96,6 +101,12 @@ def validate(
         report = _examine(opened, own, sensitivity, Path(failures), progress)
         if against is not None:
             report = _compare(report, opened, against, progress)
+    if dtype not in (None, report.precision) and not report.failure:
+        failure = Failure(cause=f"it computes in {report.precision}, at least in part, and should in {dtype}")
+        report = report.model_copy(update={"failure": failure})
+    if report.target is None and failing.issuperset(NEED_A_TARGET):
+        note = "no target's operators were looked up, since --target names none"
+        report = report.model_copy(update={"limits": (*report.limits, note)})
     findings = tuple(each.model_copy(update={"fails": each.kind in failing}) for each in report.findings)
     passed = report.failure is None and not any(each.fails for each in findings)
     return report.model_copy(update={"subject": str(path), "findings": findings, "passed": passed})
@@ -109,7 +120,7 @@ def assert_valid(subject: PathLike, spec: PathLike | None = None, **options: Any
     return report
 
 
-def _failing_kinds(fail_on: str | Iterable[str], has_target: bool) -> list[str]:
+def _failing_kinds(fail_on: str | Iterable[str], has_target: bool) -> frozenset[str]:
     kinds = [
         kind.strip()
         for each in ([fail_on] if isinstance(fail_on, str) else fail_on)
@@ -120,7 +131,7 @@ def _failing_kinds(fail_on: str | Iterable[str], has_target: bool) -> list[str]:
             raise InputError(f"there is no finding `{kind}`", suggest(kind, [*KINDS, "all"]))
         if kind in NEED_A_TARGET and not has_target:
             raise InputError(f"`{kind}` is found only for a named target", "add --target")
-    return list(KINDS) if "all" in kinds else kinds
+    return frozenset(KINDS if "all" in kinds else kinds)
 
 
 def _open(
@@ -166,7 +177,7 @@ def _examine(
     by_precision = {setup.precision: setup for setup in subject.setups if setup.probes is None}
     expected = check.expect(subject.file, subject.reference, subject.probes + own, precisions, progress)
     for setup in subject.setups:
-        if setup.sublayers is None:
+        if setup.on_device:
             require_checkable_on_device(expected, setup.precision)
         outcome = examine(
             setup, expected if setup.probes is None else expected.only({*setup.probes, *names}), progress
