@@ -15,7 +15,8 @@ demo: .venv/installed
 test: lint
 	$(PYTEST)
 
-test-slow: .venv/installed .venv-producers/installed
+test-slow: .venv/installed .venv-optimum/installed
+	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt onnxruntime-genai
 	$(PYTEST) -m slow
 
 # Install the extras for the targets to test: .venv/bin/pip install -e '.[cuda,tensorrt]'
@@ -46,10 +47,10 @@ bench-scaling: .venv-bench/installed
 schema: .venv/installed
 	$(BIN)/blockc schema > specs/schema.json
 
-# Exporters for the slow tests. They need an older transformers, and `onnxruntime` in place of blockc's build.
-.venv-producers/installed: constraints.txt
+# The slow tests validate its exports. It needs an older transformers.
+.venv-optimum/installed: constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $$(grep -E '^(torch|onnxruntime-genai)=' $<) optimum-onnx==0.1.0 onnx-ir 'sentence-transformers<6'
+	$(@D)/bin/pip install --quiet $$(grep '^torch=' $<) 'optimum-onnx[onnxruntime]==0.1.0' 'sentence-transformers<6'
 	touch $@
 
 # The peers get an environment of their own, so that they cannot change what the tests see.

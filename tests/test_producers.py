@@ -1,6 +1,7 @@
 """Real models, exported by tools that nobody here wrote."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,16 +19,13 @@ MINILM, SMOL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-
 MINILM_SPEC = ROOT / "specs" / "minilm.yaml"
 
 
-def produce(*command):
-    """Optimum needs an older transformers, and so an environment of its own."""
-    result = subprocess.run(
-        [ROOT / ".venv-producers/bin/python", "-m", *command], capture_output=True, text=True
-    )
+def produce(python, *command):
+    result = subprocess.run([python, "-m", *command], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
 def optimum(model, *options):
-    produce("optimum.exporters.onnx", "--model", model, *options, "out")
+    produce(ROOT / ".venv-optimum/bin/python", "optimum.exporters.onnx", "--model", model, *options, "out")
     return Path("out/model.onnx")
 
 
@@ -36,7 +34,7 @@ def test_xenovas_minilm():
 
 
 def test_optimums_minilm_with_its_pooling():
-    graph = optimum(MINILM, "--library_name", "sentence_transformers")
+    graph = optimum(MINILM, "--library-name", "sentence_transformers")
     assert blockc.assert_valid(graph, MINILM_SPEC).runs[0].outputs.keys() == {
         "last_hidden_state",
         "sentence_embedding",
@@ -71,7 +69,7 @@ def test_optimums_smollm2(smol):
 def test_genais_smollm2(smol, precision, provider, runs):
     folder = str(Path(hf_hub_download(SMOL, "config.json")).parent)
     options = "-p", precision, "-e", provider, "-c", "cache", "--extra_options", "hf_token=false"
-    produce("onnxruntime_genai.models.builder", "-i", folder, "-o", "out", *options)
+    produce(sys.executable, "onnxruntime_genai.models.builder", "-i", folder, "-o", "out", *options)
     report = blockc.assert_valid("out/model.onnx", smol, fail_on="unfused-attention")
     assert len(report.runs) == runs
     assert report.runs[0].outputs["logits"].overall.budget < 1e-5

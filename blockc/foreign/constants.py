@@ -59,7 +59,7 @@ def _step(dtype: ir.DataType) -> float:
 
 def _is_plain(stored: np.ndarray) -> np.ndarray:
     """Whole numbers, a mask's included, and powers of two."""
-    return np.asarray((stored == np.round(stored)) | (np.abs(np.frexp(stored)[0]) == 0.5))
+    return np.asarray((stored == np.round(stored)) | np.isnan(stored) | (np.abs(np.frexp(stored)[0]) == 0.5))
 
 
 def _implied(stored: np.ndarray, dtype: ir.DataType, spec: Spec) -> np.ndarray | None:
@@ -69,7 +69,7 @@ def _implied(stored: np.ndarray, dtype: ir.DataType, spec: Spec) -> np.ndarray |
     def rounds_to(exact: np.ndarray | float, found: np.ndarray, slack: float = 0.0) -> bool:
         return bool((np.abs(found - exact) <= 1.01 * _step(dtype) * np.abs(exact) + floor + slack).all())
 
-    if not stored.any():
+    if not (stored.any() and np.isfinite(stored).all()):
         return None
     if (stored == (first := stored.flat[0])).all():
         near = [each for each in _numbers(spec) if rounds_to(each, np.abs(first))]

@@ -210,7 +210,7 @@ class GraphSubject(Subject):
             names = self._doubts.constants
             yield (
                 f"neither the spec nor the checkpoint explains {len(names)} constants, so the stages that "
-                f"use them are held to {self.precision} only, which can hide a slight fault: {listing(names, 3)}"
+                f"use them are held to {self.precision} only, which can hide faults: {listing(names, 3)}"
             )
         if self.precision != "fp32":
             yield f"{self.precision} was simulated by rounding each operator's result; no GPU kernel ran"
