@@ -31,6 +31,7 @@ lint: .venv/installed
 
 bench: bench-encoder
 	$(MAKE) bench-decoder
+	.venv-bench/bin/python -m benchmarks.results
 	$(MAKE) bench-scaling
 
 bench-encoder: .venv-bench/installed

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct in fp32: blockc beside its peers. Run `make bench`."""
+"""SmolLM2-135M-Instruct in fp32, int8 and int4: blockc beside its peers. Run `make bench`."""
 
 import argparse
 import random
@@ -11,8 +11,9 @@ import psutil
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks import generators
+from benchmarks import generators, perplexity, results
 from benchmarks.harness import Round, Start, Worker, run_python, typical_seconds
+from benchmarks.text import paragraphs
 
 MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 FILES = (
@@ -22,38 +23,61 @@ FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-FOLDER = Path("build/bench/decoder")
-OURS, ORACLE = "blockc", "transformers"
-PROMPT_TOKENS, NEW_TOKENS = 256, 65
-TEXT = "A compiler reads a program, checks what it means, and writes another that does the same work sooner. "
+FOLDER = results.FOLDER / "SmolLM2"
+OURS, ORACLE, GENAI, CT2 = "blockc", "transformers", "onnxruntime-genai", "CTranslate2"
+PROMPT_TOKENS, NEW_TOKENS, SCORED_TOKENS = 256, 65, 4096
 
 
 def build(model: Path) -> None:
     run_python("blockc", "import", model, "-o", FOLDER / "spec.yaml", "--force")
-    run_python("blockc", "compile", FOLDER / "spec.yaml", "--target", "cpu", "-o", FOLDER / "blockc")
+    for name in ("fp32", "int8", "int4"):
+        options = [] if name == "fp32" else ["--quantize", name]
+        run_python(
+            "blockc", "compile", FOLDER / "spec.yaml", "--target", "cpu", "-o", FOLDER / name, *options
+        )
     run_python("benchmarks.peers", "convert_ctranslate2", model, FOLDER)
     # Without this option it would compute logits for the whole prompt, and be a weak peer.
-    options = "-p", "fp32", "-e", "cpu", "--extra_options", "prune_lm_head=true", "hf_token=false"
-    run_python(
-        "onnxruntime_genai.models.builder",
-        "-i",
-        model,
-        "-o",
-        FOLDER / "genai",
-        "-c",
-        FOLDER / "cache",
-        *options,
-    )
+    options = "-e", "cpu", "-c", FOLDER / "cache", "--extra_options", "prune_lm_head=true", "hf_token=false"
+    for name in ("fp32", "int4"):
+        run_python(
+            "onnxruntime_genai.models.builder",
+            "-i",
+            model,
+            "-o",
+            FOLDER / f"genai-{name}",
+            "-p",
+            name,
+            *options,
+        )
 
 
 def engines(model: Path, threads: int) -> dict[str, Start]:
     starts = {
-        OURS: (generators.start_blockc, FOLDER / "blockc"),
+        OURS: (generators.start_blockc, FOLDER / "fp32"),
         ORACLE: (generators.start_transformers, str(model)),
-        "onnxruntime-genai": (generators.start_genai, FOLDER / "genai"),
-        "CTranslate2": (generators.start_ctranslate2, FOLDER / "ctranslate2"),
+        GENAI: (generators.start_genai, FOLDER / "genai-fp32"),
+        CT2: (generators.start_ctranslate2, FOLDER / "ctranslate2"),
+        f"{OURS}, int8": (generators.start_blockc, FOLDER / "int8"),
+        f"{CT2}, int8": (partial(generators.start_ctranslate2, compute_type="int8"), FOLDER / "ctranslate2"),
+        f"{OURS}, int4": (generators.start_blockc, FOLDER / "int4"),
+        f"{GENAI}, int4": (generators.start_genai, FOLDER / "genai-int4"),
     }
     return {name: partial(generators.timed, *start, threads) for name, start in starts.items()}
+
+
+def rises(rows: perplexity.Rows) -> dict[str, float]:
+    """In perplexity, relative to fp32."""
+    exact = perplexity.of_blockc(FOLDER / "fp32", rows)
+    if abs(perplexity.of_ctranslate2(FOLDER / "ctranslate2", rows, "float32") / exact - 1) > 1e-3:
+        raise SystemExit("two fp32 engines differ in perplexity, so it is not measured alike")
+    found = {
+        f"{OURS}, int8": perplexity.of_blockc(FOLDER / "int8", rows),
+        f"{CT2}, int8": perplexity.of_ctranslate2(FOLDER / "ctranslate2", rows, "int8"),
+        f"{OURS}, int4": perplexity.of_blockc(FOLDER / "int4", rows),
+        f"{GENAI}, int4": perplexity.of_genai(FOLDER / "genai-int4", rows),
+    }
+    print(f"Perplexity in fp32: {exact:.2f}, on {sum(map(len, rows)):,} tokens.\n")
+    return {name: each / exact - 1 for name, each in found.items()}
 
 
 def measure(starts: dict[str, Start], prompt: list[int], restarts: int, rounds: int) -> tuple[Round, Round]:
@@ -63,7 +87,7 @@ def measure(starts: dict[str, Start], prompt: list[int], restarts: int, rounds: 
         with ExitStack() as stack:
             workers = {name: stack.enter_context(Worker(start)) for name, start in starts.items()}
             tokens = {name: worker.turn(request)[0][0] for name, worker in workers.items()}
-            if wrong := [name for name in tokens if tokens[name] != tokens[ORACLE]]:
+            if wrong := [name for name in tokens if ", int" not in name and tokens[name] != tokens[ORACLE]]:
                 raise SystemExit(f"{wrong} generate other tokens than transformers: {tokens}")
             for _ in range(rounds):
                 turns = {
@@ -75,29 +99,62 @@ def measure(starts: dict[str, Start], prompt: list[int], restarts: int, rounds: 
     return typical_seconds(firsts), typical_seconds(others)
 
 
-def report(first: Round, each: Round) -> None:
-    print("| | first token, ms | tokens/s |\n| --- | ---: | ---: |")
+def report(first: Round, each: Round, rise: dict[str, float]) -> None:
+    print("| | first token, ms | tokens/s | rise in perplexity |\n| --- | ---: | ---: | ---: |")
     for name in first:
-        print(f"| {name} | {first[name] * 1e3:.0f} | {1 / each[name]:.1f} |")
-    ratios = [
-        min(time for name, time in times.items() if name != OURS) / times[OURS] for times in (first, each)
+        print(
+            f"| {name} | {first[name] * 1e3:.0f} | {1 / each[name]:.1f} | {f'{rise[name]:.1%}' if name in rise else ''} |"
+        )
+    print()
+
+
+def targets(first: Round, each: Round, rise: dict[str, float], threads: int) -> list[results.Row]:
+    machine, middle = results.Machine(threads), [PROMPT_TOKENS + NEW_TOKENS // 2]
+
+    def decoding(kind: str, peer: str, target: float, most_rise: float = 0.0) -> results.Row:
+        ours, theirs = (name if kind == "fp32" else f"{name}, {kind}" for name in (OURS, peer))
+        accuracy = f"perplexity {rise[ours]:+.1%} against {rise[theirs]:+.1%}" if ours in rise else ""
+        share = machine.share(FOLDER / kind, middle, each[ours], is_step=True)
+        return results.Row(
+            f"SmolLM2 {kind}, decoding",
+            peer,
+            each[theirs] / each[ours],
+            target,
+            share,
+            accuracy,
+            rise.get(ours, 0) <= most_rise,
+        )
+
+    peer, share = (
+        min((ORACLE, GENAI, CT2), key=first.get),
+        machine.share(FOLDER / "fp32", [PROMPT_TOKENS], first[OURS]),
+    )
+    return [
+        results.Row("SmolLM2 fp32, first token", peer, first[peer] / first[OURS], 1.0, share),
+        decoding("fp32", min((GENAI, CT2), key=each.get), 1.15),
+        decoding("int8", CT2, 1.5, 0.01),
+        decoding("int4", GENAI, 1.0, rise[f"{GENAI}, int4"] / 2),
     ]
-    print(f"| **speed-up over the fastest peer** | {ratios[0]:.2f} | {ratios[1]:.2f} |\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
-    parser.add_argument("--restarts", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=4, help="after each restart")
+    parser.add_argument("--restarts", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="after each restart")
     parser.add_argument("--builds", type=int, default=1, help="0 reuses the last build")
     options = parser.parse_args()
 
     model, *_ = (Path(hf_hub_download(MODEL, name, revision=REVISION)).parent for name in FILES)
     if options.builds:
         build(model)
-    prompt = Tokenizer.from_file(str(model / "tokenizer.json")).encode(TEXT * 20).ids[:PROMPT_TOKENS]
-    report(*measure(engines(model, options.threads), prompt, options.restarts, options.rounds))
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    ids = tokenizer.encode("\n\n".join(paragraphs())).ids
+    rows = [ids[start : start + PROMPT_TOKENS] for start in range(0, SCORED_TOKENS, PROMPT_TOKENS)]
+    prompt = rows[0]
+    first, each = measure(engines(model, options.threads), prompt, options.restarts, options.rounds)
+    report(first, each, rise := rises(rows))
+    results.save("decoder", targets(first, each, rise, options.threads))
     print(f"{options.threads} threads, {len(prompt)} tokens in and {NEW_TOKENS} out.")
     print(
         ", ".join(f"{name} {version(name)}" for name in ("transformers", "onnxruntime-genai", "ctranslate2"))

@@ -1,4 +1,4 @@
-"""all-MiniLM-L6-v2 in fp32: blockc beside its peers. Run `make bench`."""
+"""all-MiniLM-L6-v2 and BERT-base, in fp32 and int8: blockc beside its peers. Run `make bench`."""
 
 import argparse
 import statistics
@@ -10,132 +10,169 @@ from pathlib import Path
 import numpy as np
 import psutil
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 
-from benchmarks import peers
+from benchmarks import peers, results
 from benchmarks.harness import Inputs, Start, Worker, race, run_python, typical_seconds
-from blockc.spec import read_spec
+from benchmarks.text import paragraphs
 
-SPEC = Path(__file__).parents[1] / "specs" / "minilm.yaml"
-FOLDER = Path("build/bench")
-OURS, ORACLE, OPTIMISED = "blockc", "transformers", "ONNX Runtime, optimised graph"
-ABLATION = "blockc, padding kept in the graph"
+MINILM_SPEC = Path(__file__).parents[1] / "specs" / "minilm.yaml"
+MODELS = {
+    "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"),
+    "BERT-base": ("google-bert/bert-base-uncased", "86b5e0934494bd15c9632b12f734a8a67f723594"),
+}
+OURS, OURS_INT8, THEIRS_INT8, ORACLE = "blockc", "blockc, int8", "CTranslate2, int8", "transformers"
 # Relative L2 from transformers. Any fp32 engine that computes the same model is far inside it.
 SAME_OUTPUT = 1e-4
 
+Table = dict[str, dict[str, float]]
+"""By workload, and then by engine."""
 
-def workloads() -> dict[str, Inputs]:
-    random = np.random.default_rng(0)
-    ragged = np.clip(random.lognormal(3.7, 0.6, 32), 6, 128).astype(int)
-    shapes = {
-        "1x16": ([16], 16),
-        "1x128": ([128], 128),
-        "8x128": ([128] * 8, 128),
-        "ragged": (ragged, ragged.max()),
-    }
+
+def workloads(model: Path) -> dict[str, Inputs]:
+    """Each row is the start of another stretch of text, between the model's special tokens."""
+    tokenizer, texts = Tokenizer.from_file(str(model / "tokenizer.json")), paragraphs()
+    tokenizer.no_padding()
+    stretches = (" ".join(texts[start : start + 4]) for start in range(0, len(texts), 3))
+    ragged = np.clip(np.random.default_rng(0).lognormal(3.7, 0.6, 32), 6, 128).astype(int)
     batches = {}
-    for name, (lengths, length) in shapes.items():
-        mask = (np.arange(length) < np.array(lengths)[:, None]).astype(np.int64)
-        ids = random.integers(1000, 30000, mask.shape) * mask
+    for name, lengths in {"1x16": [16], "1x128": [128], "8x128": [128] * 8, "ragged": ragged}.items():
+        mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+        ids = np.zeros_like(mask)
+        for row, length in zip(ids, lengths, strict=True):
+            tokenizer.enable_truncation(int(length))
+            row[:length] = tokenizer.encode(next(stretches)).ids
         batches[name] = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
     return batches
 
 
-def build(model: str, repeats: int) -> None:
-    run_python("benchmarks.peers", "export_torchscript", model, FOLDER)
-    run_python("benchmarks.peers", "convert_ctranslate2", model, FOLDER)
-    run_python("benchmarks.peers", "compile_with_padding", SPEC, FOLDER)
-    pairs = [
+def build(model: Path, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    run_python("benchmarks.peers", "export_torchscript", model, folder)
+    run_python("benchmarks.peers", "convert_ctranslate2", model, folder)
+    run_python("blockc", "import", model, "--head", "none", "-o", folder / "spec.yaml", "--force")
+    for name, options in (("fp32", []), ("int8", ["--quantize", "int8"])):
+        run_python(
+            "blockc", "compile", folder / "spec.yaml", "--target", "cpu", "-o", folder / name, *options
+        )
+
+
+def time_the_tools(model: Path, folder: Path, repeats: int) -> None:
+    times = [
         (
-            run_python("blockc", "compile", SPEC, "--target", "cpu", "-o", FOLDER / "blockc"),
-            run_python("benchmarks.peers", "export_dynamo", model, FOLDER),
-            run_python("blockc", "validate", FOLDER / peers.DYNAMO, "--spec", SPEC),
+            run_python("benchmarks.peers", "export_dynamo", model, folder),
+            run_python("blockc", "compile", MINILM_SPEC, "--target", "cpu", "-o", folder / "timed"),
+            run_python("blockc", "validate", folder / peers.DYNAMO, "--spec", MINILM_SPEC),
         )
         for _ in range(repeats)
     ]
-    ours, theirs, check = map(statistics.median, zip(*pairs, strict=True))
+    export, ours, check = map(statistics.median, zip(*times, strict=True))
     print(
-        f"torch.onnx.export: {theirs:.1f} s; blockc compile, with check: {ours:.1f} s, {ours / theirs:.0%}; "
-        f"blockc validate of that export: {check:.1f} s, {check / theirs:.0%}\n"
+        f"torch.onnx.export: {export:.1f} s; blockc compile, with check: {ours:.1f} s, {ours / export:.0%}; "
+        f"blockc validate of that export: {check:.1f} s, {check / export:.0%}\n"
     )
 
 
-def engines(model: str, threads: int) -> dict[str, Start]:
-    return {
-        OURS: partial(peers.start_blockc, FOLDER / "blockc", threads),
-        ABLATION: partial(peers.start_blockc, FOLDER / "padded", threads),
-        ORACLE: partial(peers.start_transformers, model, threads),
-        "torch.onnx.export": partial(peers.start_onnxruntime, FOLDER / peers.DYNAMO, threads),
-        "TorchScript export": partial(peers.start_onnxruntime, FOLDER / peers.TORCHSCRIPT, threads),
-        OPTIMISED: partial(peers.start_onnxruntime, FOLDER / peers.OPTIMISED, threads),
-        "OpenVINO": partial(peers.start_openvino, FOLDER / peers.TORCHSCRIPT, threads),
-        "CTranslate2": partial(peers.start_ctranslate2, FOLDER / "ctranslate2", threads),
+def engines(model: Path, folder: Path, threads: int) -> dict[str, Start]:
+    starts = {
+        OURS: (peers.start_blockc, folder / "fp32"),
+        ORACLE: (peers.start_transformers, model),
+        "ONNX Runtime, exported graph": (peers.start_onnxruntime, folder / peers.TORCHSCRIPT),
+        "ONNX Runtime, optimised graph": (peers.start_onnxruntime, folder / peers.OPTIMISED),
+        "OpenVINO": (peers.start_openvino, folder / peers.TORCHSCRIPT),
+        "CTranslate2": (peers.start_ctranslate2, folder / "ctranslate2"),
+        OURS_INT8: (peers.start_blockc, folder / "int8"),
+        THEIRS_INT8: (partial(peers.start_ctranslate2, compute_type="int8"), folder / "ctranslate2"),
     }
+    return {name: partial(*start, threads) for name, start in starts.items()}
 
 
 def measure(
-    starts: dict[str, Start], restarts: int, seconds: float
-) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
-    """Median seconds by workload and engine, and each engine's largest error.
-
-    Engines are restarted, because two processes of one engine differ by several percent.
-    """
-    samples = {workload: [] for workload in workloads()}
-    errors = dict.fromkeys(starts, 0.0)
+    starts: dict[str, Start], batches: dict[str, Inputs], restarts: int, seconds: float
+) -> tuple[Table, Table]:
+    """Median seconds, and errors. Engines are restarted, because two processes of one differ by some percent."""
+    samples, errors = {workload: [] for workload in batches}, {}
     for _ in range(restarts):
         with ExitStack() as stack:
             workers = {name: stack.enter_context(Worker(start)) for name, start in starts.items()}
-            for workload, inputs in workloads().items():
+            for workload, inputs in batches.items():
                 outputs, rounds = race(workers, inputs, seconds)
                 samples[workload] += rounds
                 real = inputs["attention_mask"] == 1
-                for name, output in outputs.items():
-                    error = np.linalg.norm((output - outputs[ORACLE])[real]) / np.linalg.norm(
-                        outputs[ORACLE][real]
-                    )
-                    if not error < SAME_OUTPUT:
-                        raise SystemExit(f"{name} differs from transformers by {error:.1e} on {workload}")
-                    errors[name] = max(errors[name], error)
+                truth = outputs[ORACLE][real]
+                errors[workload] = {
+                    name: float(np.linalg.norm(x[real] - truth) / np.linalg.norm(truth))
+                    for name, x in outputs.items()
+                }
+                if wrong := [
+                    name for name, x in errors[workload].items() if "int8" not in name and not x < SAME_OUTPUT
+                ]:
+                    raise SystemExit(f"{wrong} differ from transformers on {workload}: {errors[workload]}")
     return {workload: typical_seconds(rounds) for workload, rounds in samples.items()}, errors
 
 
-def report(times: dict[str, dict[str, float]], errors: dict[str, float]) -> None:
-    def row(*cells: str) -> None:
-        print("| " + " | ".join(cells) + " |")
+def report(model: str, times: Table, errors: Table) -> None:
+    print(f"| {model}, ms per batch | {' | '.join(times)} | error |\n| --- |{' ---: |' * (len(times) + 1)}")
+    for name in next(iter(times.values())):
+        cells = " | ".join(f"{found[name] * 1e3:.1f}" for found in times.values())
+        error = max(found[name] for found in errors.values())
+        print(
+            f"| {name} | {cells} | {f'{error:.1%}' if 'int8' in name else f'{error:.0e}' if error else ''} |"
+        )
+    print()
 
-    row("ms per batch", *times, "error")
-    row("---", *["---:"] * (len(times) + 1))
-    for name, error in errors.items():
-        row(name, *(f"{found[name] * 1e3:.1f}" for found in times.values()), f"{error:.0e}" if error else "")
-    fastest = [
-        min(t for name, t in found.items() if name not in (OURS, ABLATION)) / found[OURS]
-        for found in times.values()
-    ]
-    row("**speed-up over the fastest peer**", *(f"{ratio:.2f}" for ratio in fastest), "")
-    row(
-        "**speed-up over the optimised graph**",
-        *(f"{t[OPTIMISED] / t[OURS]:.2f}" for t in times.values()),
-        "",
-    )
+
+def rows(
+    model: str, folder: Path, batches: dict[str, Inputs], times: Table, errors: Table, threads: int
+) -> list[results.Row]:
+    found, machine = [], results.Machine(threads)
+    for workload, each in times.items():
+        lengths = batches[workload]["attention_mask"].sum(axis=1).tolist()
+        peer = min((name for name in each if name != OURS and "int8" not in name), key=each.get)
+        share = machine.share(folder / "fp32", lengths, each[OURS])
+        target = 1.15 if workload == "ragged" else 1.0
+        found.append(results.Row(f"{model} fp32, {workload}", peer, each[peer] / each[OURS], target, share))
+    for workload, each in times.items():
+        lengths = batches[workload]["attention_mask"].sum(axis=1).tolist()
+        ours, theirs = errors[workload][OURS_INT8], errors[workload][THEIRS_INT8]
+        found.append(
+            results.Row(
+                f"{model} int8, {workload}",
+                "CTranslate2",
+                each[THEIRS_INT8] / each[OURS_INT8],
+                1.1,
+                machine.share(folder / "int8", lengths, each[OURS_INT8]),
+                f"error {ours:.1%} against {theirs:.1%}",
+                ours <= theirs / 2,
+            )
+        )
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
-    parser.add_argument("--restarts", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=12, help="for each workload after each restart")
-    parser.add_argument("--builds", type=int, default=3, help="times to build; 0 reuses the last build")
-    options = parser.parse_args()
+    parser.add_argument("--restarts", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=6, help="for each workload after each restart")
+    parser.add_argument("--builds", type=int, default=1, help="times to build; 0 reuses the last build")
+    options, found = parser.parse_args(), []
 
-    weights = read_spec(SPEC).written.weights
-    files = ["*.json", "model.safetensors", "vocab.txt"]
-    model = snapshot_download(weights.source, revision=weights.revision, allow_patterns=files)
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    if options.builds:
-        build(model, options.builds)
-
-    report(*measure(engines(model, options.threads), options.restarts, options.seconds))
-    ragged = workloads()["ragged"]["attention_mask"]
-    print(f"\n{options.threads} threads. Ragged: {list(ragged.shape)}, {ragged.mean():.0%} real tokens.")
+    for name, (source, revision) in MODELS.items():
+        files = ["*.json", "model.safetensors", "vocab.txt"]
+        model = Path(snapshot_download(source, revision=revision, allow_patterns=files))
+        folder, batches = results.FOLDER / name, workloads(model)
+        if options.builds:
+            build(model, folder)
+        if options.builds and name == "MiniLM":
+            time_the_tools(model, folder, options.builds)
+        times, errors = measure(
+            engines(model, folder, options.threads), batches, options.restarts, options.seconds
+        )
+        report(name, times, errors)
+        found += rows(name, folder, batches, times, errors, options.threads)
+    results.save("encoder", found)
+    ragged = batches["ragged"]["attention_mask"]
+    print(f"{options.threads} threads. Ragged: {list(ragged.shape)}, {ragged.mean():.0%} real tokens.")
     print(
         ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "openvino", "ctranslate2"))
     )

@@ -65,10 +65,10 @@ def start_genai(folder: Path, threads: int) -> Stream:
     return stream
 
 
-def start_ctranslate2(folder: Path, threads: int) -> Stream:
+def start_ctranslate2(folder: Path, threads: int, compute_type: str = "float32") -> Stream:
     import ctranslate2
 
-    generator = ctranslate2.Generator(str(folder), compute_type="float32", intra_threads=threads)
+    generator = ctranslate2.Generator(str(folder), compute_type=compute_type, intra_threads=threads)
     vocabulary = json.loads((folder / "vocabulary.json").read_bytes())
 
     def stream(prompt: list[int], count: int) -> Iterator[int]:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,19 +76,6 @@ def convert_ctranslate2(model: str, folder: Path) -> None:
     TransformersConverter(model).convert(str(folder / "ctranslate2"), force=True)
 
 
-def compile_with_padding(spec: str, folder: Path) -> None:
-    """blockc without the pass that drops padding, to show what that pass costs and gains."""
-    import blockc
-    from blockc.ir.passes import drop_padding
-    from blockc.lowering.targets import TARGETS
-
-    cpu = TARGETS["cpu"]["fp32"]
-    TARGETS["cpu"]["fp32"] = replace(
-        cpu, passes=tuple(step for step in cpu.passes if step is not drop_padding)
-    )
-    blockc.compile(spec, folder / "padded", target="cpu")
-
-
 def start_blockc(bundle: Path, threads: int) -> Run:
     import blockc
 
@@ -135,10 +121,10 @@ def start_openvino(graph: Path, threads: int) -> Run:
     return lambda inputs: request.infer(dict(inputs))[0]
 
 
-def start_ctranslate2(folder: Path, threads: int) -> Run:
+def start_ctranslate2(folder: Path, threads: int, compute_type: str = "float32") -> Run:
     import ctranslate2
 
-    encoder = ctranslate2.Encoder(str(folder), compute_type="float32", intra_threads=threads)
+    encoder = ctranslate2.Encoder(str(folder), compute_type=compute_type, intra_threads=threads)
 
     def run(inputs: Inputs) -> np.ndarray:
         lengths = inputs["attention_mask"].sum(axis=1)
@@ -150,5 +136,5 @@ def start_ctranslate2(folder: Path, threads: int) -> Run:
 
 if __name__ == "__main__":
     step, source, output = sys.argv[1:]
-    steps = (export_dynamo, export_torchscript, convert_ctranslate2, compile_with_padding)
+    steps = (export_dynamo, export_torchscript, convert_ctranslate2)
     {build.__name__: build for build in steps}[step](source, Path(output))

@@ -23,6 +23,7 @@ __all__ = [
     "Token",
     "__version__",
     "assert_valid",
+    "bench",
     "build",
     "compile",
     "import_model",
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from blockc.inspection import inspect
     from blockc.pipeline import compile
     from blockc.runtime.finish import build
+    from blockc.timing import bench
     from blockc.training import trainable
     from blockc.validation import assert_valid, validate
 else:
@@ -51,6 +53,7 @@ else:
             "validate": "validation",
             "assert_valid": "validation",
             "inspect": "inspection",
+            "bench": "timing",
         }
         if name in homes:
             return getattr(import_module(f"blockc.{homes[name]}"), name)

@@ -1,5 +1,6 @@
 """Ways to run a bundle's graphs on this machine's CPU, with any of their inner values as further outputs."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -15,8 +16,13 @@ from blockc.runtime.start import served_by
 Host = Callable[[Sequence[str]], GraphRunner]
 
 
-def host_for(bundle: Bundle, stepped: bool, twins: Mapping[str, onnx_ir.Model] | None = None) -> Host:
-    """The bundle's own engine if that runs on a CPU, and otherwise the executor."""
+def host_for(
+    bundle: Bundle, stepped: bool, twins: Mapping[str, onnx_ir.Model] | None = None, exact: bool = False
+) -> Host:
+    """The bundle's own engine if that runs on a CPU, and otherwise the executor.
+
+    `stepped` picks the graphs that an engine serves. With `exact`, no product rounds its input.
+    """
 
     def host(wanted: Sequence[str]) -> GraphRunner:
         def start(graph: str) -> GraphRunner:
@@ -25,7 +31,7 @@ def host_for(bundle: Bundle, stepped: bool, twins: Mapping[str, onnx_ir.Model] |
             ]
             if bundle.manifest.target in GPU_TARGETS:
                 return Executor(twins[graph] if twins else onnx_ir.load(bundle.path / graph), own)
-            return _own_engine(bundle.path / graph, own)
+            return _own_engine(bundle.path / graph, own, exact and bundle.manifest.graph_precision == "int8")
 
         return served_by(bundle, start) if stepped else start(GRAPH)
 
@@ -36,9 +42,31 @@ def _is_the_encoders(value: str) -> bool:
     return value.startswith("encoder.") or value == MEMORY_SLOTS
 
 
-def _own_engine(graph: Path, extra_outputs: Sequence[str]) -> GraphRunner:
-    if not extra_outputs:
+def _own_engine(graph: Path, extra_outputs: Sequence[str], unrounded: bool) -> GraphRunner:
+    if not (extra_outputs or unrounded):
         return ort_cpu.Session(graph)
     model = onnx.load(graph, load_external_data=False)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra_outputs)
+    if unrounded:
+        _stop_rounding(model.graph)
     return ort_cpu.Session(graph, edited=model.SerializeToString())
+
+
+def _stop_rounding(graph: onnx.GraphProto) -> None:
+    """The same wiring and the same stored integers, with every product in fp32."""
+    nodes, make = [], onnx.helper.make_node
+    for node in graph.node:
+        if node.op_type == "QuantizeLinear":
+            nodes.append(make("Identity", node.input[:1], node.output))
+        elif node.op_type == "MatMulIntegerToFloat":
+            wide, product = f"{node.name}:matrix", f"{node.name}:product"
+            nodes.append(make("Cast", [node.input[1]], [wide], to=onnx.TensorProto.FLOAT))
+            nodes.append(make("MatMul", [node.input[0], wide], [product]))
+            nodes.append(make("Mul", [product, node.input[3]], node.output))
+        else:
+            nodes.append(copy.deepcopy(node))
+            for attribute in nodes[-1].attribute:
+                if attribute.name == "accuracy_level":
+                    attribute.i = 0
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend(nodes)

@@ -41,6 +41,7 @@ class Setup:
     precision: str
     start: Callable[[], Runner]
     on_cache: bool = False
+    head_alone: bool = False
     probes: Collection[str] | None = None
     """The names of the generated probes that it takes. Default: all."""
     ways: Callable[[Runner], Sequence[Run]] = lambda runner: [runner.run]
@@ -58,7 +59,9 @@ class Setup:
 
     @property
     def name(self) -> str:
-        return f"in {self.precision}" + (" and on a cache" if self.on_cache else "")
+        return f"in {self.precision}" + (
+            " and on a cache" * self.on_cache or " and for the head alone" * self.head_alone
+        )
 
 
 @dataclass

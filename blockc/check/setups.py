@@ -1,17 +1,18 @@
 """The ways in which a bundle is run for its check."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import cast
 
 import onnx_ir
 
+from blockc.check.expectation import Expectation
 from blockc.check.hosts import host_for
 from blockc.check.judge import Run, Setup
 from blockc.check.probes import STEPPED
-from blockc.check.sublayers import judge_sublayers
-from blockc.engines import DEVICE_PASSES, GraphRunner, Runner
-from blockc.runtime.bundle import Bundle
+from blockc.check.sublayers import Judged, judge_sublayers
+from blockc.engines import DEVICE_PASSES, GraphRunner, Runner, Tensors
+from blockc.runtime.bundle import GRAPH, Bundle
 from blockc.runtime.cache import Stepped
 from blockc.runtime.engine import Engine
 from blockc.runtime.start import start_runner
@@ -25,23 +26,30 @@ def graph_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> list[Set
     """On the CPU: any twins in fp32 and then the saved graphs, each whole and then on a cache."""
     manifest = bundle.manifest
 
-    def setup(precision: str, stepped: bool) -> Setup:
-        host = host_for(bundle, stepped, twins if precision == "fp32" else None)
+    def setup(precision: str, is_served: bool) -> Setup:
+        exact, stepped = precision == "fp32", is_served and manifest.decoding is not None
+        host = host_for(bundle, is_served, twins if exact else None, exact)
+
+        def sublayers(expected: Expectation, _: object) -> Iterator[Judged]:
+            return judge_sublayers(host, manifest, stepped, expected, precision)
+
         return Setup(
             precision,
             partial(host, []),
             on_cache=stepped,
+            head_alone=is_served and not stepped,
             probes=STEPPED if stepped else None,
-            ways=partial(_ways, bundle, stepped),
-            sublayers=lambda expected, _: judge_sublayers(host, manifest, stepped, expected, precision),
+            ways=partial(_ways, bundle, is_served),
+            # Rounding to int8 is too coarse to judge a stage by. The structure and the kernels decide.
+            sublayers=None if precision == "int8" or (is_served and not stepped) else sublayers,
             routers=manifest.routers,
             remedy=_REPORT_IT,
         )
 
     return [
-        setup(precision, stepped)
-        for precision in dict.fromkeys(["fp32", manifest.dtype])
-        for stepped in ((False, True) if manifest.decoding else (False,))
+        setup(precision, is_served)
+        for precision in dict.fromkeys(["fp32", manifest.graph_precision])
+        for is_served in ((False,) if GRAPH in bundle.served_graphs else (False, True))
     ]
 
 
@@ -58,12 +66,17 @@ def device_setup(bundle: Bundle) -> Setup:
     )
 
 
-def _ways(bundle: Bundle, stepped: bool, runner: Runner) -> list[Run]:
-    graph = cast(GraphRunner, runner)
-    if stepped:
-        return [Stepped(graph, bundle.manifest, in_pieces=True).run]
-    if bundle.manifest.decoding or not runner.groups_rows:
+def _ways(bundle: Bundle, is_served: bool, runner: Runner) -> list[Run]:
+    graph, manifest = cast(GraphRunner, runner), bundle.manifest
+    if is_served and manifest.decoding:
+        return [Stepped(graph, manifest, in_pieces=True).run]
+    if not is_served and (GRAPH not in bundle.served_graphs or not runner.groups_rows):
         return [runner.run]
-    # Users run the graph both bare and through `Engine`, which regroups rows.
     engine = Engine(bundle, graph)
-    return [runner.run, lambda inputs: engine.run(**inputs)]
+
+    def whole(inputs: Tensors) -> Tensors:
+        return engine.run(outputs=None, **inputs)
+
+    if head := manifest.head_alone:
+        return [whole, lambda inputs: {**whole(inputs), **engine.run(outputs=[head], **inputs)}]
+    return [runner.run, whole]  # users run the graph both bare and through `Engine`, which regroups rows

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from blockc.runtime.signature import ADAPTER_IDS, GLOBAL_MASK, PAIR_MASK
 from blockc.spec import Spec
 from blockc.spec.parameters import lora_names
 from blockc.weights import Parameters
+from blockc.weights.quantized import Quantized
 
 STREAM, MEMORY = "stream", "memory"
 """The names under which the decoder's and the encoder's stages take and return their residual stream."""
@@ -89,6 +91,7 @@ class Reference:
     parameters: Parameters
     fp32_angles: bool = False
     """Whether the noise includes angles computed in fp32, as exporters do and blockc does not."""
+    folds: bool = True
 
     def stages(self) -> "list[Stage]":
         with torch.device("meta"):
@@ -99,7 +102,16 @@ class Reference:
 class Stage:
     def __init__(self, name: str, module: torch.nn.Module, reference: Reference) -> None:
         self.name, self.module, self._parameters = name, module, reference.parameters
-        self._fp32_angles = reference.fp32_angles
+        self._fp32_angles, self._folds, self._rounds_activations = (
+            reference.fp32_angles,
+            reference.folds,
+            False,
+        )
+        for scope, part in module.named_modules(prefix=name):
+            if isinstance(weight := self._parameters.get(f"{scope}.weight"), Quantized) and isinstance(
+                part, torch.nn.Linear
+            ):
+                part.register_forward_pre_hook(partial(self._round_input, weight))
         self.stream = MEMORY if name.startswith("encoder.") else STREAM
         self._mixtures = {
             part: scope for scope, part in module.named_modules(prefix=name) if hasattr(part, "router")
@@ -131,6 +143,11 @@ class Stage:
         self.module.to("meta")
         return [{name: [found[at][name] for at in sorted(found)] for name in found[0]} for found in results]
 
+    def _round_input(
+        self, weight: Quantized, _: torch.nn.Module, inputs: tuple[torch.Tensor]
+    ) -> torch.Tensor:
+        return weight.rounded_input(inputs[0]) if self._rounds_activations else inputs[0]
+
     def _load(self, adapter: int, dtype: torch.dtype) -> None:
         self.module.to("meta")
         state = {}
@@ -154,7 +171,8 @@ class Stage:
                 if CHOSEN + scope in row
             }
         )
-        is_rounded = precision != "fp32" or (self._fp32_angles and dtype == torch.float32)
+        is_rounded = precision not in ("fp32", "int8") or (self._fp32_angles and dtype == torch.float32)
+        self._rounds_activations = precision == "int8"
         # An engine rounds its inputs too.
         with Rounding(precision, self._fp32_angles) if is_rounded else nullcontext():
             for name in row.keys() & _CONTEXT:
@@ -165,7 +183,7 @@ class Stage:
             outputs = {name: output.flatten(0, -2) for name, output in result.items()}
             if (logits := outputs.get("logits")) is not None:
                 outputs[BEST_LOGITS], outputs[BEST_IDS] = logits.topk(min(TOP_K, logits.shape[1]))
-            return {name: folded(output.numpy()) for name, output in outputs.items()}
+            return {name: folded(x.numpy()) if self._folds else x.numpy() for name, x in outputs.items()}
         found = {self.stream: result}
         for part, scope in self._mixtures.items():
             found |= {CHOSEN + scope: context.expert_ids[part], SCORES + scope: context.router_logits[part]}

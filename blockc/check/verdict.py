@@ -30,10 +30,10 @@ def check_graph(
     if manifest.target in GPU_TARGETS:
         require_checkable_on_device(expected, manifest.precision)
     outcomes = {
-        (setup.precision, setup.on_cache): _passed(setup, expected, progress)
+        (setup.precision, setup.on_cache or setup.head_alone): _passed(setup, expected, progress)
         for setup in graph_setups(bundle, twins)
     }
-    whole = outcomes[manifest.dtype, False]
+    whole = outcomes[manifest.graph_precision, False]
     result = CheckResult(
         device=whole.device,
         engine_has_run=manifest.target not in GPU_TARGETS,
@@ -41,8 +41,8 @@ def check_graph(
         longest=max(probe.real.shape[1] for probe in expected.probes),
         outputs=whole.outputs,
         sublayers=whole.sublayers,
-        structure=outcomes["fp32", False].outputs if twins else {},
-        steps=outcomes[manifest.dtype, True].outputs if manifest.decoding else {},
+        structure=outcomes["fp32", False].outputs if manifest.graph_precision != "fp32" else {},
+        steps=outcomes[manifest.graph_precision, True].outputs if manifest.decoding else {},
         unreached_experts=unreached_experts(whole.expected.answers),
     )
     return result, whole.expected

@@ -52,6 +52,16 @@ def compile_spec(
         typer.Option(metavar="T", help="cpu, onnx, cuda, tensorrt or tensorrt-rtx. Default: the best here."),
     ] = None,
     dtype: Dtype = None,
+    quantize: Annotated[str | None, typer.Option(metavar="Q", help="int8 or int4.")] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Text or tensors like the quantised engine's inputs.")
+    ] = None,
+    keep_wide: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="What not to quantise. May be repeated.")
+    ] = None,
+    max_loss: Annotated[
+        float | None, typer.Option(metavar="X", help="The bound on the quantisation's loss.")
+    ] = None,
     settings: Settings = None,
     against: Against = None,
     no_fuse: Annotated[
@@ -78,6 +88,10 @@ def compile_spec(
             weights=weights,
             target=target,
             dtype=dtype,
+            quantize=quantize,
+            calibration=calibration,
+            keep_wide=keep_wide or (),
+            max_loss=max_loss,
             set=settings or (),
             against=against,
             fuse=not no_fuse,
@@ -128,6 +142,7 @@ def import_model(
 
 app.command()(examining.validate)
 app.command()(examining.inspect)
+app.command()(examining.bench)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`blockc validate` and `blockc inspect`."""
+"""`blockc validate`, `blockc inspect` and `blockc bench`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ import typer
 import blockc
 from blockc.cli.display import showing_progress
 from blockc.cli.files import require_writable, write
-from blockc.cli.options import Against, Dtype, RequireDevice, Settings, Weights
+from blockc.cli.options import Against, BundlePath, Dtype, RequireDevice, Settings, Weights
 
 Inputs = Annotated[
     list[Path] | None,
@@ -124,3 +124,27 @@ def inspect(
         if html:
             write(html, found.html(layer, inputs=inputs or (), progress=progress))
     print(text)
+
+
+def bench(
+    bundle: BundlePath,
+    batch: Annotated[int, typer.Option(metavar="N", help="The rows in a call.")] = 1,
+    length: Annotated[
+        int | None, typer.Option(metavar="N", help="The tokens in a row. Default: 128.")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="Default: one for each physical core.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each workload.")] = 3.0,
+    profile: Annotated[bool, typer.Option("--profile", help="Also give the time of each sublayer.")] = False,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results as JSON.")] = None,
+) -> None:
+    """Time a bundle, beside the PyTorch reference and this machine's limits."""
+    require_writable([json] if json else [], [bundle])
+    # No progress bar: its thread would take time from the engine's.
+    timing = blockc.bench(
+        bundle, batch=batch, length=length, threads=threads, seconds=seconds, profile=profile
+    )
+    print(timing.summary())
+    if json:
+        write(json, timing.model_dump_json(indent=1) + "\n")

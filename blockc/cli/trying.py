@@ -91,7 +91,7 @@ def _by_token(
     engine: Engine, text: str, output: str, adapter: str | None
 ) -> Iterator[tuple[str, np.ndarray]]:
     inputs = engine.tokenize([text])
-    found = engine.run(**inputs, adapter=adapter)[output][0]
+    found = engine.run(**inputs, adapter=adapter, outputs=[output])[output][0]
     for at in np.flatnonzero(inputs["attention_mask"][0]):
         yield engine.decode(inputs["input_ids"][0, at : at + 1]), found[at]
 

@@ -13,6 +13,8 @@ Step = Callable[[Tensors], dict[str, np.ndarray]]
 
 TOKENS, PAST_LENGTHS, READ, MEMORY_LENGTHS = "token_ids", "past_lengths", "read_tokens", "memory_lengths"
 """A step graph's inputs, beside its caches."""
+READ_ALL = "read_all"
+"""A reading graph's further input: [1] to compute every token's last state, [0] for the head alone."""
 
 PLAN_TARGETS = ("tensorrt", "tensorrt-rtx")
 GPU_TARGETS = (*PLAN_TARGETS, "cuda")
@@ -52,7 +54,10 @@ class GraphRunner(Runner, Protocol):
         ...
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
-        """Like `run`, for one thread and a step graph, with these caches updated in place."""
+        """Like `run`, for one thread and a step graph, with these caches updated in place.
+
+        The next step may overwrite the results.
+        """
         ...
 
 

@@ -17,12 +17,22 @@ class Session:
     device = f"cpu ({platform.machine()}, {NAME})"
     groups_rows = True
 
-    def __init__(self, graph: Path, threads: int | None = None, edited: bytes | None = None) -> None:
-        """`edited` stands in for the graph file's own content, and uses the weights beside it."""
+    def __init__(
+        self, graph: Path, threads: int | None = None, edited: bytes | None = None, trace: Path | None = None
+    ) -> None:
+        """`edited` stands in for the graph file's own content, and uses the weights beside it.
+
+        With `trace`, every node is timed, into a file whose name starts so.
+        """
         options = new_options()
         options.intra_op_num_threads = threads or 0
         # Hands out work in shrinking blocks, so that no thread waits long for a slower one.
         options.add_session_config_entry("session.dynamic_block_base", "4")
+        # These would round activations where the graph does not, or otherwise than the check expects.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        options.add_session_config_entry("mlas.disable_kleidiai", "1")
+        if trace:
+            options.enable_profiling, options.profile_file_prefix = True, str(trace)
         if edited:
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(graph.parent)
@@ -32,6 +42,10 @@ class Session:
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+
+    def end_trace(self) -> tuple[int, Path]:
+        """When it began, in nanoseconds, and its file."""
+        return self._session.get_profiling_start_time_ns(), Path(self._session.end_profiling())
 
     def zeros(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         return np.zeros(shape, np.float32)

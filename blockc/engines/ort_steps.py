@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blockc.engines import BoundCache, Step, Tensors
+from blockc.engines import TOKENS, BoundCache, Step, Tensors
 from blockc.engines.dlpack import address_of
 from blockc.engines.ort_library import run_binding
 
@@ -30,13 +30,29 @@ def bind_caches(session: Any, caches: Sequence[BoundCache], device: str) -> Step
         if present:
             binding.bind_output(present, *memory)
 
+    held: dict[str, np.ndarray] = {}
+    results: dict[str, np.ndarray] = {}
+
     def step(inputs: Tensors, _kept_alive: object = caches) -> dict[str, np.ndarray]:
+        # On a CPU the binding uses these very arrays, so a step of the same shapes binds nothing.
+        if device == "cpu" and results and all(held[name].shape == x.shape for name, x in inputs.items()):
+            for name, array in inputs.items():
+                held[name][...] = array
+            run_binding(session, binding)
+            return dict(results)
+        results.clear()
         for name, array in inputs.items():
-            binding.bind_cpu_input(name, array)
-        for name in names:  # anew, or the last step's result would be overwritten
+            held[name] = array.copy()
+            binding.bind_cpu_input(name, held[name])
+        for name in names:  # anew, since their shapes may change
             binding.bind_output(name)
         run_binding(session, binding)
-        results = binding.get_outputs_as_ortvaluevector()
-        return {name: results[index].numpy() for index, name in enumerate(names)}
+        values = binding.get_outputs_as_ortvaluevector()
+        found = {name: values[index].numpy() for index, name in enumerate(names)}
+        if device == "cpu" and inputs[TOKENS].shape[1] == 1:
+            results.update((name, array.copy()) for name, array in found.items())
+            for name, array in results.items():
+                binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        return found
 
     return step

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from blockc.engines import BoundCache, Step, Tensors
-from blockc.executor import attention, operators  # noqa: F401 (they fill the table)
+from blockc.executor import attention, operators, quantized  # noqa: F401 (they fill the table)
 from blockc.executor.table import DTYPES, OPERATORS, Unmodelled
 
 __all__ = ["Executor", "Unmodelled"]
@@ -113,6 +113,7 @@ def _bind(node: ir.Node) -> Callable[..., Any]:
 
 def _read(constant: ir.TensorProtocol) -> torch.Tensor:
     array = constant.numpy()
+    array = array.astype(np.int8) if constant.dtype is ir.DataType.INT4 else array
     tensor = torch.tensor(array.view(np.int16) if constant.dtype is ir.DataType.BFLOAT16 else array)
     del array
     if isinstance(constant, ir.ExternalTensor):

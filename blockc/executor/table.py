@@ -18,6 +18,9 @@ MICROSOFT = "com.microsoft"
 OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
 DTYPES = {
     ir.DataType.BOOL: torch.bool,
+    ir.DataType.INT4: torch.int8,
+    ir.DataType.INT8: torch.int8,
+    ir.DataType.UINT8: torch.uint8,
     ir.DataType.INT32: torch.int32,
     ir.DataType.INT64: torch.int64,
     ir.DataType.FLOAT: torch.float32,

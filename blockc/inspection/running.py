@@ -37,9 +37,9 @@ def stage_errors(
 ) -> dict[str, Measure]:
     """Each on the engine's own input to it."""
     manifest = bundle.manifest
-    expected = expect(file, reference, probes, [manifest.dtype], progress)
+    expected = expect(file, reference, probes, [manifest.graph_precision], progress)
     progress("Checking each sublayer", 0, 1)
-    judged = judge_sublayers(host_for(bundle, False), manifest, False, expected, manifest.dtype)
+    judged = judge_sublayers(host_for(bundle, False), manifest, False, expected, manifest.graph_precision)
     return {each.stage: each.measure for each in judged}
 
 

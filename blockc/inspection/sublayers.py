@@ -9,9 +9,7 @@ from itertools import groupby
 import onnx_ir
 
 from blockc.engines import INDEX_NODES
-from blockc.runtime.manifest import Fusion
-
-_SUBLAYER = re.compile(r"(encoder\.)?(layers\.\d+\.\w+|embeddings|final_norm|head)")
+from blockc.runtime.manifest import Fusion, stage_of
 
 
 @dataclass(frozen=True)
@@ -27,11 +25,11 @@ def what_became(models: Sequence[onnx_ir.Model], fusions: Sequence[Fusion]) -> l
     for model in models:
         indexing = set(model.metadata_props.get(INDEX_NODES, "").splitlines())
         for node in model.graph:
-            if node.name not in indexing and (match := _SUBLAYER.match(node.name or "")):
-                operators[match[0]][node.op_type] += 1
+            if node.name not in indexing and (stage := stage_of(node.name or "")):
+                operators[stage][node.op_type] += 1
     for fusion in fusions:
-        if match := _SUBLAYER.match(fusion.scope):
-            decisions[match[0]].append(decision(fusion))
+        if stage := stage_of(fusion.scope):
+            decisions[stage].append(decision(fusion))
     layers = defaultdict(list)
     for scope, counts in operators.items():
         listed = ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())

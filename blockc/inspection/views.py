@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx_ir
 
 from blockc.check import Reference, make_probes
+from blockc.check.own_inputs import read_inputs
 from blockc.engines import PLAN_TARGETS
 from blockc.engines.availability import best_target
 from blockc.errors import CheckError, InputError, listing, one_line, printable
@@ -17,7 +18,6 @@ from blockc.foreign.file import constants, fed_inputs, nodes, read_graph
 from blockc.foreign.findings import find
 from blockc.foreign.precision import precision_of
 from blockc.inspection import page
-from blockc.inspection.costs import Cost, costs
 from blockc.inspection.diagram import draw
 from blockc.inspection.flow import flow_of
 from blockc.inspection.running import stage_errors, stage_ranges
@@ -27,6 +27,7 @@ from blockc.lowering import TARGETS, default_dtype, lower, require_supported
 from blockc.pipeline import compile
 from blockc.pipeline.describe import signature_of
 from blockc.pipeline.pinned import pinned_spec, pinned_weights
+from blockc.pipeline.quantizing import stored_matrices
 from blockc.pipeline.text import save_text
 from blockc.progress import Progress, silent
 from blockc.runtime.arguments import whole_number
@@ -34,7 +35,7 @@ from blockc.runtime.bundle import Bundle, open_bundle
 from blockc.runtime.summary import labelled
 from blockc.runtime.text import Tokenizer
 from blockc.spec import Settings, SpecFile, read_spec
-from blockc.validation.inputs import read_inputs
+from blockc.spec.costs import Cost, costs
 from blockc.validation.report import describe_finding
 from blockc.weights import Weights, load_weights
 from blockc.weights.seeded import seeded_weights
@@ -228,7 +229,11 @@ class ModelInspection(Inspection):
             try:  # the ranges matter most when fp16 fails
                 bundle = self._bundle(Path(scratch, "bundle"), progress)
                 errors = stage_errors(
-                    bundle, file, Reference(file.spec, weights.rounded(self.dtype)), probes, progress
+                    bundle,
+                    file,
+                    Reference(file.spec, {**weights.rounded(self.dtype), **stored_matrices(bundle)}),
+                    probes,
+                    progress,
                 )
             except CheckError as error:
                 failure = error.render("The check fails: ")

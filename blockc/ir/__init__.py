@@ -3,6 +3,6 @@
 from blockc.ir.builder import build_graph
 from blockc.ir.graph import Graph, Node
 from blockc.ir.passes import run_passes
-from blockc.ir.stepping import encoder_graph, step_graph
+from blockc.ir.stepping import encoder_graph, reading_graph, step_graph
 
-__all__ = ["Graph", "Node", "build_graph", "encoder_graph", "run_passes", "step_graph"]
+__all__ = ["Graph", "Node", "build_graph", "encoder_graph", "reading_graph", "run_passes", "step_graph"]

@@ -101,6 +101,20 @@ class Select(Op):
 
 
 @dataclass(frozen=True)
+class Narrow(Op):
+    """The arrangement of each row's first or last token, and their slots in the old one.
+
+    If the switch holds 1, it keeps every token.
+    """
+
+    last: bool
+
+    def infer(self, arrangement: Type, switch: Type) -> list[Type]:
+        _expect(switch, Type(Element.INDEX, (1,)))
+        return [_arrangement(READS, arrangement.shape[1]), Type(Element.INDEX, (READS,))]
+
+
+@dataclass(frozen=True)
 class Pack(Op):
     """An input's real tokens, in their slots. What the padding held goes no further."""
 
@@ -170,6 +184,12 @@ class Patches(Op):
         width, inputs = self.projection.weight.shape
         _expect(pixels.shape[:2], (BATCH, inputs // self.size**2))
         return [_floats(BATCH, SEQUENCE, width), Type(Element.INDEX, (BATCH, SEQUENCE))]
+
+
+@dataclass(frozen=True)
+class Halves(Op):
+    def infer(self, x: Type) -> list[Type]:
+        return 2 * [_floats(x.shape[0], int(x.shape[1]) // 2)]
 
 
 class _Elementwise(Op):

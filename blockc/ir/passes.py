@@ -1,12 +1,13 @@
 """Passes: plain functions from a graph to an equivalent graph."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from blockc.errors import CompilerBug
 from blockc.ir import ops
 from blockc.ir.graph import Graph, Node
+from blockc.weights.quantized import Quantized, can_stack
 from blockc.weights.tensors import PaddedBlocks, Stacked
 
 Pass = Callable[[Graph], Graph]
@@ -44,18 +45,41 @@ def pack_projections(graph: Graph) -> Graph:
             continue
         arrangement, *names = node.inputs
         parts = [producers[name] for name in names]
-        linears = [
-            part.op for part in parts if isinstance(part.op, ops.Linear) and uses[part.outputs[0]] == 1
-        ]
-        biases = tuple(linear.bias for linear in linears if linear.bias)
-        if len(linears) == 3 and len(biases) in (0, 3) and len({part.inputs for part in parts}) == 1:
-            name, weight = f"{node.scope}.qkv", Stacked(tuple(linear.weight for linear in linears))
-            packed = Node(
-                name, ops.Linear(weight, Stacked(biases) if biases else None), parts[0].inputs, (name,)
-            )
+        if all(uses[name] == 1 for name in names) and (packed := _packed(f"{node.scope}.qkv", parts)):
+            name = packed.scope
             replacements |= {part: [] for part in parts}
             replacements[node] = [packed, replace(node, inputs=(arrangement, name))]
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in replacements.get(node, [node])))
+
+
+def pack_gates(graph: Graph) -> Graph:
+    """In a causal model, one product for gate and up. Steps gain more than a prompt loses by the split."""
+    if not any(isinstance(node.op, ops.Mixer) and node.op.causal for node in graph.nodes):
+        return graph
+    by_scope, replacements = {node.scope: node for node in graph.nodes}, dict[Node, list[Node]]()
+    for gate in (node for node in graph.nodes if node.scope.endswith(".ffn.gate")):
+        scope = gate.scope.removesuffix(".gate")
+        up = by_scope[f"{scope}.up"]
+        if packed := _packed(f"{scope}.gate_up", [gate, up]):
+            halves = Node(packed.scope, ops.Halves(), packed.outputs, gate.outputs + up.outputs)
+            replacements |= {gate: [packed, halves], up: []}
+    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replacements.get(node, [node])))
+
+
+def _packed(name: str, parts: Sequence[Node]) -> Node | None:
+    linears = [part.op for part in parts if isinstance(part.op, ops.Linear)]
+    weights, biases = (
+        tuple(each.weight for each in linears),
+        tuple(each.bias for each in linears if each.bias),
+    )
+    if (
+        len(linears) < len(parts)
+        or len(biases) not in (0, len(parts))
+        or len({part.inputs for part in parts}) > 1
+    ):
+        return None
+    op = ops.Linear(Stacked(weights), Stacked(biases) if biases else None)
+    return Node(name, op, parts[0].inputs, (name,)) if can_stack(weights) else None
 
 
 def pad_heads(smallest: int, largest: int) -> Pass:
@@ -74,6 +98,9 @@ def pad_heads(smallest: int, largest: int) -> Pass:
             readers = [other for other in graph.nodes if node.outputs[0] in other.inputs]
             # Zeros would change a head's norm, and a switchable adapter's sum has no weights to hold them.
             linears = {other: other.op for other in feeders + readers if isinstance(other.op, ops.Linear)}
+            linears = {
+                other: each for other, each in linears.items() if not isinstance(each.weight, Quantized)
+            }
             if op.head_size < size <= largest and len(linears) == len(feeders + readers):
                 changed[node] = replace(op, head_size=size, padded_from=op.head_size)
                 for other, linear in linears.items():

@@ -1,12 +1,14 @@
 """Writes ONNX nodes, constants and weights, each named after the scope that needs it."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
+from blockc.runtime.manifest import StoredMatrix
 from blockc.weights import Weight
 
 Value = ir.Value
@@ -34,7 +36,10 @@ class Emitter:
         self.opset, self.dtype = opset, dtype
         self.scope = ""
         self._names: Counter[str] = Counter()
-        self.weights: dict[tuple[Weight, ir.DataType], Value] = {}
+        self.weights: dict[object, Value] = {}
+        self.matrices: dict[Weight, StoredMatrix] = {}
+        """Where each quantised one is held."""
+        self.rounded_inputs: dict[object, tuple[Value, Value]] = {}
         self.caches: list[tuple[Value, Value]] = []
         """Each cache as the graph takes it, and as it leaves it."""
         self.states: list[tuple[Value, Value]] = []
@@ -79,9 +84,20 @@ class Emitter:
 
     def zeros(self, shape: tuple[int, ...], like: Value) -> Value:
         assert like.dtype is not None
-        return self._constant(np.zeros(shape, like.dtype.numpy()))
+        return self.constant(np.zeros(shape, like.dtype.numpy()))
 
-    def _constant(self, array: np.ndarray) -> Value:
+    def stored(
+        self, key: object, dtype: ir.DataType, shape: tuple[int, ...], load: Callable[[], np.ndarray]
+    ) -> Value:
+        """A weight of any type. Those with one key are one tensor, in all of a bundle's graphs."""
+        if key not in self.weights:
+            lazy = ir.LazyTensor(
+                lambda: ir.tensor(load().astype(dtype.numpy(), copy=False)), dtype, ir.Shape(shape)
+            )
+            self.weights[key] = self._register("weight", lazy)
+        return self.weights[key]
+
+    def constant(self, array: np.ndarray) -> Value:
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self._constants:
             self._constants[key] = self._register("constant", ir.tensor(array))
@@ -91,7 +107,7 @@ class Emitter:
         if isinstance(operand, Value):
             return operand
         if isinstance(operand, int | float | list):
-            return self._constant(
+            return self.constant(
                 np.array(operand, floats.numpy() if isinstance(operand, float) else np.int64)
             )
         if (operand, floats) not in self.weights:

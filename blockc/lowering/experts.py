@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from blockc.ir import ops
 from blockc.lowering.emitter import INT64, MICROSOFT, Value
+from blockc.lowering.quantized import format_of
 from blockc.lowering.rules import Lowering, rule
 from blockc.spec.model import Nonlinearity
 from blockc.weights import Weight
@@ -53,7 +54,12 @@ def _by_expert(parts: Sequence[Weight | None]) -> Weight | None:
     return Reshaped(whole, (len(parts), *parts[0].shape)) if whole and parts[0] else None
 
 
-@rule("MoE", lambda op: None if kernel_activation(op) else "has no such activation")
+def _is_quantized(op: ops.Experts) -> str | None:
+    linears = (linear for each in op.networks for linear in (each.gate, each.up, each.down) if linear)
+    return "takes no quantised weights" if any(format_of(each.weight) for each in linears) else None
+
+
+@rule("MoE", lambda op: None if kernel_activation(op) else "has no such activation", _is_quantized)
 def fused(to: Lowering, op: ops.Experts, x: Value) -> tuple[Value, Value]:
     """The kernel routes again, from scores in which only the chosen experts have a chance."""
     emit, routing, activation = to.emit, _Routing(to, op, x), kernel_activation(op)

@@ -5,6 +5,7 @@ from blockc.lowering.arrangement import Arrangement, MaskedArrangement, PackedAr
 from blockc.lowering.blocks import Overlapping
 from blockc.lowering.emitter import MICROSOFT, Value
 from blockc.lowering.heads import rotated
+from blockc.lowering.quantized import format_of
 from blockc.lowering.resumed import ResumedArrangement
 from blockc.lowering.rules import Lowering, rule
 from blockc.spec.model import Nonlinearity, NormKind, Pairs
@@ -118,7 +119,7 @@ def fast_gelu(to: Lowering, op: ops.LinearActivate, x: Value) -> Value:
 _GEMM_ACTIVATIONS = {Nonlinearity.RELU: "Relu", Nonlinearity.SIGMOID: "Sigmoid"}
 
 
-@rule("FusedGemm", when=lambda op: op.activate.kind in _GEMM_ACTIVATIONS)
+@rule("FusedGemm", when=lambda op: op.activate.kind in _GEMM_ACTIVATIONS and not format_of(op.linear.weight))
 def fused_gemm(to: Lowering, op: ops.LinearActivate, x: Value) -> Value:
     activation = _GEMM_ACTIVATIONS[op.activate.kind]
     return to.emit(

@@ -14,8 +14,9 @@ from blockc.lowering.emitter import FLOAT, INT64, Emitter, Value, is_float
 from blockc.lowering.rules import Choice, Lowering
 from blockc.lowering.targets import Target
 from blockc.progress import Progress
-from blockc.runtime.manifest import CacheSpec, Fusion
+from blockc.runtime.manifest import CacheSpec, Fusion, StoredMatrix
 from blockc.version import __version__
+from blockc.weights import Weight
 
 # The oldest IR version that each opset allows, so that the oldest runtimes load the file.
 _IR_VERSIONS = {17: 8, 23: 11, 24: 12}
@@ -39,6 +40,7 @@ class Lowered:
     states: list[CacheSpec]
     memories: list[CacheSpec]
     weights: Mapping[Any, Value]
+    matrices: Mapping[Weight, StoredMatrix]
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -108,7 +110,7 @@ def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
     )
     memories = [CacheSpec(past=str(each.name), present=None, shape=_axes(each)) for each in emit.memories]
     fusions = [_report(choices, target) for choices in sites.values()]
-    return Lowered(model, fusions, caches, states, memories, emit.weights)
+    return Lowered(model, fusions, caches, states, memories, emit.weights, emit.matrices)
 
 
 def _axes(value: Value) -> tuple[int | str, ...]:

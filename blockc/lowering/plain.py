@@ -66,6 +66,22 @@ def resume(to: Lowering, op: ops.Resume, tokens: Value, past_lengths: Value) -> 
 
 
 @rule()
+def narrowed(
+    to: Lowering, op: ops.Narrow, rows: MaskedArrangement, switch: Value
+) -> tuple[Arrangement, Value]:
+    emit = to.emit
+    end = emit("Add", rows.starts, rows.lengths if op.last else 1)
+    is_read = emit("Or", emit("Equal", rows.slots, end), emit("Greater", emit("Mul", rows.slots, switch), 0))
+    fewer = PackedArrangement(emit, is_read, f"{SLOTS}.read")
+    return fewer, emit("Sub", fewer.pack(rows.slots, None), 1)
+
+
+@rule()
+def parted(to: Lowering, op: ops.Halves, x: Value) -> tuple[Value, ...]:
+    return tuple(to.emit.node("Split", x, [to.width() // 2] * 2, axis=1, outputs=2))
+
+
+@rule()
 def select(to: Lowering, op: ops.Select, x: Value, slots: Value) -> Value:
     return to.emit("Gather", x, slots)
 

@@ -1,13 +1,24 @@
 """What each target supports in each dtype, as data."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from blockc.errors import InputError, listing, suggest
 from blockc.ir import ops, passes
-from blockc.lowering import experts, linear_attention, microsoft, patterns, plain, standard, tensorrt
+from blockc.lowering import (
+    experts,
+    linear_attention,
+    microsoft,
+    patterns,
+    plain,
+    quantized,
+    standard,
+    tensorrt,
+)
 from blockc.lowering.rules import Rule
+from blockc.weights.quantized import Format
 
 
 @dataclass(frozen=True)
@@ -20,8 +31,18 @@ class Target:
     """The report's reason where no rule objected, because none was a candidate."""
     precautions: tuple[Rule, ...] = ()
     """Rules that keep the result right, and so apply even without fusion."""
+    gathers_experts: bool = True
+    """If not, they become one wide network, whose matrices are not quantised."""
     static_cache: bool = False
     """Whether a cache is updated in place only by TensorScatter, and only at a fixed length."""
+    formats: Mapping[str, Format] = field(default_factory=dict)
+    """For each kind of quantisation."""
+    decoding_formats: Mapping[str, Format] = field(default_factory=dict)
+    """In their place for a decoder, whose steps are bound by memory and by the number of nodes."""
+    narrows_the_last_layer: bool = False
+
+    def format(self, kind: str, generates: bool) -> Format:
+        return {**self.formats, **(self.decoding_formats if generates else {})}[kind]
 
     def all_rules(self) -> tuple[Rule, ...]:
         fallbacks = (*patterns.RULES, linear_attention.linear_attention, experts.dense, *plain.RULES)
@@ -33,7 +54,14 @@ class Target:
     def unfused(self) -> "Target":
         """Opset 17, with no shape that depends on the data: what older runtimes load."""
         kept = tuple(step for step in self.passes if step in (passes.pack_projections, *_GROUPING))
-        return replace(self, opset=17, passes=kept, rules=(), why_unfused="fusion is turned off")
+        return replace(
+            self,
+            opset=17,
+            passes=kept,
+            rules=(),
+            why_unfused="fusion is turned off",
+            narrows_the_last_layer=False,
+        )
 
 
 _GROUPING = (passes.fuse_add_norm, passes.fuse_linear_activation)
@@ -51,8 +79,11 @@ def _has_large_experts(op: ops.Experts) -> str | None:
 
 _CPU = Target(
     opset=24,
-    passes=(passes.drop_padding, passes.pack_projections, *_GROUPING),
+    passes=(passes.drop_padding, passes.pack_projections, passes.pack_gates, *_GROUPING),
     rules=(
+        quantized.by_token,
+        quantized.by_block,
+        quantized.lookup_by_block,
         microsoft.group_query_attention_in_blocks,
         microsoft.group_query_attention.unless(_outgrows_its_window),
         *patterns.RULES,
@@ -72,12 +103,17 @@ _CPU = Target(
         experts.gathered,
     ),
     why_unfused="ONNX Runtime has no such kernel",
+    formats={"int8": Format(8, None, "token"), "int4": Format(4, 32, "block", has_offsets=True)},
+    decoding_formats={"int8": Format(8, 64, "block")},
+    narrows_the_last_layer=True,
 )
 
 _ONNX = Target(
     opset=23,
-    passes=_CPU.passes,
+    passes=(passes.drop_padding, passes.pack_projections, *_GROUPING),
     rules=(
+        quantized.dequantizing,
+        quantized.lookup_dequantizing,
         *patterns.RULES,
         standard.attention,
         standard.rms_norm,
@@ -86,6 +122,7 @@ _ONNX = Target(
         experts.gathered,
     ),
     why_unfused="standard ONNX has no such operator",
+    formats={"int8": Format(8, None), "int4": Format(4, 32)},
 )
 
 
@@ -105,6 +142,8 @@ def _cuda(dtype: str) -> Target:
         opset=24,
         passes=(passes.drop_padding, *([] if dtype == "fp32" else [passes.pad_heads(8, 256)]), *_GROUPING),
         rules=(
+            quantized.by_block,
+            quantized.lookup_by_block,
             packed.never("has no bf16 kernel") if dtype == "bf16" else packed,
             grouped.never("has no fp32 kernel for CUDA")
             if dtype == "fp32"
@@ -124,6 +163,7 @@ def _cuda(dtype: str) -> Target:
             experts.gathered,
         ),
         why_unfused="the CUDA provider has no such kernel",
+        formats={"int8": Format(8, 128), "int4": Format(4, 32, has_offsets=True)},
     )
 
 
@@ -135,6 +175,8 @@ def _tensorrt(dtype: str) -> Target:
         opset=23,
         passes=_GROUPING if dtype == "fp32" else (pad_heads, *_GROUPING),
         rules=(
+            quantized.dequantizing,
+            quantized.lookup_dequantizing,
             *patterns.RULES,
             attention.never("TensorRT has no fused kernel in fp32") if dtype == "fp32" else attention,
             tensorrt.wide_rms_norm,
@@ -143,7 +185,9 @@ def _tensorrt(dtype: str) -> Target:
         ),
         why_unfused="left to TensorRT's own fusion",
         precautions=(tensorrt.wide_layer_norm,),
+        gathers_experts=False,
         static_cache=True,
+        formats={"int8": Format(8, None), "int4": Format(4, 64, smallest_block=64)},
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from blockc.check import unconfirmed_values
 from blockc.ir import Graph, build_graph, ops
 from blockc.lowering import Lowered
-from blockc.runtime.bundle import ENCODER_GRAPH, GRAPH, STEP_GRAPH, sha256
+from blockc.runtime.bundle import ENCODER_GRAPH, GRAPH, READING_GRAPH, STEP_GRAPH, sha256
 from blockc.runtime.manifest import FORMAT_VERSION, Comparison, Decoding, Manifest, Provenance, Router, Text
 from blockc.runtime.signature import ADAPTER_IDS, GLOBAL_MASK, MEMORY, SEQUENCE, Signature, TensorSpec
 from blockc.spec import Spec, SpecFile, parameter_count
@@ -64,7 +64,7 @@ def draft_manifest(
 ) -> Manifest:
     """All but the check's result, for the files now in the folder."""
     head, step = file.written.head, lowered.get(STEP_GRAPH)
-    served = [each for name, each in lowered.items() if name != GRAPH or not step]
+    served = [each for name, each in lowered.items() if name != GRAPH or len(lowered) == 1]
     return Manifest(
         producer="blockc",
         format_version=FORMAT_VERSION,
@@ -87,6 +87,7 @@ def draft_manifest(
         spec=asdict(file.spec),
         settings=file.settings,
         decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop) if step and head else None,
+        head_alone=file.spec.head.result if file.spec.head and READING_GRAPH in lowered else None,
         routers=routers_of(graph),
         text=text,
         labels=tuple(head.labels) if head and isinstance(head.labels, list) else (),

@@ -1,24 +1,26 @@
 """From a spec file to a checked bundle."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from blockc.check import Reference, Subject, check_engine, check_graph, compare, expect, make_probes
 from blockc.engines import GPU_TARGETS
 from blockc.engines.availability import best_target
 from blockc.errors import InputError, Problem, listing
-from blockc.ir import Graph, build_graph, encoder_graph, run_passes, step_graph
+from blockc.ir import Graph, build_graph, encoder_graph, reading_graph, run_passes, step_graph
 from blockc.lowering import TARGETS, Lowered, Target, default_dtype, lower, require_supported, save
 from blockc.pipeline.capacity import require_capacity
-from blockc.pipeline.describe import draft_manifest, signature_of
+from blockc.pipeline.describe import draft_manifest, signature_for, signature_of
 from blockc.pipeline.machine import survey
+from blockc.pipeline.quantizing import check_quantization, options_for, run_quantizer
 from blockc.pipeline.text import save_text
 from blockc.progress import Progress, silent
 from blockc.runtime.bundle import (
     ENCODER_GRAPH,
     GRAPH,
     PROBES,
+    READING_GRAPH,
     SPEC,
     STEP_GRAPH,
     WEIGHTS,
@@ -31,6 +33,7 @@ from blockc.runtime.finish import add_plan
 from blockc.runtime.manifest import Fusion
 from blockc.runtime.publish import staged
 from blockc.runtime.replay import save_probes
+from blockc.runtime.text import Tokenizer
 from blockc.spec import Settings, Spec, SpecFile, read_spec
 from blockc.weights import load_weights
 
@@ -42,6 +45,10 @@ def compile(
     weights: str | os.PathLike[str] | None = None,
     target: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    keep_wide: Iterable[str] = (),
+    max_loss: float | None = None,
     set: Settings = (),
     against: Subject | None = None,
     fuse: bool = True,
@@ -59,6 +66,10 @@ def compile(
         weights: A checkpoint file, folder or Hugging Face id, in place of `weights.source`.
         target: `cpu`, `onnx`, `cuda`, `tensorrt` or `tensorrt-rtx`. Default: the best that runs here.
         dtype: `fp32`, or on a GPU `fp16` or `bf16`. Default there: bf16 for a bf16 checkpoint, else fp16.
+        quantize: `int8` or `int4`, for the large matrices.
+        calibration: Inputs like those that the quantised engine will get: text, `.npz` or `.safetensors`.
+        keep_wide: Projections or stages not to quantise, such as `layers.0.ffn` or `*.down`.
+        max_loss: The bound on the quantisation's loss, in place of the default.
         set: Overrides of spec keys, such as `{"block.attention.heads": 4}`.
         against: Your own module or function, or an `.npz` file of its inputs and outputs.
         fuse: If False, emit only plain operators that older runtimes load.
@@ -84,6 +95,7 @@ def compile(
     if against is not None and file.written.weights.source is None:
         remedy = "save your model's state dict, and give it as `weights.source` or `--weights`"
         raise InputError("the spec has random weights, so it cannot match your model", remedy)
+    wanted = options_for(quantize, calibration, keep_wide, max_loss, fuse)
     require_capacity(file, destination)
     machine = survey(target, graph_only, require_device)
 
@@ -94,7 +106,14 @@ def compile(
         text = save_text(folder, file, loaded)
         dtype = dtype or default_dtype(target, loaded.is_bf16)
         backend = TARGETS[target][dtype] if fuse else TARGETS[target][dtype].unfused()
-        parameters = loaded.rounded(dtype)
+        parameters, quantized = loaded.rounded(dtype), None
+        if wanted:
+            signature = signature_for(file.spec, parameters)
+            tokenizer = Tokenizer(folder, text, signature) if text else None
+            quantized = run_quantizer(
+                wanted, Reference(file.spec, parameters), signature, tokenizer, backend, dtype, progress
+            )
+            parameters = quantized.parameters
         graph = run_passes(build_graph(file.spec, parameters), backend.passes)
         signature = signature_of(file.spec, graph)
         lowered = _lower(file.spec, graph, backend, dtype)
@@ -105,13 +124,14 @@ def compile(
         )
 
         save(lowered, folder, WEIGHTS, progress)
-        precision = "tf32" if tf32 else dtype
+        quantization = quantized.record(file, lowered[GRAPH]) if quantized else None
+        precision = "tf32" if tf32 else "int8" if quantization and quantization.rounds_activations else dtype
         probes = make_probes(file.spec, signature)
         expected = expect(file, Reference(file.spec, parameters), probes, [precision], progress)
         save_probes(folder / PROBES, expected.stored(signature, precision))
         progress("Hashing the files", 0, 1)
         manifest = draft_manifest(folder, file, loaded, graph, lowered, target, dtype, tf32, text, comparison)
-        manifest = manifest.model_copy(update={"fuse": fuse})
+        manifest = manifest.model_copy(update={"fuse": fuse, "quantization": quantization})
         write_manifest(folder, manifest)
 
         twins = {} if dtype == "fp32" else _lower(file.spec, graph, backend, "fp32")
@@ -119,6 +139,17 @@ def compile(
             open_bundle(folder), {name: twin.model for name, twin in twins.items()}, expected, progress
         )
         check, files = check.model_copy(update={"why_not_run": machine.why_not_run}), dict(manifest.files)
+        if quantized:
+            kernels, losses = check_quantization(
+                Bundle(folder, manifest),
+                file,
+                loaded.parameters,
+                expected.reference,
+                probes,
+                quantized.calibration.held_out,
+                progress,
+            )
+            check = check.model_copy(update={"kernels": kernels, "losses": losses})
         if manifest.routers:  # at a near-tie, the stored answers must take the engine's side
             save_probes(folder / PROBES, expected.stored(signature, precision))
             files[PROBES] = sha256(folder / PROBES)
@@ -143,6 +174,8 @@ def _lower(spec: Spec, graph: Graph, backend: Target, dtype: str) -> dict[str, L
     if spec.generates:
         step = step_graph(graph, spec.limits.sequence if backend.static_cache else None)
         lowered[STEP_GRAPH] = lower(step, backend.stepping(), dtype)
+    if backend.narrows_the_last_layer and (reading := reading_graph(graph)):
+        lowered[READING_GRAPH] = lower(reading, backend, dtype)
     return lowered
 
 

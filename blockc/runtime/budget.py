@@ -6,7 +6,7 @@ import numpy as np
 
 from blockc.runtime.manifest import Bound, Measure
 
-MANTISSA_BITS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7}
+MANTISSA_BITS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7, "int8": 6}
 MULTIPLE = 4.0
 FLOOR = 4 * 2.0**-23
 WIDEST_OUTPUT = 2048

@@ -11,7 +11,7 @@ from blockc.runtime.manifest import FORMAT_VERSION, CheckResult, Manifest, Owner
 from blockc.runtime.summary import summarize
 
 MANIFEST, GRAPH, PLAN, PROBES = "manifest.json", "model.onnx", "model.plan", "probes.npz"
-STEP_GRAPH, WEIGHTS = "step.onnx", "model.onnx.data"
+STEP_GRAPH, READING_GRAPH, WEIGHTS = "step.onnx", "reading.onnx", "model.onnx.data"
 ENCODER_GRAPH, ENCODER_PLAN = "encoder.onnx", "encoder.plan"
 PLANS = (PLAN, ENCODER_PLAN)
 TOKENIZER, CHAT_TEMPLATE, SPEC = "tokenizer.json", "chat_template.jinja", "spec.yaml"
@@ -36,7 +36,7 @@ class Bundle:
     def served_graphs(self) -> dict[str, str]:
         """What the engine runs, and the name of each one's plan. A decoder needs no whole graph."""
         if not (decoding := self.manifest.decoding):
-            return {GRAPH: PLAN}
+            return {READING_GRAPH if self.manifest.head_alone else GRAPH: PLAN}
         return ({ENCODER_GRAPH: ENCODER_PLAN} if decoding.memories else {}) | {STEP_GRAPH: PLAN}
 
     def passed_check(self) -> CheckResult:

@@ -77,6 +77,19 @@ class Cache:
         require_finite(self._manifest.dtype, {"logits": logits})
         return logits
 
+    def advance(self, ids: list[int]) -> np.ndarray:
+        """`extend` for one trusted token in each row that has room. The next call overwrites the logits."""
+        results = self._step(slice(0, len(ids)), np.array(ids, np.int64)[:, None], everywhere=False)
+        self._lengths += 1
+        for state in self._states:
+            self._by_row[state.past][...] = results[str(state.present)]
+        require_finite(self._manifest.dtype, {"logits": results["logits"]})
+        return results["logits"]
+
+    def _rewind(self, length: int) -> None:
+        """For timing only: linear attention's state cannot forget, so later results may be wrong."""
+        self._lengths[:] = length
+
     def clear(self, row: int) -> None:
         """Empty a row, so that it can take another sequence. It keeps its adapter and its source."""
         if whole_number("row", row, least=0) >= len(self._lengths):
@@ -136,7 +149,7 @@ class Cache:
         stride = 1 if everywhere else tokens.shape[1]
         read = np.arange(stride - 1, tokens.size, stride)
         return self._bound[1](
-            {TOKENS: tokens, READ: read} | {name: x[rows].copy() for name, x in self._by_row.items()}
+            {TOKENS: tokens, READ: read} | {name: x[rows] for name, x in self._by_row.items()}
         )
 
 

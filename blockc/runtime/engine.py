@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import DeviceRunner, GraphRunner, Runner
+from blockc.engines import READ_ALL, DeviceRunner, GraphRunner, Runner
 from blockc.engines.dlpack import DeviceArray, is_on_gpu
-from blockc.errors import InputError
+from blockc.errors import InputError, suggest
 from blockc.runtime.arguments import adapter_ids, each, require_finite, token_ids, whole_number
 from blockc.runtime.batching import plan_calls
 from blockc.runtime.bundle import CHAT_TEMPLATE, Bundle
@@ -37,7 +37,7 @@ class Engine:
     def __init__(self, bundle: Bundle, graph: GraphRunner) -> None:
         manifest = bundle.manifest
         self.bundle, self.signature, self.labels = bundle, manifest.signature, manifest.labels
-        self._graph = graph
+        self._graph, self.device = graph, graph.device
         self._runner: Runner = Stepped(graph, manifest) if manifest.decoding else graph
         self._on_device = self._runner if isinstance(self._runner, DeviceRunner) else None
         self._tokenizer = (
@@ -47,28 +47,35 @@ class Engine:
         )
         self._width = int(manifest.spec["width"])
 
-    def run(self, **inputs: ArrayLike | Adapters) -> dict[str, np.ndarray]:
+    def run(
+        self, *, outputs: Sequence[str] | None = None, **inputs: ArrayLike | Adapters
+    ) -> dict[str, np.ndarray]:
         """Compute the outputs, as float32 arrays by name.
 
         Each row gives what it would give alone and unpadded, and padded positions come out as zeros.
         Mark padding with `attention_mask` (0 is padding) or `key_padding_mask` (True is padding).
         `adapter` names a switchable LoRA adapter: one for all rows, or one or None for each.
+        `outputs` names the ones to return, which can spare work. Default: all.
 
         Raises:
             InputError: An input is unknown, missing, misshapen, too long or out of range.
             CheckError: The input overflows an fp16 engine.
         """
-        tensors = self._prepare(inputs)
+        names, tensors, head = self._wanted(outputs), self._prepare(inputs), self.bundle.manifest.head_alone
+        switch = {READ_ALL: np.array([names != [head]], np.int64)} if head else {}
         calls = self._calls(self.signature.mask(tensors))
         if len(calls) == 1:
-            outputs = self._runner.run(tensors)
+            found = self._runner.run(tensors | switch)
+            results = {name: found[name] for name in names}
         else:
-            outputs = {name: np.empty(shape, np.float32) for name, shape in self._shapes(tensors).items()}
+            shapes = self._shapes(tensors)
+            results = {name: np.empty(shapes[name], np.float32) for name in names}
             for rows in calls:
-                for name, part in self._runner.run(_select(tensors, rows)).items():
-                    outputs[name][rows] = part
-        require_finite(self.bundle.manifest.dtype, outputs)
-        return outputs
+                found = self._runner.run(_select(tensors, rows) | switch)
+                for name in names:
+                    results[name][rows] = found[name]
+        require_finite(self.bundle.manifest.dtype, results)
+        return results
 
     def tokenize(
         self, texts: Texts, *, prompt: str | None = None, truncate: bool = True
@@ -222,6 +229,17 @@ class Engine:
             self._on_device.run_into(_select(tensors, rows), _select(outputs, rows))
         return outputs
 
+    def _wanted(self, outputs: Sequence[str] | None) -> list[str]:
+        if outputs is None:
+            return list(self.signature.outputs)
+        names = each("outputs", outputs, '["logits"]')
+        for name in names:
+            if not (isinstance(name, str) and name in self.signature.outputs):
+                raise InputError(
+                    f"this model has no output `{name}`", suggest(str(name), self.signature.outputs)
+                )
+        return names
+
     def _require_decoder(self) -> None:
         if not self.bundle.manifest.decoding:
             raise InputError("this model does not generate", "that takes `head.kind: language_model`")
@@ -259,7 +277,9 @@ class Engine:
         for start in range(0, len(order), batch):
             rows = order[start : start + batch]
             chosen = {ADAPTER_IDS: adapters[rows]} if self.signature.adapters else {}
-            results[rows] = self.run(**tokenizer.padded([encodings[row] for row in rows]), **chosen)[output]
+            results[rows] = self.run(
+                **tokenizer.padded([encodings[row] for row in rows]), **chosen, outputs=[output]
+            )[output]
         return results
 
     def _prepare(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

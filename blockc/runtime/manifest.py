@@ -1,6 +1,7 @@
 """The format of `manifest.json`."""
 
 import math
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -8,13 +9,19 @@ from pydantic import Field
 from blockc.engines.trt_library import PlanInfo
 from blockc.runtime.signature import Record, Signature
 
-FORMAT_VERSION = 2
-"""Format 1 lacks only fields that have defaults, so it reads as it is."""
+FORMAT_VERSION = 3
+"""Formats 1 and 2 lack only fields that have defaults, so they read as they are."""
 
 SLOTS, MEMORY_SLOTS = "token_slots", "memory_slots"
 """The graph values that say, counting from 1, which row of a tap holds each of the caller's tokens."""
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+def stage_of(node: str) -> str | None:
+    """The sublayer, or other part of the spec, that a graph's node is named after."""
+    match = re.match(r"(encoder\.)?(layers\.\d+\.\w+|embeddings|final_norm|head)", node)
+    return match[0] if match else None
 
 
 class CacheSpec(Record):
@@ -117,6 +124,37 @@ class Measure(Record):
         return max(self.overall.share, self.worst_token.share)
 
 
+class StoredMatrix(Record):
+    """Where `model.onnx` holds a quantised parameter."""
+
+    tensors: dict[str, str]
+    """The initializers of its `codes`, `scales`, and any `offsets` and `smoothing`."""
+    rows: tuple[int, int]
+    layout: Literal["blocks", "columns", "rows"]
+    format: dict[str, Any]
+    input_zero: int
+
+
+class Quantization(Record):
+    kind: str
+    rounds_activations: bool
+    calibration: str
+    """What it was calibrated on. The inputs themselves are not kept."""
+    most_loss: float
+    matrices: dict[str, StoredMatrix]
+    wide: dict[str, str]
+    """The projections that are not quantised, and why."""
+
+
+class Loss(Record):
+    """The engine's distance from the unquantised reference."""
+
+    inputs: str
+    measure: str
+    value: float
+    bound: float
+
+
 class CheckResult(Record):
     device: str
     """Where `outputs` was measured."""
@@ -134,6 +172,9 @@ class CheckResult(Record):
     """For a decoder: the step graph, fed in pieces on its cache."""
     unreached_experts: tuple[str, ...] = ()
     """Those that no token of any probe was routed to, and whose weights are therefore unchecked."""
+    kernels: int = 0
+    """The quantised products that matched integer arithmetic on their own input."""
+    losses: tuple[Loss, ...] = ()
 
     def confirmed_on(self, device: str, outputs: dict[str, Measure]) -> "CheckResult":
         return self.model_copy(
@@ -185,8 +226,15 @@ class Manifest(Ownership):
     routers: tuple[Router, ...] = ()
     labels: tuple[str, ...] = ()
     score: Literal["identity", "sigmoid", "tanh"] = "identity"
+    quantization: Quantization | None = None
+    head_alone: str | None = None
+    """The output that `reading.onnx` can give without computing the last layer at every token."""
 
     @property
     def precision(self) -> str:
         """The coarsest rounding that the real engine may use."""
-        return "tf32" if self.tf32 else self.dtype
+        return "tf32" if self.tf32 else self.graph_precision
+
+    @property
+    def graph_precision(self) -> str:
+        return "int8" if self.quantization and self.quantization.rounds_activations else self.dtype

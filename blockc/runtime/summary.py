@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from blockc.errors import listing, one_line
-from blockc.runtime.manifest import CheckResult, Fusion, Manifest, Measure, Provenance
+from blockc.runtime.manifest import CheckResult, Fusion, Loss, Manifest, Measure, Provenance
 
 
 def summarize(manifest: Manifest, path: Path) -> str:
@@ -14,6 +14,7 @@ def summarize(manifest: Manifest, path: Path) -> str:
         "target": [f"{manifest.target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
         "plan": [f"{plan.library}, for {', '.join(plan.architectures)}"] if (plan := manifest.plan) else [],
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
+        "quantised": list(_quantization(manifest)),
         "lora": [f"{name}, {_origin(origin)}" for name, origin in manifest.weights.lora.items()],
         "text": [f"the tokenizer of {manifest.text.source}"] if manifest.text else [],
         "fused": list(fusion_lines(manifest.fusions)),
@@ -31,6 +32,23 @@ def labelled(title: str, rows: Mapping[str, Sequence[str]]) -> str:
         f"  {'' if at else label:<11} {line}" for label, row in rows.items() for at, line in enumerate(row)
     ]
     return "\n".join(map(one_line, [title, *lines]))
+
+
+def _quantization(manifest: Manifest) -> Iterator[str]:
+    if done := manifest.quantization:
+        what = "weights, and int8 activations" if done.rounds_activations else "weights only"
+        yield f"{len(done.matrices)} matrices: {done.kind} {what}; calibrated on {done.calibration}"
+        for reason in dict.fromkeys(done.wide.values()):
+            names = (name for name, why in done.wide.items() if why == reason)
+            yield f"kept wide, {reason}: {listing(names, 3)}"
+
+
+def quantization_lines(kernels: int, losses: Sequence[Loss]) -> Iterator[str]:
+    if kernels:
+        yield f"kernels: {kernels} products match integer arithmetic on their own input"
+    yield from (
+        f"loss on {each.inputs}: {each.measure} {each.value:.3g}, bound {each.bound:g}" for each in losses
+    )
 
 
 def _origin(weights: Provenance) -> str:
@@ -60,7 +78,9 @@ def _check(check: CheckResult, tf32: bool, path: Path) -> Iterator[str]:
     if "logits" in check.steps:
         yield f"logits, decoded on a cache: {describe(check.steps['logits'])}"
     for name, measure in check.structure.items():
-        yield f"{name}, with the same nodes in fp32: {describe(measure)}"
+        how = "structure, with no activation rounded" if check.kernels else "with the same nodes in fp32"
+        yield f"{name}, {how}: {describe(measure)}"
+    yield from quantization_lines(check.kernels, check.losses)
     if check.sublayers:
         yield "this model amplifies rounding, so each sublayer was also judged on its own input, on the CPU"
     if tf32 and not check.engine_has_run:

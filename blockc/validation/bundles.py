@@ -15,7 +15,11 @@ from blockc.foreign.precision import widen
 from blockc.foreign.promises import Promises
 from blockc.pipeline.describe import signature_for
 from blockc.pipeline.pinned import pinned_weights
+from blockc.pipeline.quantizing import check_quantization, stored_matrices
+from blockc.progress import Progress
+from blockc.quantization import calibration_for
 from blockc.runtime.bundle import GRAPH, Bundle
+from blockc.runtime.manifest import Loss
 from blockc.runtime.text import Tokenizer
 from blockc.spec import SpecFile
 from blockc.validation.subject import Subject
@@ -31,7 +35,9 @@ class BundleSubject(Subject):
         if signature_for(file.spec, self.weights.parameters) != manifest.signature:
             cause = f"{file.path} has other inputs, outputs or limits than {bundle.path}"
             raise InputError(cause, "give the spec and the --set that it was compiled with")
-        self.reference = Reference(file.spec, self.weights.rounded(manifest.dtype))
+        self.reference = Reference(
+            file.spec, {**self.weights.rounded(manifest.dtype), **stored_matrices(bundle)}
+        )
         self.promises = Promises(file.spec, manifest.signature)
         self.probes = make_probes(file.spec, manifest.signature)
         self.findings = [
@@ -54,6 +60,14 @@ class BundleSubject(Subject):
 
     def accept(self, probe: Probe) -> list[Probe]:
         return probe.batches()
+
+    def check_quantization(self, progress: Progress) -> tuple[int, tuple[Loss, ...]]:
+        if not self._bundle.manifest.quantization:
+            return 0, ()
+        held_out = calibration_for(self.file.spec, self.promises.signature, self.tokenizer(), None).held_out
+        return check_quantization(
+            self._bundle, self.file, self.weights.parameters, self.reference, self.probes, held_out, progress
+        )
 
     def _widened(self, name: str) -> onnx_ir.Model:
         """From the saved graph, since a twin compiled afresh would say nothing about this file."""

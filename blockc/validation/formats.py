@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from blockc.errors import BlockcError, listing, one_line, printable
+from blockc.runtime.summary import quantization_lines
 from blockc.validation.report import Report, describe_finding
 
 Result = Report | BaseException
@@ -89,6 +90,9 @@ def _blocks(report: Report) -> Iterator[str]:
             for run in report.runs
             for name, each in run.outputs.items()
         ),
+    )
+    yield from _table(
+        ["quantisation"], ([_code(line)] for line in quantization_lines(report.kernels, report.losses))
     )
     yield from _table(["on your inputs"], ([_code(str(each))] for each in report.effects))
     yield from _table(

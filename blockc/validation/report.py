@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from blockc.errors import Place, Problem, listing, one_line, printable
 from blockc.foreign.findings import Finding
-from blockc.runtime.manifest import Comparison, Measure
+from blockc.runtime.manifest import Comparison, Loss, Measure
 from blockc.runtime.signature import Record
-from blockc.runtime.summary import describe, labelled
+from blockc.runtime.summary import describe, labelled, quantization_lines
 
 
 class ProbeResult(Record):
@@ -103,6 +103,8 @@ class Report(Record):
     longest: int
     runs: tuple[Run, ...]
     """They stop at the first that fails."""
+    kernels: int
+    losses: tuple[Loss, ...]
     failure: Failure | None
     against: Comparison | None
     findings: tuple[Finding, ...]
@@ -120,6 +122,7 @@ class Report(Record):
     def summary(self) -> str:
         rows = {
             "check": [line for run in self.runs for line in _run(run)],
+            "quantised": list(quantization_lines(self.kernels, self.losses)),
             "against": [f"the spec matches {self.against.subject}"] if self.against else [],
             "your inputs": list(map(str, self.effects)),
             "findings": [describe_finding(each) for each in self.findings],

@@ -13,6 +13,7 @@ import numpy as np
 
 from blockc import check
 from blockc.check.judge import Outcome, RunFailure, Setup, examine
+from blockc.check.own_inputs import read_inputs
 from blockc.check.routing import unreached_experts
 from blockc.check.rows import Probe
 from blockc.check.verdict import require_checkable_on_device
@@ -26,18 +27,18 @@ from blockc.pipeline.describe import signature_for
 from blockc.pipeline.pinned import pinned_spec
 from blockc.progress import Progress, silent
 from blockc.runtime.bundle import open_bundle
+from blockc.runtime.manifest import Loss
 from blockc.spec import Settings, read_spec
 from blockc.validation.bundles import BundleSubject
 from blockc.validation.diagnosis import diagnose
 from blockc.validation.effects import measure_effects
 from blockc.validation.graphs import GraphSubject
-from blockc.validation.inputs import read_inputs
 from blockc.validation.report import Effect, Failure, ProbeResult, Report, Run
 from blockc.validation.sensitivity import measure_sensitivity
 from blockc.validation.subject import Subject
 
 PathLike = str | os.PathLike[str]
-_DTYPES = ("fp32", "fp16", "bf16")
+_DTYPES = ("fp32", "fp16", "bf16", "int8")
 
 
 def validate(
@@ -187,6 +188,12 @@ def _examine(
             failure, probe = diagnose(subject, setup, outcome, progress)
             failure = _with_reproducer(failure, subject, setup, probe, failures) if probe else failure
             break
+    kernels, losses = 0, tuple[Loss, ...]()
+    try:
+        kernels, losses = (kernels, losses) if failure else subject.check_quantization(progress)
+    except CheckError as error:
+        first = error.problems[0]
+        failure = Failure(cause=first.cause, suggests=(first.remedy,), place=first.place)
     if own:
         real = by_precision[subject.setups[-1].precision]
         with suppress(RunFailure):  # which the report holds already
@@ -208,6 +215,8 @@ def _examine(
         target=subject.target,
         longest=max(probe.real.shape[1] for probe in expected.probes),
         runs=tuple(runs),
+        kernels=kernels,
+        losses=losses,
         failure=failure,
         against=None,
         findings=tuple(subject.findings),

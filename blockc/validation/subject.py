@@ -10,6 +10,8 @@ from blockc.check.truth import Reference
 from blockc.engines import Tensors
 from blockc.foreign.findings import Finding
 from blockc.foreign.promises import Promises
+from blockc.progress import Progress
+from blockc.runtime.manifest import Loss
 from blockc.runtime.text import Tokenizer
 from blockc.spec import SpecFile
 from blockc.weights import Weights
@@ -48,6 +50,10 @@ class Subject(ABC):
     def overflowing(self, probe: Probe) -> str | None:
         """The first node whose result passes fp16's range."""
         return None
+
+    def check_quantization(self, progress: Progress) -> tuple[int, tuple[Loss, ...]]:
+        """The kernels that match, and the losses. Raises `CheckError`."""
+        return 0, ()
 
     def hints(self) -> list[str]:
         """What may explain any failure."""

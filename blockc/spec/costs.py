@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from blockc.spec import Spec, parameter_shapes
-from blockc.spec.model import Attention, AttentionKind, Layer
-from blockc.spec.parameters import ties
+from blockc.spec.model import Attention, AttentionKind, Layer, Spec
+from blockc.spec.parameters import parameter_shapes, ties
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 

@@ -1,0 +1,91 @@
+"""The table and the chart of blockc's targets, from the last runs of the encoder and the decoder."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+FOLDER = Path("build/bench")
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    peer: str
+    speedup: float
+    target: float
+    share: str
+    accuracy: str = ""
+    is_accurate: bool = True
+
+    @property
+    def verdict(self) -> str:
+        missed = [
+            name
+            for name, holds in (
+                ("speed", round(self.speedup, 2) >= self.target),
+                ("accuracy", self.is_accurate),
+            )
+            if not holds
+        ]
+        return f"**misses {' and '.join(missed)}**" if missed else "met"
+
+
+class Machine:
+    def __init__(self, threads: int) -> None:
+        from blockc.timing.limits import measure_limits
+
+        self._limits = measure_limits(threads)
+        print(f"Limits: {self._limits}\n")
+
+    def share(self, folder: Path, lengths: list[int], seconds: float, is_step: bool = False) -> str:
+        from blockc.pipeline.pinned import pinned_spec
+        from blockc.runtime.bundle import open_bundle
+        from blockc.timing.work import least_seconds
+
+        bundle, length = open_bundle(folder), round(sum(lengths) / len(lengths))
+        kind, least = least_seconds(
+            pinned_spec(bundle).spec, bundle.manifest, self._limits, len(lengths), length, is_step
+        )
+        return f"{least / seconds:.0%} of {kind}"
+
+
+def save(name: str, rows: list[Row]) -> None:
+    (FOLDER / f"{name}.json").write_text(json.dumps(list(map(asdict, rows))))
+
+
+def main() -> None:
+    from matplotlib.figure import Figure
+
+    rows = [
+        Row(**row)
+        for name in ("encoder", "decoder")
+        for row in json.loads((FOLDER / f"{name}.json").read_text())
+    ]
+    print(
+        "| work | against | speed-up | target | accuracy | share of the limit | |\n| --- | --- | ---: | ---: | --- | --- | --- |"
+    )
+    for row in rows:
+        print(
+            f"| {row.work} | {row.peer} | {row.speedup:.2f} | {row.target:g} | {row.accuracy} | {row.share} | {row.verdict} |"
+        )
+    figure = Figure(figsize=(8, 0.27 * len(rows) + 1), layout="constrained")
+    axes, names = figure.subplots(), [f"{row.work} ({row.peer})" for row in rows]
+    bars = axes.barh(
+        names,
+        [row.speedup for row in rows],
+        color=["#2563eb" if row.speedup >= 1 else "#f97316" for row in rows],
+    )
+    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
+    axes.scatter(
+        [row.target for row in rows], names, marker="|", s=160, color="black", label="target", zorder=3
+    )
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(xlabel="blockc's speed, as a multiple of the peer's", ylim=(len(rows) - 0.4, -0.6))
+    axes.tick_params(labelsize=8)
+    axes.legend(loc="upper right")
+    figure.savefig(FOLDER / "speed.png", dpi=110)
+    print(f"\nThe chart is {FOLDER / 'speed.png'}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""The inputs that quantisation is fitted to, and the others on which its loss is measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from blockc.check.drawing import ProbeMaker
+from blockc.check.own_inputs import read_inputs
+from blockc.check.rows import Probe, Row, rows_of
+from blockc.errors import InputError
+from blockc.runtime.inputs import prepare_inputs
+from blockc.runtime.signature import Signature
+from blockc.runtime.text import Tokenizer
+from blockc.spec import Spec
+
+_SAMPLE = Path(__file__).with_name("sample.txt")
+_HELD_OUT_ONE_IN = 6
+# Their logits are held whole.
+_MOST_HELD_OUT_TOKENS = 1024
+_RANDOM_ROWS, _RANDOM_LENGTH = 48, 48
+
+
+@dataclass(frozen=True)
+class Calibration:
+    name: str
+    rows: list[Row]
+    held_out: dict[str, list[Probe]]
+    """By what they are. None of them is among the rows."""
+
+
+def calibration_for(
+    spec: Spec, signature: Signature, tokenizer: Tokenizer | None, own: Path | None
+) -> Calibration:
+    """The built-in inputs are always held out too, so that `validate` can repeat the measurement."""
+    name, built_in = (
+        ("the built-in text", _sample(signature, tokenizer))
+        if tokenizer
+        else ("random inputs", _random(signature))
+    )
+    rows, held_out = _parted(built_in)
+    if own is None:
+        return Calibration(name, rows, {name: held_out})
+    theirs = _singly([read_inputs(own, spec, signature, lambda: tokenizer)])
+    if len(theirs) < _HELD_OUT_ONE_IN:
+        remedy = (
+            f"give {_HELD_OUT_ONE_IN} or more, a text on each line: one in {_HELD_OUT_ONE_IN} is held out"
+        )
+        raise InputError(f"{own} has {len(theirs)} rows", remedy)
+    more, also = _parted(theirs)
+    return Calibration(f"{own.name} and {name}", rows + more, {own.name: also, name: held_out})
+
+
+def _sample(signature: Signature, tokenizer: Tokenizer) -> list[Probe]:
+    limit = min(signature.limit(axis) for axis in signature.masks)
+    rows = [tokenizer.ids("", line)[:limit] for line in _SAMPLE.read_text(encoding="utf-8").splitlines()]
+    return [Probe("", prepare_inputs(signature, {"input_ids": [ids]}), signature) for ids in rows if ids]
+
+
+def _random(signature: Signature) -> list[Probe]:
+    rows = ["1" * _RANDOM_LENGTH] * (_RANDOM_ROWS if signature.masks else 2 * _HELD_OUT_ONE_IN)
+    return _singly(ProbeMaker(signature, seed=4).make("", rows))
+
+
+def _singly(probes: Sequence[Probe]) -> list[Probe]:
+    return [
+        replace(probe, inputs={name: x[row : row + 1] for name, x in probe.inputs.items()})
+        for probe in probes
+        for row in np.flatnonzero(probe.covered(False))
+    ]
+
+
+def _parted(probes: list[Probe]) -> tuple[list[Row], list[Probe]]:
+    held_out = probes[::_HELD_OUT_ONE_IN]
+    before = np.cumsum([0, *(probe.real.sum() for probe in held_out[:-1])])
+    fitted = [probe for at, probe in enumerate(probes) if at % _HELD_OUT_ONE_IN]
+    return rows_of(fitted), held_out[: int((before < _MOST_HELD_OUT_TOKENS).sum())]

@@ -1,0 +1,178 @@
+"""Runs the reference a stage at a time, and quantises each projection for the inputs that it gets."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from blockc.check.rows import Row
+from blockc.check.truth import Reference, Stage, first_states, updated
+from blockc.errors import InputError, suggest
+from blockc.progress import Progress, track
+from blockc.quantization.rounding import quantize_matrix
+from blockc.spec.parameters import ties
+from blockc.weights import Parameters
+from blockc.weights.quantized import Format, Quantized, round_activations
+
+KINDS = ("int8", "int4")
+
+# A projection whose result moves by more than this, relative to its size, stays wide.
+_SENSITIVE = {8: 0.05, 4: 0.35}
+# Smoothing costs a pass over the input, so it must leave at most this much of the error.
+_WORTH_SMOOTHING = 0.9
+_INPUT_ZEROS = (128, 96, 64, 48, 32, 24, 16)
+_SAMPLED_TOKENS = 512
+_READS_THE_INPUT_OF = {"key": "query", "value": "query", "gate": "up"}
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Request:
+    format: Format
+    dtype: str
+    keep_wide: Sequence[str]
+    """Projections or stages, where `*` matches anything."""
+    takes_experts: bool
+
+
+@dataclass
+class _Inputs:
+    """What some projections were given."""
+
+    rows: list[Tensor] = field(default_factory=list)
+
+    def note(self, _: torch.nn.Module, inputs: tuple[Tensor]) -> None:
+        self.rows.append(inputs[0].flatten(0, -2))
+
+
+@torch.no_grad()
+def quantize(
+    reference: Reference, rows: Sequence[Row], request: Request, progress: Progress
+) -> tuple[Parameters, dict[str, str]]:
+    """All parameters; and for each projection that stays wide, the reason."""
+    spec, parameters, wide = reference.spec, dict(reference.parameters), dict[str, str]()
+    stages, states = reference.stages(), first_states(spec, rows, {})
+    groups = [_groups(stage, spec.generates) for stage in stages]
+    kept = _matching(
+        request.keep_wide, [name for each in groups for names in each.values() for name in names]
+    )
+    for stage, own in zip(track(stages, "Quantising", progress), groups, strict=True):
+        seen = {first: _Inputs() for first in own}
+        for first, inputs in seen.items():
+            stage.module.get_submodule(first.removeprefix(f"{stage.name}.")).register_forward_pre_hook(
+                inputs.note
+            )
+        found = stage.simulate(states, "fp32")
+        states = updated(states, {stage.stream: found[stage.stream]}) if stage.stream in found else []
+        for first, names in own.items():
+            wide |= dict.fromkeys(kept.intersection(names), "as asked")
+            matrices = {name: parameters[f"{name}.weight"].load() for name in names if name not in kept}
+            x = torch.cat(seen[first].rows) if seen[first].rows else None
+            seen[first].rows.clear()
+            with torch.autocast("cpu", enabled=False):
+                result = _quantize_together(matrices, x, request) if matrices else {}
+            if isinstance(result, str):
+                wide |= dict.fromkeys(matrices, result)
+            else:
+                parameters |= {f"{name}.weight": matrix for name, matrix in result.items()}
+    if "head.output.weight" in (tied := ties(spec)):
+        parameters |= dict.fromkeys([*tied, *tied.values()], parameters["head.output.weight"])
+    return parameters, dict(sorted(wide.items()))
+
+
+def _groups(stage: Stage, generates: bool) -> dict[str, list[str]]:
+    """The projections, by one that has the same input. Routers, adapters and small heads are left out."""
+    groups: dict[str, list[str]] = {}
+    for name, part in stage.module.named_modules(prefix=stage.name):
+        scope, _, leaf = name.rpartition(".")
+        is_large = "layers." in name and leaf != "router" and not scope.endswith(".adapter")
+        if isinstance(part, torch.nn.Linear) and (is_large or (generates and name == "head.output")):
+            first = (
+                "key"
+                if scope.endswith("cross_attention") and leaf in ("key", "value")
+                else _READS_THE_INPUT_OF.get(leaf, leaf)
+            )
+            groups.setdefault(f"{scope}.{first}", []).append(name)
+    return groups
+
+
+def _matching(patterns: Sequence[str], names: list[str]) -> set[str]:
+    kept = set()
+    for pattern in patterns:
+        if not (
+            found := [
+                name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+            ]
+        ):
+            raise InputError(f"--keep-wide `{pattern}` matches no projection", suggest(pattern, names))
+        kept.update(found)
+    return kept
+
+
+def _quantize_together(
+    matrices: dict[str, Tensor], x: Tensor | None, request: Request
+) -> dict[str, Quantized] | str:
+    """Or else the reason why they stay wide."""
+    matrix, dtype = torch.cat(list(matrices.values())), _DTYPES[request.dtype]
+    if not request.takes_experts and ".experts." in next(iter(matrices)):
+        return "since this target computes all experts as one network"
+    if not (format := request.format.fitted(matrix.shape[1])):
+        return f"since their inputs are no multiple of {request.format.smallest_block}"
+    if x is None or not len(x):  # an expert that no token reached
+        whole = quantize_matrix(matrix, None, format, dtype)
+    else:
+        sample = x[:: 1 + len(x) // _SAMPLED_TOKENS]
+        # With 8 bits and a scale for each block, there is next to nothing to make up for.
+        moments = x.t() @ x / len(x) if format.bits < 8 or not format.block else None
+        smoothing, zero = (
+            _input_treatment(matrix, x, sample) if format.activations == "token" else (None, 128)
+        )
+        whole = replace(quantize_matrix(matrix, moments, format, dtype, smoothing), input_zero=zero)
+        if (
+            not _error(whole.rounded_input(sample) @ whole.load().t(), sample @ matrix.t())
+            <= _SENSITIVE[format.bits]
+        ):
+            return "since they are sensitive"
+    sizes = [len(each) for each in matrices.values()]
+    pieces = zip(
+        matrices,
+        *(each.split_with_sizes(sizes) for each in (whole.codes, whole.scales, whole.offsets)),
+        strict=True,
+    )
+    return {
+        name: replace(whole, codes=codes, scales=scales, offsets=offsets)
+        for name, codes, scales, offsets in pieces
+    }
+
+
+def _input_treatment(matrix: Tensor, x: Tensor, sample: Tensor) -> tuple[Tensor | None, int]:
+    """Smoothing moves part of a loud channel's range into its weights, as in arXiv 2211.10438."""
+
+    def size(values: Tensor) -> Tensor:
+        sizes = (values.abs().amax(0) * values.square().mean(0).sqrt()).sqrt()
+        return sizes.clamp(min=1e-30 + 0.05 * float(sizes.median()))
+
+    def trial(smoothing: Tensor | None) -> tuple[float, Tensor | None, int]:
+        inputs, weights = (sample, matrix) if smoothing is None else (sample * smoothing, matrix / smoothing)
+        zero = min(
+            _INPUT_ZEROS, key=lambda zero: _error(round_activations(inputs, inputs.shape[1], zero), inputs)
+        )
+        rounded = (
+            round_activations(inputs, inputs.shape[1], zero) @ round_activations(weights, inputs.shape[1]).t()
+        )
+        return _error(rounded, inputs @ weights.t()), smoothing, zero
+
+    balance = (size(matrix) / size(x)).sqrt()
+    plain, smooth = trial(None), trial((balance / balance.median()).clamp(2**-10, 2**10))
+    return (smooth if smooth[0] < _WORTH_SMOOTHING * plain[0] else plain)[1:]
+
+
+def _error(found: Tensor, exact: Tensor) -> float:
+    """The root mean square over tokens of each one's relative error."""
+    sizes = exact.square().sum(1)
+    return math.sqrt(
+        ((found - exact).square().sum(1) / sizes.clamp(min=1e-30 + 0.01 * float(sizes.median()))).mean()
+    )

@@ -1,0 +1,113 @@
+"""Rounds one matrix so that its product with typical inputs changes as little as it can.
+
+Each block's scale is the best of several. Columns are then rounded in turn, and those still to come make up
+for the error: the method of arXiv 2210.17323.
+"""
+
+import torch
+from torch import Tensor
+
+from blockc.weights.quantized import MOST_IN_A_PAIR, Format, Quantized
+
+# A few thousand tokens say little about how a thousand inputs vary together.
+_SHRINKAGE = 0.1
+_DAMPING = 0.01
+_COLUMNS_AT_ONCE = 64
+_CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.74, 0.68)
+
+
+def quantize_matrix(
+    matrix: Tensor,
+    moments: Tensor | None,
+    format: Format,
+    dtype: torch.dtype,
+    smoothing: Tensor | None = None,
+) -> Quantized:
+    """`moments` is the mean of x times x transposed over the inputs. Scales are exact in `dtype`."""
+    if smoothing is not None:
+        matrix = matrix / smoothing
+        moments = None if moments is None else moments * torch.outer(smoothing, smoothing)
+    if moments is not None and not moments.diagonal().mean() > 0:
+        moments = None
+    block = format.block or matrix.shape[1]
+    energy = (
+        torch.ones(matrix.shape[1]) if moments is None else moments.diagonal() / moments.diagonal().mean()
+    )
+    grids = [
+        _best_grid(rows, energy, block, format, dtype) for rows in matrix.split_with_sizes(_parts(matrix))
+    ]
+    scales, offsets = (torch.cat(each) for each in zip(*grids, strict=True))
+    if moments is None and format.activations == "token":
+        moments = torch.eye(matrix.shape[1])
+    if moments is None:
+        blocks = torch.unflatten(matrix, 1, (-1, block))
+        codes = _nearest(blocks, scales[..., None], offsets[..., None], format).flatten(1)
+    else:
+        codes = _compensating(matrix, moments, scales, offsets, block, format)
+    return Quantized(format, codes.to(torch.int8), scales, offsets.to(torch.int8), smoothing)
+
+
+def _parts(matrix: Tensor) -> list[int]:
+    """Of rows, small enough to stay in the cache."""
+    rows, most = len(matrix), max(1, 2**17 // matrix.shape[1])
+    return [min(most, rows - start) for start in range(0, rows, most)]
+
+
+def _nearest(values: Tensor, scales: Tensor, offsets: Tensor, format: Format) -> Tensor:
+    return (values / scales).round_().add_(offsets).clamp_(*format.codes)
+
+
+def _best_grid(
+    matrix: Tensor, energy: Tensor, block: int, format: Format, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    blocks, weights = torch.unflatten(matrix, 1, (-1, block)), energy.reshape(-1, block) + _DAMPING
+    (lowest, highest), (least, most) = format.codes, blocks.aminmax(dim=-1, keepdim=True)
+    least, most, trials = least.clamp(max=0), most.clamp(min=0), []
+    for clipping in _CLIPPINGS if format.bits < 8 else _CLIPPINGS[:1]:
+        if format.has_offsets:
+            scales = (most - least) / (highest - lowest)
+        else:
+            scales = torch.maximum(most / highest, least / lowest)
+        if format.activations == "token":
+            pairs = torch.unflatten(torch.nn.functional.pad(blocks, (0, block % 2)), -1, (-1, 2)).sum(-1)
+            scales = torch.maximum(scales, pairs.abs().amax(-1, keepdim=True) / MOST_IN_A_PAIR)
+        scales = (
+            (scales * clipping).clamp(min=torch.finfo(dtype).tiny * 2**-8).to(dtype).float().clamp(min=1e-30)
+        )
+        middle = (lowest + highest) / 2 - (most + least) * clipping / 2 / scales
+        offsets = middle.round().clamp(lowest, highest) if format.has_offsets else torch.zeros_like(scales)
+        errors = _nearest(blocks, scales, offsets, format).sub_(offsets).mul_(scales).sub_(blocks)
+        trials.append((errors.square_().mul_(weights).sum(-1, keepdim=True), scales, offsets))
+    errors, scales, offsets = (torch.cat(each, dim=-1) for each in zip(*trials, strict=True))
+    best = errors.argmin(dim=-1, keepdim=True)
+    return scales.gather(-1, best)[..., 0], offsets.gather(-1, best)[..., 0]
+
+
+def _compensating(
+    matrix: Tensor, moments: Tensor, scales: Tensor, offsets: Tensor, block: int, format: Format
+) -> Tensor:
+    """The inputs with most energy come first, while many columns are left to make up for them."""
+    energy = moments.diagonal()
+    order = energy.argsort(descending=True, stable=True)
+    damped = moments + torch.diag(_SHRINKAGE * energy + _DAMPING * energy.median() + 1e-6 * energy.mean())
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped[order][:, order].double()))
+    spread = torch.linalg.cholesky(inverse, upper=True)
+    spread = (spread / spread.diagonal()[:, None]).float()
+    columns, codes = (
+        matrix.t()[order].contiguous(),
+        torch.zeros(matrix.shape[1] + 1, len(matrix), dtype=torch.int8),
+    )
+    by_block = list(zip(scales.t().contiguous(), offsets.t().contiguous(), strict=True))
+    for start in range(0, len(order), _COLUMNS_AT_ONCE):
+        end = min(start + _COLUMNS_AT_ONCE, len(order))
+        for at, original in enumerate(order[start:end].tolist(), start):
+            (scale, offset), column = by_block[original // block], columns[at]
+            column.addmv_(columns[start:at].t(), spread[start:at, at], alpha=-1)
+            rounded = _nearest(column, scale, offset, format)
+            if format.activations == "token":
+                partner = codes[original ^ 1].float()
+                rounded.clamp_(-MOST_IN_A_PAIR - partner, MOST_IN_A_PAIR - partner)
+            codes[original] = rounded
+            column.addcmul_(rounded.sub_(offset), scale, value=-1)  # it now holds its error
+        columns[end:].addmm_(spread[start:end, end:].t(), columns[start:end], alpha=-1)
+    return codes[:-1].t().contiguous()

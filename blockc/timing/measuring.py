@@ -1,0 +1,180 @@
+"""Times a bundle's engine, and then what it is compared with."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import psutil
+
+from blockc.engines import GPU_TARGETS, Tensors
+from blockc.errors import InputError
+from blockc.runtime import Engine, load
+from blockc.runtime.arguments import whole_number
+from blockc.runtime.inputs import prepare_inputs
+from blockc.runtime.signature import MEMORY, Signature
+from blockc.timing.limits import measure_limits
+from blockc.timing.profile import profile as profile_call
+from blockc.timing.result import Timing, Workload
+
+Call = Callable[[], object]
+
+_USUAL_LENGTH, _STEPS, _FEWEST_CALLS, _MOST_TOKENS = 128, 64, 3, 2**20
+
+
+@dataclass(frozen=True)
+class _Case:
+    name: str
+    prepare: Callable[[Engine], Call]
+    tokens: int
+    """In each row of one call."""
+    is_step: bool = False
+
+
+def bench(
+    bundle: str | os.PathLike[str],
+    *,
+    batch: int = 1,
+    length: int | None = None,
+    threads: int | None = None,
+    seconds: float = 3.0,
+    profile: bool = False,
+) -> Timing:
+    """Time a bundle's engine on random, unpadded inputs.
+
+    Args:
+        batch: The rows in a call.
+        length: The tokens in a row, or in a decoder's prompt. Default: 128, or as many as fit.
+        threads: The CPU threads. Default: one for each physical core.
+        seconds: How long to time each workload.
+        profile: Also give the time of each sublayer. For the CPU targets.
+    """
+    threads = whole_number("threads", (psutil.cpu_count(logical=False) or 1) if threads is None else threads)
+    if not (isinstance(seconds, int | float) and 0 < seconds <= 3600):
+        raise InputError(f"`seconds` is {seconds!r}", "give a number above 0, and at most 3600")
+    engine = load(bundle, threads=threads)
+    manifest, opened, device = engine.bundle.manifest, engine.bundle, engine.device
+    if profile and manifest.target in GPU_TARGETS:
+        raise InputError(
+            "--profile is for the CPU targets", "use NVIDIA's Nsight Systems: nodes are named by sublayer"
+        )
+    inputs = _inputs(manifest.signature, whole_number("batch", batch), length, manifest.decoding is not None)
+    length, peak = manifest.signature.mask(inputs).shape[1], _resident()
+    cases, samples = _cases(engine, inputs), []
+    for case in cases:
+        samples.append(_times(case.prepare(engine), seconds))
+        peak = max(peak, _resident())
+    del engine
+
+    # Only now, so that PyTorch is no part of the memory above.
+    from blockc.pipeline.pinned import pinned_spec
+    from blockc.timing.baseline import reference_call
+    from blockc.timing.work import least_seconds
+
+    spec = pinned_spec(opened).spec
+    with reference_call(spec, inputs, threads) as call:
+        baseline = statistics.median(_times(call, seconds / 3))
+    limits, workloads = None if manifest.target in GPU_TARGETS else measure_limits(threads), []
+    for case, times in zip(cases, samples, strict=True):
+        median, mean = statistics.median(times), statistics.fmean(times)
+        bound_by, least = (
+            least_seconds(spec, manifest, limits, batch, length, case.is_step) if limits else (None, 0)
+        )
+        workloads.append(
+            Workload(
+                name=case.name,
+                calls=len(times),
+                milliseconds={f"p{rank}": float(np.percentile(times, rank)) * 1e3 for rank in (50, 90, 99)},
+                rows_per_second=batch / mean,
+                tokens_per_second=batch * case.tokens / mean,
+                speedup=None if case.is_step else baseline / median,
+                bound_by=bound_by,
+                share_of_limit=least / median if limits else None,
+                profile=profile_call(opened, threads, case.prepare) if profile else (),
+            )
+        )
+    return Timing(
+        bundle=str(opened.path),
+        device=device,
+        threads=threads,
+        peak_memory_bytes=peak,
+        limits=limits,
+        workloads=tuple(workloads),
+    )
+
+
+def _inputs(signature: Signature, batch: int, length: int | None, generates: bool) -> Tensors:
+    most = signature.max_sequence - generates
+    length = min(_USUAL_LENGTH, most) if length is None else whole_number("length", length)
+    if not 0 < length <= most or batch * length > _MOST_TOKENS:
+        raise InputError(
+            f"{batch} rows of {length} tokens are too many",
+            f"give rows of up to {most}, and {_MOST_TOKENS:,} in all",
+        )
+    random, given = np.random.default_rng(0), {}
+    for name in signature.mains.values() or ["pixel_values"]:
+        spec = signature.inputs[name]
+        sizes: dict[int | str, int] = {MEMORY: min(length, signature.limit(MEMORY))}
+        shape = [
+            batch,
+            *(axis if isinstance(axis, int) else sizes.get(axis, length) for axis in spec.shape[1:]),
+        ]
+        given[name] = (
+            random.integers(spec.below, size=shape)
+            if spec.below
+            else random.standard_normal(shape, np.float32)
+        )
+    return prepare_inputs(signature, given)
+
+
+def _cases(engine: Engine, inputs: Tensors) -> list[_Case]:
+    signature = engine.signature
+    batch, length = signature.mask(inputs).shape
+    if not engine.bundle.manifest.decoding:
+        return [
+            _Case(
+                f"{batch} x {length} tokens",
+                lambda engine: partial(engine.run, outputs=None, **inputs),
+                length,
+            )
+        ]
+    prompts = inputs[signature.mains["sequence"]].tolist()
+    sources = inputs["input_ids"].tolist() if signature.decoder_start else None
+    capacity = min(length + _STEPS, signature.max_sequence)
+
+    def reading(engine: Engine) -> Call:
+        return lambda: engine.new_cache(batch, capacity, sources=sources).extend(prompts)
+
+    def stepping(engine: Engine) -> Call:
+        cache = engine.new_cache(batch, capacity, sources=sources)
+        cache.extend(prompts)
+
+        def step() -> object:
+            if cache.lengths[0] == capacity:
+                cache._rewind(length)
+            return cache.advance([0] * batch) if batch <= signature.max_batch else cache.extend([[0]] * batch)
+
+        return step
+
+    return [
+        _Case(f"first token, after {batch} x {length}", reading, length),
+        _Case(f"each further token, in {batch} rows", stepping, 1, is_step=True),
+    ]
+
+
+def _times(call: Call, seconds: float) -> list[float]:
+    call()
+    times, end = list[float](), time.perf_counter() + seconds
+    while len(times) < _FEWEST_CALLS or time.perf_counter() < end:
+        began = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def _resident() -> int:
+    """The runtime's arena keeps what its largest call needed, so after a run this is the peak."""
+    return int(psutil.Process().memory_info().rss)

@@ -1,0 +1,100 @@
+"""A matrix as small integers and their scales. As a weight, it is the matrix that they stand for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from blockc.weights.tensors import Stacked, Weight
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int
+    block: int | None
+    """How many inputs share a scale. None for all of them."""
+    activations: Literal["token", "block"] | None = None
+    """What shares a scale when the inputs are rounded to 8 bits too."""
+    has_offsets: bool = False
+    """Whether each block has a zero point of its own."""
+    smallest_block: int = 16
+
+    def fitted(self, inputs: int) -> "Format | None":
+        """With the largest block that divides the inputs, if the kernel has one."""
+        if self.block is None:
+            return self
+        sizes = (size for size in (128, 64, 32, 16) if self.smallest_block <= size <= self.block)
+        return next((replace(self, block=size) for size in sizes if inputs % size == 0), None)
+
+    @property
+    def codes(self) -> tuple[int, int]:
+        """The lowest and the highest."""
+        return -(2 ** (self.bits - 1)) + (self.activations == "token"), 2 ** (self.bits - 1) - 1
+
+
+SMALLEST_STEP = 1e-30
+MOST_IN_A_PAIR = 128
+"""With a scale for each token, the bound on the sum of the codes of inputs 2i and 2i + 1.
+
+Without VNNI, x86 adds those two products in 16 bits and saturates: 255 * 128 just fits.
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """(codes - offsets) * scales, by block, and then times `smoothing`, by input."""
+
+    format: Format
+    codes: torch.Tensor
+    """int8 [outputs, inputs]"""
+    scales: torch.Tensor
+    """[outputs, blocks]"""
+    offsets: torch.Tensor
+    """int8, like `scales`."""
+    smoothing: torch.Tensor | None = None
+    """The engine multiplies its input by this before it rounds it, which evens out the channels."""
+    input_zero: int = 128
+    """With a scale for each token, the byte that stands for 0. A low one suits mostly positive inputs."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    @property
+    def block(self) -> int:
+        return self.format.block or self.shape[1]
+
+    def load(self) -> torch.Tensor:
+        blocks = torch.unflatten(self.codes.float(), 1, (-1, self.block))
+        values = blocks.sub_(self.offsets[..., None]).mul_(self.scales[..., None]).flatten(1)
+        return values if self.smoothing is None else values.mul_(self.smoothing)
+
+    def rounded_input(self, x: torch.Tensor) -> torch.Tensor:
+        """What the engine's product makes of its input."""
+        if not self.format.activations:
+            return x
+        smooth = x if self.smoothing is None else x * self.smoothing
+        rounded = round_activations(smooth, self.block, self.input_zero)
+        return rounded if self.smoothing is None else rounded / self.smoothing
+
+
+def round_activations(x: torch.Tensor, block: int, zero: int = 128) -> torch.Tensor:
+    blocks = torch.unflatten(x, -1, (-1, block))
+    least, most = blocks.aminmax(dim=-1, keepdim=True)
+    steps = torch.maximum(most / (255 - zero), least / (1 - zero)).clamp(min=SMALLEST_STEP)
+    return ((blocks / steps).round() * steps).flatten(-2)
+
+
+def quantized_parts(weight: Weight) -> list[Quantized]:
+    """Itself, or the matrices that a pass has stacked. Empty unless one kernel can take them all."""
+    every = weight.parts if isinstance(weight, Stacked) else (weight,)
+    parts = [part for part in every if isinstance(part, Quantized)]
+    agree = len({(part.format, id(part.smoothing), part.input_zero) for part in parts}) == 1
+    return parts if agree and len(parts) == len(every) else []
+
+
+def can_stack(weights: Sequence[Weight]) -> bool:
+    return not any(isinstance(each, Quantized) for each in weights) or bool(
+        quantized_parts(Stacked(tuple(weights)))
+    )
