@@ -102,9 +102,8 @@ def measure(starts: dict[str, Start], prompt: list[int], restarts: int, rounds: 
 def report(first: Round, each: Round, rise: dict[str, float]) -> None:
     print("| | first token, ms | tokens/s | rise in perplexity |\n| --- | ---: | ---: | ---: |")
     for name in first:
-        print(
-            f"| {name} | {first[name] * 1e3:.0f} | {1 / each[name]:.1f} | {f'{rise[name]:.1%}' if name in rise else ''} |"
-        )
+        loss = f"{rise[name]:.1%}" if name in rise else ""
+        print(f"| {name} | {first[name] * 1e3:.0f} | {1 / each[name]:.1f} | {loss} |")
     print()
 
 

@@ -90,7 +90,7 @@ def engines(model: Path, folder: Path, threads: int) -> dict[str, Start]:
 def measure(
     starts: dict[str, Start], batches: dict[str, Inputs], restarts: int, seconds: float
 ) -> tuple[Table, Table]:
-    """Median seconds, and errors. Engines are restarted, because two processes of one differ by some percent."""
+    """Median seconds, and errors. Engines are restarted, since two processes of one differ in speed."""
     samples, errors = {workload: [] for workload in batches}, {}
     for _ in range(restarts):
         with ExitStack() as stack:

@@ -61,13 +61,19 @@ def main() -> None:
         for name in ("encoder", "decoder")
         for row in json.loads((FOLDER / f"{name}.json").read_text())
     ]
-    print(
-        "| work | against | speed-up | target | accuracy | share of the limit | |\n| --- | --- | ---: | ---: | --- | --- | --- |"
-    )
+    print("| work | against | speed-up | target | accuracy | share of the limit | |")
+    print("| --- | --- | ---: | ---: | --- | --- | --- |")
     for row in rows:
-        print(
-            f"| {row.work} | {row.peer} | {row.speedup:.2f} | {row.target:g} | {row.accuracy} | {row.share} | {row.verdict} |"
+        cells = (
+            row.work,
+            row.peer,
+            f"{row.speedup:.2f}",
+            f"{row.target:g}",
+            row.accuracy,
+            row.share,
+            row.verdict,
         )
+        print(f"| {' | '.join(cells)} |")
     figure = Figure(figsize=(8, 0.27 * len(rows) + 1), layout="constrained")
     axes, names = figure.subplots(), [f"{row.work} ({row.peer})" for row in rows]
     bars = axes.barh(

@@ -1,4 +1,4 @@
-"""Real text that no calibration has seen: the prose of Python's language reference, which ships with Python."""
+"""Real text that no calibration has seen: the prose of Python's language reference."""
 
 from pydoc_data.topics import topics
 
