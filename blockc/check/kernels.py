@@ -75,13 +75,16 @@ def _matches_by_token(node: onnx_ir.Node, found: Tensors) -> bool:
 def _matches_by_block(node: onnx_ir.Node, found: Tensors) -> bool:
     """A machine that has no such kernel computes the product unrounded, which is right too."""
     (x,), constants, result = _tensors(node, found)
-    matrix = block_matrix(constants[1], constants[2], constants.get(3), node.attributes.get_int("bits", 4))
+    bits = node.attributes.get_int("bits", 4)
+    matrix = block_matrix(constants[1], constants[2], constants.get(3), bits)
     blocks = torch.unflatten(x, 1, (constants[1].shape[1], -1))
     steps = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     ratios, bias = blocks / steps, constants.get(5, torch.zeros(1))
     # The kernel may round a near-tie either way.
-    doubt = ((ratios % 1 - 0.5).abs() < _NEAR_A_TIE) * steps + _FP32_SLACK * (blocks.abs() + steps)
-    slack = doubt.flatten(1).float() @ matrix.abs().t() + _FP32_SLACK * bias.abs()
+    doubt = ((ratios % 1 - 0.5).abs() < _NEAR_A_TIE) * steps
+    # It multiplies unsigned codes and subtracts their offset afterwards, so those are the terms that it adds.
+    terms = (blocks.abs() + steps).sum(-1).float() @ constants[2].t() * 2**bits + bias.abs()
+    slack = doubt.flatten(1).float() @ matrix.abs().t() + _FP32_SLACK * terms
     return any(
         bool(((result - bias - each.flatten(1) @ matrix.double().t()).abs() <= slack).all())
         for each in (ratios.round() * steps, blocks)

@@ -90,24 +90,22 @@ def _compensating(
     energy = moments.diagonal()
     order = energy.argsort(descending=True, stable=True)
     damped = moments + torch.diag(_SHRINKAGE * energy + _DAMPING * energy.median() + 1e-6 * energy.mean())
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped[order][:, order].double()))
-    spread = torch.linalg.cholesky(inverse, upper=True)
-    spread = (spread / spread.diagonal()[:, None]).float()
-    columns, codes = (
-        matrix.t()[order].contiguous(),
-        torch.zeros(matrix.shape[1] + 1, len(matrix), dtype=torch.int8),
-    )
+    # With damped = U D U' and U upper unitriangular, column k takes U[j, k] of column j's error.
+    backwards = order.flip(0)
+    spread = torch.linalg.cholesky(damped[backwards][:, backwards]).flip(0, 1)
+    spread, columns = spread / spread.diagonal(), matrix.t()[order].contiguous()
+    codes = torch.zeros(matrix.shape[1] + 1, len(matrix), dtype=torch.int8)
     by_block = list(zip(scales.t().contiguous(), offsets.t().contiguous(), strict=True))
     for start in range(0, len(order), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(order))
+        targets = torch.addmm(columns[start:end], spread[:start, start:end].t(), columns[:start])
         for at, original in enumerate(order[start:end].tolist(), start):
             (scale, offset), column = by_block[original // block], columns[at]
-            column.addmv_(columns[start:at].t(), spread[start:at, at], alpha=-1)
-            rounded = _nearest(column, scale, offset, format)
+            target = torch.addmv(targets[at - start], columns[start:at].t(), spread[start:at, at])
+            rounded = _nearest(target, scale, offset, format)
             if format.activations == "token":
                 partner = codes[original ^ 1].float()
                 rounded.clamp_(-MOST_IN_A_PAIR - partner, MOST_IN_A_PAIR - partner)
             codes[original] = rounded
             column.addcmul_(rounded.sub_(offset), scale, value=-1)  # it now holds its error
-        columns[end:].addmm_(spread[start:end, end:].t(), columns[start:end], alpha=-1)
     return codes[:-1].t().contiguous()
