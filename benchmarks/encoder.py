@@ -33,7 +33,7 @@ def workloads(model: Path) -> dict[str, Inputs]:
     """Each row is the start of another stretch of text, between the model's special tokens."""
     tokenizer, texts = Tokenizer.from_file(str(model / "tokenizer.json")), paragraphs()
     tokenizer.no_padding()
-    stretches = (" ".join(texts[start : start + 4]) for start in range(0, len(texts), 3))
+    stretches = (" ".join(texts[start : start + 4]) for start in range(0, len(texts) - 4, 2))
     ragged = np.clip(np.random.default_rng(0).lognormal(3.7, 0.6, 32), 6, 128).astype(int)
     batches = {}
     for name, lengths in {"1x16": [16], "1x128": [128], "8x128": [128] * 8, "ragged": ragged}.items():

@@ -8,4 +8,4 @@ def paragraphs() -> list[str]:
     prose = dict.fromkeys(
         " ".join(each.split()) for each in every if len(each) > 200 and not each.startswith(" ")
     )
-    return list(prose)[::4]
+    return list(prose)[::2]

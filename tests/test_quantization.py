@@ -28,7 +28,6 @@ from tests.support import (
     ROOT,
     TOKENS,
     changing,
-    graph_of,
     imported,
     merged,
     on_this_cpu,
@@ -311,16 +310,25 @@ def test_own_calibration_lowers_the_loss_on_such_inputs_and_is_not_kept(write_sp
     assert not any(own[0, 0].tobytes() in path.read_bytes() for path in bundle.path.iterdir())
 
 
+def test_effects_on_own_inputs_include_the_quantisation(write_spec):
+    spec, x = write_spec(), states(4, 9, 32)
+    np.savez("own.npz", hidden_states=x)
+    exact = blockc.load(blockc.compile(spec)).run(hidden_states=x)["last_hidden_state"]
+    bundle = blockc.compile(spec, quantize="int4")
+    change = np.abs(blockc.load(bundle).run(hidden_states=x)["last_hidden_state"] - exact).max()
+    assert blockc.assert_valid(bundle, inputs="own.npz").effects[0].largest_change == pytest.approx(
+        change, rel=1e-3
+    )
+
+
 def test_minilm_keeps_its_ranking():
     engine = blockc.load(blockc.compile(ROOT / "specs/minilm.yaml", quantize="int8"))
     query, *others = engine.embed(
         ["How do I bake bread?", "The train is late.", "Knead the dough, and let it rise."]
     )
     assert query @ others[1] > query @ others[0] + 0.2
-    assert engine.bundle.manifest.check.losses[0].value < 0.05
-    assert {node.op_type for node in graph_of(engine.bundle).graph.node}.isdisjoint(
-        {"Gemm", "DynamicQuantizeMatMul"}
-    )
+    assert engine.bundle.manifest.check.losses[0].value < 0.04
+    assert not engine.bundle.manifest.quantization.wide
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,6 @@ class Session:
         """
         options = new_options()
         options.intra_op_num_threads = threads or 0
-        # Hands out work in shrinking blocks, so that no thread waits long for a slower one.
-        options.add_session_config_entry("session.dynamic_block_base", "4")
         # These would round activations where the graph does not, or otherwise than the check expects.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("mlas.disable_kleidiai", "1")

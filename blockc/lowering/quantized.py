@@ -23,7 +23,9 @@ def format_of(weight: Weight) -> Format | None:
     return parts[0].format if parts else None
 
 
-def _tensors(emit: Emitter, weight: Weight, layout: Layout) -> tuple[Quantized, dict[str, Value]]:
+def _tensors(
+    emit: Emitter, weight: Weight, layout: Layout, bias: Weight | None = None
+) -> tuple[Quantized, dict[str, Value]]:
     parts, (rows, columns) = quantized_parts(weight), weight.shape
     first, bits = parts[0], parts[0].format.bits
     blocks, signed = columns // first.block, ir.DataType.INT8 if bits == 8 else ir.DataType.INT4
@@ -47,7 +49,16 @@ def _tensors(emit: Emitter, weight: Weight, layout: Layout) -> tuple[Quantized, 
         tensors["offsets"] = emit.stored(
             (weight, "offsets"), dtype, packed, lambda: encode(parts, "offsets", layout)
         )
-    if first.smoothing is not None:
+    if first.smoothing is not None and first.outliers is not None:
+
+        def wide() -> np.ndarray:
+            """With the bias as a last column, which saves a pass over the result."""
+            thin = np.concatenate([x.outlier_weights.numpy() for x in parts if x.outlier_weights is not None])
+            return np.column_stack([thin, bias.load().numpy()]) if bias else thin
+
+        thin_shape = rows, len(first.outliers) + bool(bias)
+        tensors["outliers"] = emit.constant(first.outliers.numpy())
+        tensors["outlier_weights"] = emit.stored((weight, bias), FLOAT, thin_shape, wide)
         tensors["smoothing"] = emit.stored(id(first.smoothing), FLOAT, (columns,), first.smoothing.numpy)
     for part, end in zip(parts, accumulate(part.shape[0] for part in parts), strict=True):
         emit.matrices[part] = StoredMatrix(
@@ -65,17 +76,17 @@ def _tensors(emit: Emitter, weight: Weight, layout: Layout) -> tuple[Quantized, 
 )
 def by_token(to: Lowering, op: ops.Linear, x: Value) -> Value:
     """Each token has its own scale, so that no other row can change its result."""
-    emit, (matrix, tensors) = to.emit, _tensors(to.emit, op.weight, "columns")
+    emit, (matrix, tensors) = to.emit, _tensors(to.emit, op.weight, "columns", op.bias)
     zero, key = (
         emit.constant(np.array(matrix.input_zero, np.uint8)),
         (x, id(matrix.smoothing), matrix.input_zero),
     )
     if key not in emit.rounded_inputs:
-        x = emit("Mul", x, tensors["smoothing"]) if "smoothing" in tensors else x
-        above = emit("Mul", emit.reduce("ReduceMax", x, 1, keepdims=True), 1 / (255 - matrix.input_zero))
-        below = emit("Mul", emit.reduce("ReduceMin", x, 1, keepdims=True), 1 / (1 - matrix.input_zero))
+        even = emit("Mul", x, tensors["smoothing"]) if "smoothing" in tensors else x
+        above = emit("Mul", emit.reduce("ReduceMax", even, 1, keepdims=True), 1 / (255 - matrix.input_zero))
+        below = emit("Mul", emit.reduce("ReduceMin", even, 1, keepdims=True), 1 / (1 - matrix.input_zero))
         steps = emit("Max", above, below, SMALLEST_STEP)
-        codes = emit("QuantizeLinear", emit("Div", x, steps), 1.0, zero)
+        codes = emit("QuantizeLinear", emit("Div", even, steps), 1.0, zero)
         codes.dtype = ir.DataType.UINT8
         emit.rounded_inputs[key] = codes, steps
     codes, steps = emit.rounded_inputs[key]
@@ -84,7 +95,11 @@ def by_token(to: Lowering, op: ops.Linear, x: Value) -> Value:
     )
     product.dtype = FLOAT
     result = emit("Mul", product, steps)
-    return emit("Add", result, op.bias) if op.bias else result
+    if "outliers" not in tensors:
+        return emit("Add", result, op.bias) if op.bias else result
+    loud = emit("Gather", x, tensors["outliers"], axis=1)
+    loud = emit("Pad", loud, [0, 0, 0, 1], 1.0) if op.bias else loud
+    return emit("Gemm", loud, tensors["outlier_weights"], result, transB=1)
 
 
 @rule("MatMulNBits", when=lambda op: format_of(op.weight))

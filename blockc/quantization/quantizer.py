@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -21,8 +22,7 @@ KINDS = ("int8", "int4")
 
 # A projection whose result moves by more than this, relative to its size, stays wide.
 _SENSITIVE = {8: 0.05, 4: 0.35}
-# Smoothing costs a pass over the input, so it must leave at most this much of the error.
-_WORTH_SMOOTHING = 0.9
+_MOST_OUTLIERS = 16
 _INPUT_ZEROS = (128, 96, 64, 48, 32, 24, 16)
 _SAMPLED_TOKENS = 512
 _READS_THE_INPUT_OF = {"key": "query", "value": "query", "gate": "up"}
@@ -125,49 +125,43 @@ def _quantize_together(
         whole = quantize_matrix(matrix, None, format, dtype)
     else:
         sample = x[:: 1 + len(x) // _SAMPLED_TOKENS]
-        # With 8 bits and a scale for each block, there is next to nothing to make up for.
-        moments = x.t() @ x / len(x) if format.bits < 8 or not format.block else None
-        smoothing, zero = (
-            _input_treatment(matrix, x, sample) if format.activations == "token" else (None, 128)
-        )
-        whole = replace(quantize_matrix(matrix, moments, format, dtype, smoothing), input_zero=zero)
+        if format.activations == "token":
+            whole = _by_token(matrix, x, format)
+        else:  # with 8 bits and a scale for each block, there is next to nothing to make up for
+            moments = x.t() @ x / len(x) if format.bits < 8 or not format.block else None
+            whole = quantize_matrix(matrix, moments, format, dtype)
         if (
             not _error(whole.rounded_input(sample) @ whole.load().t(), sample @ matrix.t())
             <= _SENSITIVE[format.bits]
         ):
             return "since they are sensitive"
-    sizes = [len(each) for each in matrices.values()]
-    pieces = zip(
-        matrices,
-        *(each.split_with_sizes(sizes) for each in (whole.codes, whole.scales, whole.offsets)),
-        strict=True,
-    )
-    return {
-        name: replace(whole, codes=codes, scales=scales, offsets=offsets)
-        for name, codes, scales, offsets in pieces
-    }
+    bounds = pairwise(accumulate(map(len, matrices.values()), initial=0))
+    return {name: whole.rows(*rows) for name, rows in zip(matrices, bounds, strict=True)}
 
 
-def _input_treatment(matrix: Tensor, x: Tensor, sample: Tensor) -> tuple[Tensor | None, int]:
-    """Smoothing moves part of a loud channel's range into its weights, as in arXiv 2211.10438."""
+def _by_token(matrix: Tensor, x: Tensor, format: Format) -> Quantized:
+    """One scale must serve a whole token, so its loudest channels stay in fp32, as in arXiv 2208.07339.
+
+    Smoothing moves part of each other channel's range into its weights, as in arXiv 2211.10438.
+    """
+    width = matrix.shape[1]
+    outliers = x.abs().amax(0).topk(min(_MOST_OUTLIERS, -(-width // 16))).indices.sort().values
+    rest, x = matrix.index_fill(1, outliers, 0), x.index_fill(1, outliers, 0)
 
     def size(values: Tensor) -> Tensor:
         sizes = (values.abs().amax(0) * values.square().mean(0).sqrt()).sqrt()
-        return sizes.clamp(min=1e-30 + 0.05 * float(sizes.median()))
+        return sizes.clamp(min=1e-15 + 0.05 * float(sizes.median()))
 
-    def trial(smoothing: Tensor | None) -> tuple[float, Tensor | None, int]:
-        inputs, weights = (sample, matrix) if smoothing is None else (sample * smoothing, matrix / smoothing)
-        zero = min(
-            _INPUT_ZEROS, key=lambda zero: _error(round_activations(inputs, inputs.shape[1], zero), inputs)
-        )
-        rounded = (
-            round_activations(inputs, inputs.shape[1], zero) @ round_activations(weights, inputs.shape[1]).t()
-        )
-        return _error(rounded, inputs @ weights.t()), smoothing, zero
-
-    balance = (size(matrix) / size(x)).sqrt()
-    plain, smooth = trial(None), trial((balance / balance.median()).clamp(2**-10, 2**10))
-    return (smooth if smooth[0] < _WORTH_SMOOTHING * plain[0] else plain)[1:]
+    balance = (size(rest) / size(x)).sqrt()
+    smoothing = (balance / balance.median()).clamp(2**-10, 2**10)
+    even = x[:: 1 + len(x) // _SAMPLED_TOKENS] * smoothing
+    return replace(
+        quantize_matrix(rest, x.t() @ x / len(x), format, torch.float32, smoothing),
+        smoothing=smoothing.index_fill(0, outliers, 0),
+        input_zero=min(_INPUT_ZEROS, key=lambda zero: _error(round_activations(even, width, zero), even)),
+        outliers=outliers,
+        outlier_weights=matrix[:, outliers],
+    )
 
 
 def _error(found: Tensor, exact: Tensor) -> float:

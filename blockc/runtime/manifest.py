@@ -128,7 +128,7 @@ class StoredMatrix(Record):
     """Where `model.onnx` holds a quantised parameter."""
 
     tensors: dict[str, str]
-    """The initializers of its `codes`, `scales`, and any `offsets` and `smoothing`."""
+    """The initializers: `codes`, `scales`, and any `offsets`, `smoothing`, `outliers`, `outlier_weights`."""
     rows: tuple[int, int]
     layout: Literal["blocks", "columns", "rows"]
     format: dict[str, Any]

@@ -36,6 +36,7 @@ from blockc.validation.graphs import GraphSubject
 from blockc.validation.report import Effect, Failure, ProbeResult, Report, Run
 from blockc.validation.sensitivity import measure_sensitivity
 from blockc.validation.subject import Subject
+from blockc.weights.quantized import Quantized
 
 PathLike = str | os.PathLike[str]
 _DTYPES = ("fp32", "fp16", "bf16", "int8")
@@ -197,7 +198,9 @@ def _examine(
     if own:
         real = by_precision[subject.setups[-1].precision]
         with suppress(RunFailure):  # which the report holds already
-            effects += measure_effects(real.ways(real.start())[0], expected.only(names), subject.score)
+            effects += measure_effects(
+                real.ways(real.start())[0], _unquantised(subject, expected.only(names)), subject.score
+            )
     if unreached := unreached_experts(expected.answers):
         limits = [*limits, f"no probe reached {listing(unreached, 4)}"]
     if sensitivity and failure:
@@ -223,6 +226,19 @@ def _examine(
         limits=tuple(limits),
         effects=tuple(effects),
         sensitivity=tuple(planted),
+    )
+
+
+def _unquantised(subject: Subject, expected: check.Expectation) -> check.Expectation:
+    """A task feels the quantisation too, which the check's own reference shares with the engine."""
+    if not any(isinstance(each, Quantized) for each in expected.reference.parameters.values()):
+        return expected
+    return check.expect(
+        subject.file,
+        check.Reference(subject.file.spec, subject.weights.parameters),
+        expected.probes,
+        [],
+        silent,
     )
 
 

@@ -29,7 +29,7 @@ def encode(parts: Sequence[Quantized], field: str, layout: Layout) -> np.ndarray
 def decode(
     arrays: Mapping[str, np.ndarray], layout: Layout, format: Format, rows: slice, input_zero: int
 ) -> Quantized:
-    """These rows, from the graph's `codes`, `scales`, and any `offsets` and `smoothing`."""
+    """These rows, from the graph's tensors under the names of `Quantized`'s fields."""
 
     def signed(values: np.ndarray) -> torch.Tensor:
         values = (values.T if layout == "columns" else values)[rows]
@@ -45,5 +45,11 @@ def decode(
         if "offsets" in arrays
         else torch.zeros_like(scales, dtype=torch.int8)
     )
-    smoothing = torch.from_numpy(arrays["smoothing"].astype(np.float32)) if "smoothing" in arrays else None
-    return Quantized(format, codes, scales, offsets, smoothing, input_zero)
+    if "smoothing" not in arrays:
+        return Quantized(format, codes, scales, offsets)
+    smoothing, outliers, wide = (
+        torch.tensor(arrays[name]) for name in ("smoothing", "outliers", "outlier_weights")
+    )
+    return Quantized(
+        format, codes, scales, offsets, smoothing, input_zero, outliers, wide[rows, : len(outliers)]
+    )

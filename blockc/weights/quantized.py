@@ -56,6 +56,10 @@ class Quantized:
     """The engine multiplies its input by this before it rounds it, which evens out the channels."""
     input_zero: int = 128
     """With a scale for each token, the byte that stands for 0. A low one suits mostly positive inputs."""
+    outliers: torch.Tensor | None = None
+    """The loudest inputs. `smoothing` is 0 there, and they take a thin product of their own in fp32."""
+    outlier_weights: torch.Tensor | None = None
+    """[outputs, outliers]"""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,7 +72,15 @@ class Quantized:
     def load(self) -> torch.Tensor:
         blocks = torch.unflatten(self.codes.float(), 1, (-1, self.block))
         values = blocks.sub_(self.offsets[..., None]).mul_(self.scales[..., None]).flatten(1)
-        return values if self.smoothing is None else values.mul_(self.smoothing)
+        values = values if self.smoothing is None else values.mul_(self.smoothing)
+        if self.outliers is not None and self.outlier_weights is not None:
+            values[:, self.outliers] = self.outlier_weights
+        return values
+
+    def rows(self, start: int, stop: int) -> "Quantized":
+        wide = None if self.outlier_weights is None else self.outlier_weights[start:stop]
+        codes, scales, offsets = (each[start:stop] for each in (self.codes, self.scales, self.offsets))
+        return replace(self, codes=codes, scales=scales, offsets=offsets, outlier_weights=wide)
 
     def rounded_input(self, x: torch.Tensor) -> torch.Tensor:
         """What the engine's product makes of its input."""
@@ -76,7 +88,11 @@ class Quantized:
             return x
         smooth = x if self.smoothing is None else x * self.smoothing
         rounded = round_activations(smooth, self.block, self.input_zero)
-        return rounded if self.smoothing is None else rounded / self.smoothing
+        return (
+            rounded
+            if self.smoothing is None
+            else torch.where(self.smoothing > 0, rounded / self.smoothing, x)
+        )
 
 
 def round_activations(x: torch.Tensor, block: int, zero: int = 128) -> torch.Tensor:
