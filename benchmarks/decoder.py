@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct in fp32, int8 and int4: blockc beside its peers. Run `make bench`."""
 
 import argparse
+import platform
 import random
 from contextlib import ExitStack
 from functools import partial
@@ -153,8 +154,11 @@ def main() -> None:
     prompt = rows[0]
     first, each = measure(engines(model, options.threads), prompt, options.restarts, options.rounds)
     report(first, each, rise := rises(rows))
-    results.save("decoder", targets(first, each, rise, options.threads))
-    print(f"{options.threads} threads, {len(prompt)} tokens in and {NEW_TOKENS} out.")
+    results.save("decoder", targets(first, each, rise, options.threads), options.threads)
+    print(
+        f"Python {platform.python_version()}, {options.threads} threads, "
+        f"{len(prompt)} tokens in and {NEW_TOKENS} out."
+    )
     print(
         ", ".join(f"{name} {version(name)}" for name in ("transformers", "onnxruntime-genai", "ctranslate2"))
     )

@@ -170,7 +170,7 @@ def main() -> None:
         )
         report(name, times, errors)
         found += rows(name, folder, batches, times, errors, options.threads)
-    results.save("encoder", found)
+    results.save("encoder", found, options.threads)
     ragged = batches["ragged"]["attention_mask"]
     print(f"{options.threads} threads. Ragged: {list(ragged.shape)}, {ragged.mean():.0%} real tokens.")
     print(

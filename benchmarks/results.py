@@ -22,7 +22,7 @@ class Row:
         missed = [
             name
             for name, holds in (
-                ("speed", round(self.speedup, 2) >= self.target),
+                ("speed", self.speedup >= self.target),
                 ("accuracy", self.is_accurate),
             )
             if not holds
@@ -49,18 +49,17 @@ class Machine:
         return f"{least / seconds:.0%} of {kind}"
 
 
-def save(name: str, rows: list[Row]) -> None:
-    (FOLDER / f"{name}.json").write_text(json.dumps(list(map(asdict, rows))))
+def save(name: str, rows: list[Row], threads: int) -> None:
+    (FOLDER / f"{name}.json").write_text(json.dumps({"threads": threads, "rows": list(map(asdict, rows))}))
 
 
 def main() -> None:
     from matplotlib.figure import Figure
 
-    rows = [
-        Row(**row)
-        for name in ("encoder", "decoder")
-        for row in json.loads((FOLDER / f"{name}.json").read_text())
-    ]
+    runs = [json.loads((FOLDER / f"{name}.json").read_text()) for name in ("encoder", "decoder")]
+    if len({run["threads"] for run in runs}) > 1:
+        raise SystemExit("the last two runs had different numbers of threads; run `make bench`")
+    rows = [Row(**row) for run in runs for row in run["rows"]]
     print("| work | against | speed-up | target | accuracy | share of the limit | |")
     print("| --- | --- | ---: | ---: | --- | --- | --- |")
     for row in rows:

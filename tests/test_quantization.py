@@ -16,6 +16,7 @@ import blockc
 from blockc import CheckError, InputError
 from blockc.check import hosts
 from blockc.ir import ops
+from blockc.lowering.emitter import Emitter
 from blockc.quantization.rounding import quantize_matrix
 from blockc.spec.model import Nonlinearity
 from blockc.weights.encoding import decode, encode
@@ -235,6 +236,19 @@ class TestTheThreeChecks:
         monkeypatch.setattr(hosts.ort_cpu.Session, "run", run)
         with pytest.raises(CheckError, match=r"kernel of `layers\.1\.ffn\.up` does not match"):
             blockc.compile(write_spec(), quantize=kind)
+
+    def test_one_scale_for_the_whole_batch_fails(self, write_spec, monkeypatch):
+        def everywhere(self, kind, x, axis, keepdims):
+            return self(kind, x, [0, 1], keepdims=1)
+
+        monkeypatch.setattr(Emitter, "reduce", everywhere)
+        with pytest.raises(CheckError, match="does not match integer arithmetic"):
+            blockc.compile(write_spec(), quantize="int8")
+
+    def test_a_tied_table_is_blamed_as_the_head(self, write_spec):
+        with pytest.raises(CheckError, match="`head`") as caught:
+            blockc.compile(write_spec(**TIED), quantize="int4", max_loss=1e-7)
+        assert "embeddings" not in caught.value.problems[0].cause
 
     def test_too_much_loss_names_its_cause_and_the_remedy_works(self, write_spec):
         model = torch_encoder(layers=3)

@@ -56,6 +56,23 @@ def test_steps_that_reuse_their_buffers_never_alter_a_result(build):
     assert_close(np.stack(results)[:, 0], again)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [
+        ([[50]], "ids run from"),
+        ([[-1]], "ids run from"),
+        ([[True]], "not a list of token ids"),
+        ([[1], [1]], "has 2 rows"),
+        ([[1]], "cache is full"),
+    ],
+)
+def test_the_short_way_to_a_step_skips_no_check(build, tokens, message):
+    cache = build(**DECODER).new_cache(1, 2)
+    cache.extend([[1, 2]] if "full" in message else [[1]])
+    with pytest.raises(InputError, match=message):
+        cache.extend(tokens)
+
+
 def test_the_least_time_follows_from_the_sizes(write_spec):
     bundle = blockc.compile(write_spec(**DECODER), quantize="int8")
     spec, matrices = pinned_spec(bundle).spec, 2 * (32 * 128 + 64 * 32 + 2 * 32 * 128) + 50 * 32

@@ -31,7 +31,7 @@ def host_for(
             ]
             if bundle.manifest.target in GPU_TARGETS:
                 return Executor(twins[graph] if twins else onnx_ir.load(bundle.path / graph), own)
-            return _own_engine(bundle.path / graph, own, exact and bundle.manifest.graph_precision == "int8")
+            return _own_engine(bundle.path / graph, own, exact and bundle.manifest.rounds_activations)
 
         return served_by(bundle, start) if stepped else start(GRAPH)
 

@@ -24,7 +24,7 @@ _MOST_TOKENS = 320
 
 def check_kernels(bundle: Bundle, file: SpecFile, probes: Sequence[Probe]) -> int:
     """Returns how many there are. Runtimes have one kernel for a single token, and others for more."""
-    if bundle.manifest.graph_precision != "int8":
+    if not bundle.manifest.rounds_activations:
         return 0
     graph = onnx_ir.load(bundle.path / GRAPH).graph
     nodes = [node for node in graph if node.op_type in ("MatMulIntegerToFloat", "MatMulNBits")]
@@ -66,10 +66,12 @@ def _tensors(node: onnx_ir.Node, found: Tensors) -> tuple[list[Tensor], dict[int
 
 def _matches_by_token(node: onnx_ir.Node, found: Tensors) -> bool:
     (codes, unrounded), constants, result = _tensors(node, found)
+    # A token that has its own scale reaches an end of the range, unless it is all zeros.
+    is_full = ((codes.amax(1) == 255) | (codes.amin(1) <= 1) | (unrounded == 0).all(1)).all()
     codes = codes - constants[4]
     exact = codes @ constants[1].double() * constants[3]  # float64 holds these sums exactly
     is_nearest = ((codes - unrounded).abs() <= 0.5 + _NEAR_A_TIE).all()
-    return bool(is_nearest and ((result - exact).abs() <= _FP32_SLACK * exact.abs()).all())
+    return bool(is_full and is_nearest and ((result - exact).abs() <= _FP32_SLACK * exact.abs()).all())
 
 
 def _matches_by_block(node: onnx_ir.Node, found: Tensors) -> bool:

@@ -10,10 +10,10 @@ import torch
 from blockc.check.hosts import host_for
 from blockc.check.judge import place_of
 from blockc.check.rows import Probe, rows_of
-from blockc.check.truth import Reference, Values, first_states, joined, updated
-from blockc.engines import Tensors
+from blockc.check.truth import Reference, joined
 from blockc.errors import CheckError
 from blockc.runtime.bundle import Bundle
+from blockc.runtime.engine import Engine
 from blockc.runtime.manifest import Loss
 from blockc.runtime.signature import EXPERT_IDS
 from blockc.spec import Spec, SpecFile
@@ -34,17 +34,17 @@ def check_loss(
     held_out: Mapping[str, Sequence[Probe]],
 ) -> Iterator[Loss]:
     """For each set of inputs. Raises `CheckError` past the bundle's bound."""
-    quantization, runner = bundle.manifest.quantization, host_for(bundle, stepped=False)([])
+    quantization, engine = bundle.manifest.quantization, Engine(bundle, host_for(bundle, stepped=True)([]))
     assert quantization
     for inputs, probes in held_out.items():
-        _, truth = deque(_walk(replace(original, folds=False), probes), maxlen=1).pop()
+        *_, truth = deque(replace(original, folds=False).walk(rows_of(probes)), maxlen=1).pop()
         outputs = {
             name: spec for name, spec in bundle.manifest.signature.outputs.items() if name != EXPERT_IDS
         }
         found = joined(
             {name: probe.real_rows(result[name], spec.per_token) for name, spec in outputs.items()}
             for probe in probes
-            for result in [runner.run(probe.inputs)]
+            for result in [engine.run(outputs=None, **probe.inputs)]
         )
         if file.spec.generates:
             measure, value = "KL divergence", _divergence(found["logits"], truth["logits"])
@@ -65,25 +65,17 @@ def check_loss(
         yield Loss(inputs=inputs, measure=measure, value=value, bound=quantization.most_loss)
 
 
-def _walk(reference: Reference, probes: Sequence[Probe]) -> Iterator[tuple[list[Tensors], Values]]:
-    """What each stage takes and gives."""
-    states = first_states(reference.spec, rows_of(probes), {})
-    for stage in reference.stages():
-        found = stage.simulate(states, "fp32")
-        yield states, found
-        if stage.stream in found:
-            states = updated(states, {stage.stream: found[stage.stream]})
-
-
 def _stage_losses(
     original: Reference, quantized: Reference, probes: Sequence[Probe], precision: str
 ) -> list[tuple[str, float]]:
     """Each on the unquantised input to it, the worst first."""
-    losses = {}
-    for stage, (states, truth) in zip(quantized.stages(), _walk(original, probes), strict=True):
+    losses: dict[str, float] = {}
+    for stage, (_, states, truth) in zip(quantized.stages(), original.walk(rows_of(probes)), strict=True):
         found = stage.simulate(states, precision)
         name = next(name for name in (stage.stream, "logits", "last_hidden_state") if name in found)
-        losses[stage.name] = _distance(found[name], truth[name], by_token=True)
+        # A table is quantised only as the head that it is tied to.
+        blamed = "head" if stage.name.endswith("embeddings") else stage.name
+        losses[blamed] = max(losses.get(blamed, 0), _distance(found[name], truth[name], by_token=True))
     return sorted(losses.items(), key=lambda pair: -pair[1])
 
 

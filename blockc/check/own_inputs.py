@@ -1,5 +1,6 @@
 """The user's own inputs, as probes."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -80,7 +81,12 @@ def _tokenized(path: Path, spec: Spec, tokenizer: Tokenizer | None) -> dict[str,
         if len(parts) > 2:
             raise InputError(f"line {number} of {path} has {len(parts)} columns", "give one text, or a pair")
         texts += [parts if len(parts) == 2 else line] if line else []
-    encodings = tokenizer.encode(texts, None, truncate=True)
+    try:
+        encodings = tokenizer.encode(texts, None, truncate=True)
+    except InputError as error:
+        numbers, (first, *_) = [at for at, line in enumerate(lines, start=1) if line], error.problems
+        cause = re.sub(r"`texts\[(\d+)\]`", lambda row: f"line {numbers[int(row[1])]}", first.cause)
+        raise InputError(f"in {path}, {cause}", first.remedy) from None
     if (count := sum(map(len, encodings))) > MOST_TOKENS:
         raise InputError(f"{path} holds {count:,} real tokens", f"give 1 to {MOST_TOKENS:,}")
     return tokenizer.padded(encodings)

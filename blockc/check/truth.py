@@ -1,6 +1,6 @@
 """Runs the reference one stage at a time, so that only one stage's weights are ever in memory."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -97,6 +97,18 @@ class Reference:
         with torch.device("meta"):
             model = Transformer(self.spec).eval()
         return [Stage(name, module, self) for name, module in model.stages()]
+
+    def walk(
+        self, rows: Sequence[Row], before: "Callable[[Stage], object]" = id
+    ) -> "Iterator[tuple[Stage, list[Tensors], Values]]":
+        """In fp32: each stage, what it takes and what it gives. `before` may put hooks on it."""
+        states = first_states(self.spec, rows, {})
+        for stage in self.stages():
+            before(stage)
+            found = stage.simulate(states, "fp32")
+            yield stage, states, found
+            if stage.stream in found:
+                states = updated(states, {stage.stream: found[stage.stream]})
 
 
 class Stage:

@@ -9,8 +9,7 @@ from blockc.check import Reference, expect
 from blockc.check.hosts import host_for
 from blockc.check.rows import Probe, rows_of
 from blockc.check.sublayers import judge_sublayers
-from blockc.check.truth import first_states, updated
-from blockc.progress import Progress, track
+from blockc.progress import Progress
 from blockc.runtime.bundle import Bundle
 from blockc.runtime.manifest import Measure
 from blockc.spec import SpecFile
@@ -45,13 +44,13 @@ def stage_errors(
 
 def stage_ranges(reference: Reference, probes: Sequence[Probe], progress: Progress) -> list[Range]:
     """In the fp32 reference, which does not overflow."""
-    states, ranges = first_states(reference.spec, rows_of(probes), {}), []
-    for stage in track(reference.stages(), "Measuring the ranges", progress):
-        peaks = _watch(stage.name, stage.module)
-        found = stage.simulate(states, "fp32")
-        if stage.stream in found:
-            states = updated(states, {stage.stream: found[stage.stream]})
-        stream = max(float(abs(row[stage.stream]).max(initial=0)) for row in states)
+    watched, ranges = dict[str, dict[str, float]](), []
+    progress("Measuring the ranges", 0, 1)
+    for stage, states, found in reference.walk(
+        rows_of(probes), lambda stage: watched.setdefault(stage.name, _watch(stage.name, stage.module))
+    ):
+        peaks, rows = watched[stage.name], found.get(stage.stream) or [row[stage.stream] for row in states]
+        stream = max(float(abs(row).max(initial=0)) for row in rows)
         peaks["the residual stream"] = stream
         where = max(reversed(peaks), key=peaks.__getitem__)
         ranges.append(Range(stage.name, stream, peaks[where], where.removeprefix(f"{stage.name}.")))

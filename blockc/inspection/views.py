@@ -143,6 +143,8 @@ class ModelInspection(Inspection):
             takes = f"{'' if spec.patches else 'up to '}{spec.limits.sequence}"
             cause = f"`length` is {self.length}, and this model takes {takes}"
             raise InputError(cause, "correct it")
+        done = engine.manifest.quantization if isinstance(engine, Bundle) else None
+        self._quantization = f" with {done.kind} weights" if done else ""
         self.costs = costs(spec, dtype, self.length)
         self.total = Cost(
             "total",
@@ -174,7 +176,7 @@ class ModelInspection(Inspection):
         ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
-            f"{self._file.spec.name} on {self.target}, {self.dtype}",
+            f"{self._file.spec.name} on {self.target}, {self.dtype}{self._quantization}",
             "",
             f"For one row of {self.length:,} tokens:",
         ]
@@ -241,7 +243,7 @@ class ModelInspection(Inspection):
             diagram,
             name=file.spec.name,
             target=self.target,
-            dtype=self.dtype,
+            dtype=self.dtype + self._quantization,
             origin=f"weights from {weights.source.repository.name}" if weights.source else "RANDOM weights",
             inputs=listing(map(str, files)) or "the check's probes",
             length=self.length,

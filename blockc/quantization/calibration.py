@@ -34,9 +34,10 @@ def calibration_for(
     spec: Spec, signature: Signature, tokenizer: Tokenizer | None, own: Path | None
 ) -> Calibration:
     """The built-in inputs are always held out too, so that `validate` can repeat the measurement."""
+    is_all_text = not signature.max_memory or signature.decoder_start
     name, built_in = (
         ("the built-in text", _sample(signature, tokenizer))
-        if tokenizer
+        if tokenizer and is_all_text
         else ("random inputs", _random(signature))
     )
     rows, held_out = _parted(built_in)

@@ -1,6 +1,7 @@
 """Runs the reference a stage at a time, and quantises each projection for the inputs that it gets."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from blockc.check.rows import Row
-from blockc.check.truth import Reference, Stage, first_states, updated
+from blockc.check.truth import Reference, Stage
 from blockc.errors import InputError, suggest
-from blockc.progress import Progress, track
+from blockc.progress import Progress
 from blockc.quantization.rounding import quantize_matrix
 from blockc.spec.parameters import ties
 from blockc.weights import Parameters
@@ -54,20 +55,20 @@ def quantize(
 ) -> tuple[Parameters, dict[str, str]]:
     """All parameters; and for each projection that stays wide, the reason."""
     spec, parameters, wide = reference.spec, dict(reference.parameters), dict[str, str]()
-    stages, states = reference.stages(), first_states(spec, rows, {})
-    groups = [_groups(stage, spec.generates) for stage in stages]
+    groups = {stage.name: _groups(stage, spec.generates) for stage in reference.stages()}
     kept = _matching(
-        request.keep_wide, [name for each in groups for names in each.values() for name in names]
+        request.keep_wide, [name for own in groups.values() for each in own.values() for name in each]
     )
-    for stage, own in zip(track(stages, "Quantising", progress), groups, strict=True):
-        seen = {first: _Inputs() for first in own}
-        for first, inputs in seen.items():
-            stage.module.get_submodule(first.removeprefix(f"{stage.name}.")).register_forward_pre_hook(
-                inputs.note
-            )
-        found = stage.simulate(states, "fp32")
-        states = updated(states, {stage.stream: found[stage.stream]}) if stage.stream in found else []
-        for first, names in own.items():
+    seen = defaultdict[str, _Inputs](_Inputs)
+
+    def watch(stage: Stage) -> None:
+        progress("Quantising", list(groups).index(stage.name), len(groups))
+        for first in groups[stage.name]:
+            part = stage.module.get_submodule(first.removeprefix(f"{stage.name}."))
+            part.register_forward_pre_hook(seen[first].note)
+
+    for stage, _, _ in reference.walk(rows, watch):
+        for first, names in groups[stage.name].items():
             wide |= dict.fromkeys(kept.intersection(names), "as asked")
             matrices = {name: parameters[f"{name}.weight"].load() for name in names if name not in kept}
             x = torch.cat(seen[first].rows) if seen[first].rows else None

@@ -5,6 +5,7 @@ rows if they get one token each or start together, and otherwise one row, a chun
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -70,25 +71,14 @@ class Cache:
         if len(rows) != len(self._lengths):
             cause = f"`tokens` has {len(rows)} rows, and the cache has {len(self._lengths)}"
             raise InputError(cause, "give an empty list for a row that gets nothing")
+        if self._is_a_plain_step(rows):
+            return self._advance(rows)
         ids = [token_ids(f"tokens[{row}]", new, self._vocab) for row, new in enumerate(rows)]
         logits = np.zeros((len(ids), self._vocab), np.float32)
         for row, results in self.feed(ids, everywhere=False):
             logits[row] = results["logits"][0]
         require_finite(self._manifest.dtype, {"logits": logits})
         return logits
-
-    def advance(self, ids: list[int]) -> np.ndarray:
-        """`extend` for one trusted token in each row that has room. The next call overwrites the logits."""
-        results = self._step(slice(0, len(ids)), np.array(ids, np.int64)[:, None], everywhere=False)
-        self._lengths += 1
-        for state in self._states:
-            self._by_row[state.past][...] = results[str(state.present)]
-        require_finite(self._manifest.dtype, {"logits": results["logits"]})
-        return results["logits"]
-
-    def _rewind(self, length: int) -> None:
-        """For timing only: linear attention's state cannot forget, so later results may be wrong."""
-        self._lengths[:] = length
 
     def clear(self, row: int) -> None:
         """Empty a row, so that it can take another sequence. It keeps its adapter and its source."""
@@ -121,6 +111,25 @@ class Cache:
                         for past, present in states.items():
                             self._by_row[past][row] = present[at]
                         yield row, {name: x[at * reads : (at + 1) * reads] for name, x in results.items()}
+
+    def _is_a_plain_step(self, rows: list[Any]) -> bool:
+        """One valid token for each row, as nearly every call of a generation gives. It needs no NumPy."""
+        return (
+            len(rows) <= self._manifest.signature.max_batch
+            and all(
+                type(row) is list and len(row) == 1 and type(row[0]) is int and 0 <= row[0] < self._vocab
+                for row in rows
+            )
+            and max(self._lengths.tolist()) < self.capacity
+        )
+
+    def _advance(self, rows: list[list[int]]) -> np.ndarray:
+        results = self._step(slice(0, len(rows)), np.array(rows, np.int64), everywhere=False)
+        self._lengths += 1
+        for state in self._states:
+            self._by_row[state.past][...] = results[str(state.present)]
+        require_finite(self._manifest.dtype, {"logits": results["logits"]})
+        return results["logits"].copy()
 
     def _groups(self, counts: list[int]) -> list[slice]:
         """A row that is empty and gets nothing may ride along, since that is cheaper than a second call."""

@@ -233,6 +233,8 @@ class Engine:
         if outputs is None:
             return list(self.signature.outputs)
         names = each("outputs", outputs, '["logits"]')
+        if not names:
+            raise InputError("`outputs` is empty", "name some, or leave it out")
         for name in names:
             if not (isinstance(name, str) and name in self.signature.outputs):
                 raise InputError(

@@ -92,8 +92,7 @@ class Generation:
         cache = Cache(runner, self._manifest, max(map(len, unread)) + self._most - 1, adapters, memory)
         running = {row: self._sampling.generator(first + row) for row in range(len(prompts))}
         for made in range(1, self._most + 1):
-            is_plain = made > 1 and len(running) == len(prompts)
-            logits = cache.advance([ids[0] for ids in unread]) if is_plain else cache.extend(unread)
+            logits = cache.extend(unread)
             for row, generator in list(running.items()):
                 chosen = self._sampling.choose(logits[row], generator)
                 token = self._token(first + row, chosen, is_last=made == self._most)

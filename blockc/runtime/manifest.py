@@ -237,4 +237,8 @@ class Manifest(Ownership):
 
     @property
     def graph_precision(self) -> str:
-        return "int8" if self.quantization and self.quantization.rounds_activations else self.dtype
+        return "int8" if self.rounds_activations else self.dtype
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.quantization is not None and self.quantization.rounds_activations

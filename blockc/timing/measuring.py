@@ -3,9 +3,10 @@
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 import psutil
@@ -28,7 +29,8 @@ _USUAL_LENGTH, _STEPS, _FEWEST_CALLS, _MOST_TOKENS = 128, 64, 3, 2**20
 @dataclass(frozen=True)
 class _Case:
     name: str
-    prepare: Callable[[Engine], Call]
+    calls: Callable[[Engine], Iterator[Call]]
+    """Endless. What it does between two is not timed."""
     tokens: int
     """In each row of one call."""
     is_step: bool = False
@@ -65,7 +67,7 @@ def bench(
     length, peak = manifest.signature.mask(inputs).shape[1], _resident()
     cases, samples = _cases(engine, inputs), []
     for case in cases:
-        samples.append(_times(case.prepare(engine), seconds))
+        samples.append(_times(case.calls(engine), seconds))
         peak = max(peak, _resident())
     del engine
 
@@ -76,7 +78,7 @@ def bench(
 
     spec = pinned_spec(opened).spec
     with reference_call(spec, inputs, threads) as call:
-        baseline = statistics.median(_times(call, seconds / 3))
+        baseline = statistics.median(_times(repeat(call), seconds / 3))
     limits, workloads = None if manifest.target in GPU_TARGETS else measure_limits(threads), []
     for case, times in zip(cases, samples, strict=True):
         median, mean = statistics.median(times), statistics.fmean(times)
@@ -93,7 +95,7 @@ def bench(
                 speedup=None if case.is_step else baseline / median,
                 bound_by=bound_by,
                 share_of_limit=least / median if limits else None,
-                profile=profile_call(opened, threads, case.prepare) if profile else (),
+                profile=profile_call(opened, threads, case.calls) if profile else (),
             )
         )
     return Timing(
@@ -108,6 +110,9 @@ def bench(
 
 def _inputs(signature: Signature, batch: int, length: int | None, generates: bool) -> Tensors:
     most = signature.max_sequence - generates
+    if not most or (not signature.masks and length not in (None, most)):
+        cause = f"an image is {most} tokens" if most else "this decoder has no room for a further token"
+        raise InputError(cause, "remove --length" if most else "compile with a higher `limits.sequence`")
     length = min(_USUAL_LENGTH, most) if length is None else whole_number("length", length)
     if not 0 < length <= most or batch * length > _MOST_TOKENS:
         raise InputError(
@@ -137,7 +142,7 @@ def _cases(engine: Engine, inputs: Tensors) -> list[_Case]:
         return [
             _Case(
                 f"{batch} x {length} tokens",
-                lambda engine: partial(engine.run, outputs=None, **inputs),
+                lambda engine: repeat(partial(engine.run, outputs=None, **inputs)),
                 length,
             )
         ]
@@ -145,19 +150,14 @@ def _cases(engine: Engine, inputs: Tensors) -> list[_Case]:
     sources = inputs["input_ids"].tolist() if signature.decoder_start else None
     capacity = min(length + _STEPS, signature.max_sequence)
 
-    def reading(engine: Engine) -> Call:
-        return lambda: engine.new_cache(batch, capacity, sources=sources).extend(prompts)
+    def reading(engine: Engine) -> Iterator[Call]:
+        return repeat(lambda: engine.new_cache(batch, capacity, sources=sources).extend(prompts))
 
-    def stepping(engine: Engine) -> Call:
-        cache = engine.new_cache(batch, capacity, sources=sources)
-        cache.extend(prompts)
-
-        def step() -> object:
-            if cache.lengths[0] == capacity:
-                cache._rewind(length)
-            return cache.advance([0] * batch) if batch <= signature.max_batch else cache.extend([[0]] * batch)
-
-        return step
+    def stepping(engine: Engine) -> Iterator[Call]:
+        while True:
+            cache = engine.new_cache(batch, capacity, sources=sources)
+            cache.extend(prompts)
+            yield from repeat(partial(cache.extend, [[0]] * batch), capacity - length)
 
     return [
         _Case(f"first token, after {batch} x {length}", reading, length),
@@ -165,11 +165,11 @@ def _cases(engine: Engine, inputs: Tensors) -> list[_Case]:
     ]
 
 
-def _times(call: Call, seconds: float) -> list[float]:
-    call()
+def _times(calls: Iterator[Call], seconds: float) -> list[float]:
+    next(calls)()
     times, end = list[float](), time.perf_counter() + seconds
     while len(times) < _FEWEST_CALLS or time.perf_counter() < end:
-        began = time.perf_counter()
+        call, began = next(calls), time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
     return times

@@ -5,7 +5,8 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from blockc.engines.ort_cpu import Session
@@ -20,7 +21,7 @@ _OTHER = "padding and other"
 
 
 def profile(
-    bundle: Bundle, threads: int, prepare: Callable[[Engine], Callable[[], object]]
+    bundle: Bundle, threads: int, calls: Callable[[Engine], Iterator[Callable[[], object]]]
 ) -> tuple[Part, ...]:
     """Each part's median over a few calls. Tracing slows a call, so the sum exceeds its latency."""
     with tempfile.TemporaryDirectory(prefix="blockc-") as folder:
@@ -30,8 +31,8 @@ def profile(
             sessions.append(Session(bundle.path / graph, threads, trace=Path(folder, graph)))
             return sessions[-1]
 
-        call, spans = prepare(Engine(bundle, served_by(bundle, start))), []
-        for _ in range(1 + _RUNS):
+        spans = []
+        for call in islice(calls(Engine(bundle, served_by(bundle, start))), 1 + _RUNS):
             began = time.time_ns()
             call()
             spans.append(range(began, time.time_ns()))

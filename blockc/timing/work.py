@@ -30,7 +30,7 @@ def least_seconds(
             else 4
         )
         read += count * size * min(1, share * batch * tokens)
-        if name in stored and manifest.graph_precision == "int8":
+        if name in stored and manifest.rounds_activations:
             narrow += 2 * count * share * (1 if name.startswith("head.") else tokens)
     computing = batch * (narrow / limits.int8_flops + max(0, flops - narrow) / limits.fp32_flops)
     reading = read / limits.bytes_per_second
