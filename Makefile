@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-gpu lint bench bench-encoder bench-decoder bench-scaling schema
+.PHONY: demo test test-tools test-slow test-gpu lint bench bench-encoder bench-decoder bench-scaling schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
@@ -14,6 +14,10 @@ demo: .venv/installed
 
 test: lint
 	$(PYTEST)
+
+# These need chromium, chromedriver and actionlint on the PATH.
+test-tools: .venv/installed
+	$(BIN)/pytest -m tools
 
 test-slow: .venv/installed .venv-optimum/installed
 	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt onnxruntime-genai

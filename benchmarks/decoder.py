@@ -3,6 +3,7 @@
 import argparse
 import platform
 import random
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
@@ -81,10 +82,13 @@ def rises(rows: perplexity.Rows) -> dict[str, float]:
     return {name: each / exact - 1 for name, each in found.items()}
 
 
-def measure(starts: dict[str, Start], prompt: list[int], restarts: int, rounds: int) -> tuple[Round, Round]:
+def measure(
+    starts: dict[str, Start], prompt: list[int], restarts: int, rounds: int, note: Callable[[], None]
+) -> tuple[Round, Round]:
     """Each engine's seconds to the first token, and for each further one."""
     firsts, others, request = [], [], (prompt, NEW_TOKENS)
     for _ in range(restarts):
+        note()
         with ExitStack() as stack:
             workers = {name: stack.enter_context(Worker(start)) for name, start in starts.items()}
             tokens = {name: worker.turn(request)[0][0] for name, worker in workers.items()}
@@ -108,29 +112,29 @@ def report(first: Round, each: Round, rise: dict[str, float]) -> None:
     print()
 
 
-def targets(first: Round, each: Round, rise: dict[str, float], threads: int) -> list[results.Row]:
-    machine, middle = results.Machine(threads), [PROMPT_TOKENS + NEW_TOKENS // 2]
+def targets(first: Round, each: Round, rise: dict[str, float]) -> list[results.Row]:
+    middle = [PROMPT_TOKENS + NEW_TOKENS // 2]
 
     def decoding(kind: str, peer: str, target: float, most_rise: float = 0.0) -> results.Row:
         ours, theirs = (name if kind == "fp32" else f"{name}, {kind}" for name in (OURS, peer))
         accuracy = f"perplexity {rise[ours]:+.1%} against {rise[theirs]:+.1%}" if ours in rise else ""
-        share = machine.share(FOLDER / kind, middle, each[ours], is_step=True)
+        timed = FOLDER / kind, middle, each[ours], True
         return results.Row(
             f"SmolLM2 {kind}, decoding",
             peer,
             each[theirs] / each[ours],
             target,
-            share,
+            timed,
             accuracy,
             rise.get(ours, 0) <= most_rise,
         )
 
-    peer, share = (
+    peer, timed = (
         min((ORACLE, GENAI, CT2), key=first.get),
-        machine.share(FOLDER / "fp32", [PROMPT_TOKENS], first[OURS]),
+        (FOLDER / "fp32", [PROMPT_TOKENS], first[OURS], False),
     )
     return [
-        results.Row("SmolLM2 fp32, first token", peer, first[peer] / first[OURS], 1.0, share),
+        results.Row("SmolLM2 fp32, first token", peer, first[peer] / first[OURS], 1.0, timed),
         decoding("fp32", min((GENAI, CT2), key=each.get), 1.15),
         decoding("int8", CT2, 1.5, 0.01),
         decoding("int4", GENAI, 1.0, rise[f"{GENAI}, int4"] / 2),
@@ -141,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--restarts", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=3, help="after each restart")
+    parser.add_argument("--rounds", type=int, default=4, help="after each restart")
     parser.add_argument("--builds", type=int, default=1, help="0 reuses the last build")
     options = parser.parse_args()
 
@@ -152,9 +156,10 @@ def main() -> None:
     ids = tokenizer.encode("\n\n".join(paragraphs())).ids
     rows = [ids[start : start + PROMPT_TOKENS] for start in range(0, SCORED_TOKENS, PROMPT_TOKENS)]
     prompt = rows[0]
-    first, each = measure(engines(model, options.threads), prompt, options.restarts, options.rounds)
+    note = partial(results.note_limits, options.threads, limits := [])
+    first, each = measure(engines(model, options.threads), prompt, options.restarts, options.rounds, note)
     report(first, each, rise := rises(rows))
-    results.save("decoder", targets(first, each, rise, options.threads), options.threads)
+    results.save("decoder", targets(first, each, rise), options.threads, limits)
     print(
         f"Python {platform.python_version()}, {options.threads} threads, "
         f"{len(prompt)} tokens in and {NEW_TOKENS} out."

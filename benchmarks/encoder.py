@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
@@ -88,11 +89,16 @@ def engines(model: Path, folder: Path, threads: int) -> dict[str, Start]:
 
 
 def measure(
-    starts: dict[str, Start], batches: dict[str, Inputs], restarts: int, seconds: float
+    starts: dict[str, Start],
+    batches: dict[str, Inputs],
+    restarts: int,
+    seconds: float,
+    note: Callable[[], None],
 ) -> tuple[Table, Table]:
     """Median seconds, and errors. Engines are restarted, since two processes of one differ in speed."""
     samples, errors = {workload: [] for workload in batches}, {}
     for _ in range(restarts):
+        note()
         with ExitStack() as stack:
             workers = {name: stack.enter_context(Worker(start)) for name, start in starts.items()}
             for workload, inputs in batches.items():
@@ -123,15 +129,15 @@ def report(model: str, times: Table, errors: Table) -> None:
 
 
 def rows(
-    model: str, folder: Path, batches: dict[str, Inputs], times: Table, errors: Table, threads: int
+    model: str, folder: Path, batches: dict[str, Inputs], times: Table, errors: Table
 ) -> list[results.Row]:
-    found, machine = [], results.Machine(threads)
+    found = []
     for workload, each in times.items():
         lengths = batches[workload]["attention_mask"].sum(axis=1).tolist()
         peer = min((name for name in each if name != OURS and "int8" not in name), key=each.get)
-        share = machine.share(folder / "fp32", lengths, each[OURS])
+        timed = folder / "fp32", lengths, each[OURS], False
         target = 1.15 if workload == "ragged" else 1.0
-        found.append(results.Row(f"{model} fp32, {workload}", peer, each[peer] / each[OURS], target, share))
+        found.append(results.Row(f"{model} fp32, {workload}", peer, each[peer] / each[OURS], target, timed))
     for workload, each in times.items():
         lengths = batches[workload]["attention_mask"].sum(axis=1).tolist()
         ours, theirs = errors[workload][OURS_INT8], errors[workload][THEIRS_INT8]
@@ -141,7 +147,7 @@ def rows(
                 "CTranslate2",
                 each[THEIRS_INT8] / each[OURS_INT8],
                 1.1,
-                machine.share(folder / "int8", lengths, each[OURS_INT8]),
+                (folder / "int8", lengths, each[OURS_INT8], False),
                 f"error {ours:.1%} against {theirs:.1%}",
                 ours <= theirs / 2,
             )
@@ -155,7 +161,8 @@ def main() -> None:
     parser.add_argument("--restarts", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6, help="for each workload after each restart")
     parser.add_argument("--builds", type=int, default=1, help="times to build; 0 reuses the last build")
-    options, found = parser.parse_args(), []
+    options, found, limits = parser.parse_args(), [], []
+    note = partial(results.note_limits, options.threads, limits)
 
     for name, (source, revision) in MODELS.items():
         files = ["*.json", "model.safetensors", "vocab.txt"]
@@ -166,11 +173,11 @@ def main() -> None:
         if options.builds and name == "MiniLM":
             time_the_tools(model, folder, options.builds)
         times, errors = measure(
-            engines(model, folder, options.threads), batches, options.restarts, options.seconds
+            engines(model, folder, options.threads), batches, options.restarts, options.seconds, note
         )
         report(name, times, errors)
-        found += rows(name, folder, batches, times, errors, options.threads)
-    results.save("encoder", found, options.threads)
+        found += rows(name, folder, batches, times, errors)
+    results.save("encoder", found, options.threads, limits)
     ragged = batches["ragged"]["attention_mask"]
     print(f"{options.threads} threads. Ragged: {list(ragged.shape)}, {ragged.mean():.0%} real tokens.")
     print(

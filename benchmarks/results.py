@@ -13,7 +13,8 @@ class Row:
     peer: str
     speedup: float
     target: float
-    share: str
+    timed: tuple[Path, list[int], float, bool]
+    """The bundle, the rows' lengths, the seconds, and whether that is one step of decoding."""
     accuracy: str = ""
     is_accurate: bool = True
 
@@ -30,27 +31,30 @@ class Row:
         return f"**misses {' and '.join(missed)}**" if missed else "met"
 
 
-class Machine:
-    def __init__(self, threads: int) -> None:
-        from blockc.timing.limits import measure_limits
+def note_limits(threads: int, seen: list[dict[str, float]]) -> None:
+    """A shared machine's speed drifts, so they are measured at every restart, and the best is taken."""
+    from blockc.timing.limits import measure_limits
 
-        self._limits = measure_limits(threads)
-        print(f"Limits: {self._limits}\n")
-
-    def share(self, folder: Path, lengths: list[int], seconds: float, is_step: bool = False) -> str:
-        from blockc.pipeline.pinned import pinned_spec
-        from blockc.runtime.bundle import open_bundle
-        from blockc.timing.work import least_seconds
-
-        bundle, length = open_bundle(folder), round(sum(lengths) / len(lengths))
-        kind, least = least_seconds(
-            pinned_spec(bundle).spec, bundle.manifest, self._limits, len(lengths), length, is_step
-        )
-        return f"{least / seconds:.0%} of {kind}"
+    seen.append(measure_limits(threads).model_dump())
 
 
-def save(name: str, rows: list[Row], threads: int) -> None:
-    (FOLDER / f"{name}.json").write_text(json.dumps({"threads": threads, "rows": list(map(asdict, rows))}))
+def save(name: str, rows: list[Row], threads: int, limits: list[dict[str, float]]) -> None:
+    run = {"threads": threads, "limits": limits, "rows": list(map(asdict, rows))}
+    (FOLDER / f"{name}.json").write_text(json.dumps(run, default=str))
+
+
+def share(row: Row, limits: dict[str, float]) -> str:
+    from blockc.pipeline.pinned import pinned_spec
+    from blockc.runtime.bundle import open_bundle
+    from blockc.timing.limits import Limits
+    from blockc.timing.work import least_seconds
+
+    folder, lengths, seconds, is_step = row.timed
+    bundle, length = open_bundle(Path(folder)), round(sum(lengths) / len(lengths))
+    kind, least = least_seconds(
+        pinned_spec(bundle).spec, bundle.manifest, Limits(**limits), len(lengths), length, is_step
+    )
+    return f"{least / seconds:.0%} of {kind}"
 
 
 def main() -> None:
@@ -60,6 +64,9 @@ def main() -> None:
     if len({run["threads"] for run in runs}) > 1:
         raise SystemExit("the last two runs had different numbers of threads; run `make bench`")
     rows = [Row(**row) for run in runs for row in run["rows"]]
+    seen = [each for run in runs for each in run["limits"]]
+    limits = {name: max(each[name] for each in seen) for name in seen[0]}
+    print(", ".join(f"{name} {value / 1e9:.0f} G" for name, value in limits.items()), end="\n\n")
     print("| work | against | speed-up | target | accuracy | share of the limit | |")
     print("| --- | --- | ---: | ---: | --- | --- | --- |")
     for row in rows:
@@ -69,7 +76,7 @@ def main() -> None:
             f"{row.speedup:.2f}",
             f"{row.target:g}",
             row.accuracy,
-            row.share,
+            share(row, limits),
             row.verdict,
         )
         print(f"| {' | '.join(cells)} |")

@@ -1,6 +1,7 @@
 """The types that ONNX Runtime's CUDA provider has a kernel for, at opsets 17 and 24.
 
 From docs/OperatorKernels.md in its repository, at commit f216d452, and from Flatten on at 008eeb96.
+MatMulNBits is from the symbols of version 1.32's library.
 The type is that of the first input, or for Where of the second.
 """
 
@@ -28,7 +29,9 @@ _GROUPS = {
     "Flatten GatherElements": FLOATS | INTEGERS | {"BOOL"},
     "TopK": {"FLOAT", "FLOAT16"} | INTEGERS,
     "Xor": {"BOOL"},
+    "MatMulNBits": FLOATS,
     "Exp MoE": {"FLOAT", "FLOAT16"},
 }
 KERNELS = {name: types for names, types in _GROUPS.items() for name in names.split()}
+KERNELS |= {name: KERNELS[name] | {"UINT8"} for name in ("Cast", "Gather")}
 OPSETS = (17, 24)

@@ -179,7 +179,7 @@ def test_a_fault_is_located_on_either_side(plant, stage):
 
 
 def test_each_sublayer_of_a_step_can_be_judged(monkeypatch):
-    monkeypatch.setattr("blockc.check.verdict.tight", lambda *_: False)
+    monkeypatch.setattr("blockc.check.judge.tight", lambda *_: False)
     check = blockc.compile(ROOT / "specs/encoder-decoder.yaml", set={"limits.memory": 30}).passed_check()
     assert check.sublayers["encoder.final_norm"].passed
     assert check.steps["logits"].passed

@@ -153,7 +153,7 @@ def test_a_damaged_or_missing_file(copy, name):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"format_version": 99}, "format 99.*up to 2"),
+        ({"format_version": 99}, "format 99.*up to 3"),
         ({"check": None}, "did not finish its check"),
         ({"files": {}}, "does not list"),
         ({"files": {"../x": ""}}, "damaged"),

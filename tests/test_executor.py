@@ -32,7 +32,18 @@ GROUPED = [*QKV, None, None, ints([5, 5], np.int32), ints(6, np.int32)]
 CACHES, ANGLES = floats(2, 2, 2, 9, 16), floats(9, 8)
 ROTATION = {"num_heads": 4, "rotary_embedding_dim": 4}
 
+BYTES = RANDOM.integers(256, size=(5, 3, 16), dtype=np.uint8)
+BLOCKS = {"N": 5}
+
 CASES = [
+    ("DequantizeLinear", [BYTES[0].view(np.int8), floats(3)], {"axis": 0}),
+    ("DequantizeLinear", [BYTES[0].view(np.int8), floats(3, 4)], {"axis": 1, "block_size": 4}),
+    ("MatMulNBits", [floats(2, 48), BYTES, floats(5, 3)], BLOCKS | {"K": 48, "bits": 8, "block_size": 16}),
+    (
+        "MatMulNBits",
+        [floats(2, 96), BYTES, floats(5, 3), BYTES[:, 0, :2].copy()],
+        BLOCKS | {"K": 96, "bits": 4, "block_size": 32},
+    ),
     *(
         (name, [X], {})
         for name in ("Abs", "Erf", "Exp", "Relu", "Sigmoid", "Tanh", "Shape", "Size", "Transpose", "Gelu")

@@ -126,6 +126,7 @@ def cells(browser, table):
     return {row[0]: row[1:] for row in browser.execute_script(script)}
 
 
+@pytest.mark.tools
 def test_the_page_in_a_browser(browser, write_spec):
     name = "<img src=x onerror=alert(1)>.pt"
     bundle = blockc.compile(write_spec(), weights=saved(torch_encoder(), name))
@@ -150,6 +151,7 @@ def test_the_page_in_a_browser(browser, write_spec):
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
 
 
+@pytest.mark.tools
 def test_the_page_shows_where_fp16_overflows(browser, write_spec):
     model = torch_encoder()
     model.layers[1].linear1.weight.data *= 3e4

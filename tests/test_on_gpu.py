@@ -175,3 +175,12 @@ def test_an_input_still_being_written_on_a_side_stream(build, plan_target):
         torch.cuda._sleep(10**9)
         found = engine.run(hidden_states=late.copy_(source))["last_hidden_state"]
     assert_near(found, engine.run(hidden_states=x)["last_hidden_state"], "fp32")
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantised_weights(write_spec, options, kind):
+    spec = write_spec(**DECODER | {"width": 128, "head": {"kind": "language_model", "tied": True}})
+    bundle = blockc.compile(spec, quantize=kind, **options)
+    assert bundle.manifest.check.engine_has_run
+    assert len(blockc.load(bundle).generate([[1, 2, 3]], 8)[0]) == 8
+    blockc.assert_valid(bundle, require_device=True)

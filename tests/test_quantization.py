@@ -37,6 +37,7 @@ from tests.support import (
     states,
     torch_encoder,
 )
+from tests.test_gpu_graphs import assert_cuda_has_every_kernel
 
 KINDS = ["int8", "int4"]
 TIED = merged(
@@ -121,6 +122,8 @@ def test_gpu_targets_hold_weights_only(write_spec, target, dtype, kind):
     assert len(on_this_cpu(bundle).generate([[1, 2]], 3)[0]) == 3
     if target == "tensorrt-rtx":
         assert (bundle.path / "model.plan").stat().st_size
+    else:
+        assert_cuda_has_every_kernel(bundle)
 
 
 @pytest.mark.parametrize(("kind", "bytes_each"), [("int8", 1 + 4 / 64), ("int4", 0.5 + 4.5 / 32)])

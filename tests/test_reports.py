@@ -336,6 +336,7 @@ def test_names_stay_text(write_spec):
         blockc.assert_valid("a|<b>.onnx", spec, set="block.ffn.activation=relu")
 
 
+@pytest.mark.tools
 def test_the_example_workflow_passes_actionlint():
     assert shutil.which("actionlint"), "install actionlint; .ci/run shows one way"
     result = subprocess.run(

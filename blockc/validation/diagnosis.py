@@ -64,12 +64,12 @@ def diagnose(
 def _worst_part(setup: Setup, expected: Expectation, name: str) -> Probe:
     """A probe may have been split into several batches."""
     own = expected.only({name})
-    if len(own.probes) == 1:
+    if len(own.probes) == 1 or not own.rows:
         return own.probes[0]
     parts = [replace(probe, name=str(at)) for at, probe in enumerate(own.probes)]
     outcome = judge_outputs(setup, _run_of(setup), replace(own, probes=parts, rows=rows_of(parts)), silent)
     worst = min(outcome.refused, default=None) or max(
-        outcome.by_probe, key=lambda at: outcome.by_probe[at].share
+        outcome.by_probe, key=lambda at: outcome.by_probe[at].share, default="0"
     )
     return own.probes[int(worst)]
 
