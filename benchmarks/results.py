@@ -82,12 +82,14 @@ def main() -> None:
         print(f"| {' | '.join(cells)} |")
     figure = Figure(figsize=(8, 0.27 * len(rows) + 1), layout="constrained")
     axes, names = figure.subplots(), [f"{row.work} ({row.peer})" for row in rows]
-    bars = axes.barh(
+    axes.barh(
         names,
         [row.speedup for row in rows],
         color=["#2563eb" if row.speedup >= 1 else "#f97316" for row in rows],
     )
-    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
+    axes.set_yticks(
+        range(len(rows)), [f"{name}: {row.speedup:.2f}" for name, row in zip(names, rows, strict=True)]
+    )
     axes.scatter(
         [row.target for row in rows], names, marker="|", s=160, color="black", label="target", zorder=3
     )

@@ -250,7 +250,9 @@ class TestTheThreeChecks:
 
     def test_a_tied_table_is_blamed_as_the_head(self, write_spec):
         with pytest.raises(CheckError, match="`head`") as caught:
-            blockc.compile(write_spec(**TIED), quantize="int4", max_loss=1e-7)
+            blockc.compile(
+                write_spec(**merged(TIED, {"head": {"softcap": 5.0}})), quantize="int4", max_loss=1e-7
+            )
         assert "embeddings" not in caught.value.problems[0].cause
 
     def test_too_much_loss_names_its_cause_and_the_remedy_works(self, write_spec):
