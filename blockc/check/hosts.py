@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import onnx
 import onnx_ir
@@ -31,7 +30,7 @@ def host_for(
             ]
             if bundle.manifest.target in GPU_TARGETS:
                 return Executor(twins[graph] if twins else onnx_ir.load(bundle.path / graph), own)
-            return _own_engine(bundle.path / graph, own, exact and bundle.manifest.rounds_activations)
+            return _own_engine(bundle, graph, own, exact and bundle.manifest.rounds_activations)
 
         return served_by(bundle, start) if stepped else start(GRAPH)
 
@@ -42,14 +41,15 @@ def _is_the_encoders(value: str) -> bool:
     return value.startswith("encoder.") or value == MEMORY_SLOTS
 
 
-def _own_engine(graph: Path, extra_outputs: Sequence[str], unrounded: bool) -> GraphRunner:
+def _own_engine(bundle: Bundle, name: str, extra_outputs: Sequence[str], unrounded: bool) -> GraphRunner:
+    graph, is_quantized = bundle.path / name, bundle.manifest.quantization is not None
     if not (extra_outputs or unrounded):
-        return ort_cpu.Session(graph)
+        return ort_cpu.Session(graph, is_quantized=is_quantized)
     model = onnx.load(graph, load_external_data=False)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra_outputs)
     if unrounded:
         _stop_rounding(model.graph)
-    return ort_cpu.Session(graph, edited=model.SerializeToString())
+    return ort_cpu.Session(graph, edited=model.SerializeToString(), is_quantized=is_quantized)
 
 
 def _stop_rounding(graph: onnx.GraphProto) -> None:

@@ -18,7 +18,12 @@ class Session:
     groups_rows = True
 
     def __init__(
-        self, graph: Path, threads: int | None = None, edited: bytes | None = None, trace: Path | None = None
+        self,
+        graph: Path,
+        threads: int | None = None,
+        edited: bytes | None = None,
+        trace: Path | None = None,
+        is_quantized: bool = False,
     ) -> None:
         """`edited` stands in for the graph file's own content, and uses the weights beside it.
 
@@ -26,9 +31,9 @@ class Session:
         """
         options = new_options()
         options.intra_op_num_threads = threads or 0
-        # These would round activations where the graph does not, or otherwise than the check expects.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-        options.add_session_config_entry("mlas.disable_kleidiai", "1")
+        if is_quantized:  # these would round activations where the graph does not, or in another way
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            options.add_session_config_entry("mlas.disable_kleidiai", "1")
         if trace:
             options.enable_profiling, options.profile_file_prefix = True, str(trace)
         if edited:

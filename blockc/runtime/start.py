@@ -36,7 +36,7 @@ def _start(bundle: Bundle, threads: int | None, graph: str) -> GraphRunner:
         raise MachineError(f"this version of blockc has no engine for `{manifest.target}`", "upgrade blockc")
     from blockc.engines import ort_cpu
 
-    return ort_cpu.Session(bundle.path / graph, threads)
+    return ort_cpu.Session(bundle.path / graph, threads, is_quantized=manifest.quantization is not None)
 
 
 def _start_plan(bundle: Bundle, graph: str) -> GraphRunner:

@@ -28,7 +28,8 @@ def profile(
         sessions: list[Session] = []
 
         def start(graph: str) -> Session:
-            sessions.append(Session(bundle.path / graph, threads, trace=Path(folder, graph)))
+            is_quantized = bundle.manifest.quantization is not None
+            sessions.append(Session(bundle.path / graph, threads, None, Path(folder, graph), is_quantized))
             return sessions[-1]
 
         spans = []

@@ -1,15 +1,11 @@
 """From a bundle or a graph to a report."""
 
-import hashlib
 import os
 import tempfile
-import zipfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from blockc import check
 from blockc.check.judge import Outcome, RunFailure, Setup, examine
@@ -17,7 +13,6 @@ from blockc.check.own_inputs import read_inputs
 from blockc.check.routing import unreached_experts
 from blockc.check.rows import Probe
 from blockc.check.verdict import require_checkable_on_device
-from blockc.engines import Tensors
 from blockc.errors import CheckError, InputError, listing, suggest
 from blockc.foreign.findings import KINDS, NEED_A_TARGET
 from blockc.foreign.interface import Names
@@ -34,6 +29,7 @@ from blockc.validation.diagnosis import diagnose
 from blockc.validation.effects import measure_effects
 from blockc.validation.graphs import GraphSubject
 from blockc.validation.report import Effect, Failure, ProbeResult, Report, Run
+from blockc.validation.reproducer import with_reproducer
 from blockc.validation.sensitivity import measure_sensitivity
 from blockc.validation.subject import Subject
 from blockc.weights.quantized import Quantized
@@ -187,7 +183,7 @@ def _examine(
         runs.append(_run(setup, outcome))
         if outcome.problems:
             failure, probe = diagnose(subject, setup, outcome, progress)
-            failure = _with_reproducer(failure, subject, setup, probe, failures) if probe else failure
+            failure = with_reproducer(failure, subject, setup, probe, failures) if probe else failure
             break
     kernels, losses = 0, tuple[Loss, ...]()
     try:
@@ -272,36 +268,3 @@ def _compare(report: Report, subject: Subject, against: check.Subject, progress:
         )
         return report.model_copy(update={"failure": failure.model_copy(update={"suggests": hints})})
     return report.model_copy(update={"against": comparison})
-
-
-def _with_reproducer(failure: Failure, subject: Subject, setup: Setup, probe: Probe, folder: Path) -> Failure:
-    feed, paths = subject.feed(setup, probe), {}
-    is_same = feed is None or (
-        feed.keys() == probe.inputs.keys()
-        and all(
-            x.dtype == probe.inputs[name].dtype and np.array_equal(x, probe.inputs[name])
-            for name, x in feed.items()
-        )
-    )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        paths["reproducer"] = _saved(folder, "inputs", probe.inputs)
-        if feed and not is_same:
-            paths["feed"] = _saved(folder, "feed", feed)
-    except OSError as error:
-        hint = f"the input that shows it could not be saved in {folder}: {error.strerror}; see --failures"
-        return failure.model_copy(update={"suggests": (*failure.suggests, hint)})
-    return failure.model_copy(update=paths)
-
-
-def _saved(folder: Path, kind: str, tensors: Tensors) -> str:
-    """It is named by its content, so no file that differs is ever replaced."""
-    digest = hashlib.sha256(
-        b"".join(f"{name}{x.shape}".encode() + x.tobytes() for name, x in tensors.items())
-    )
-    path = folder / f"{kind}-{digest.hexdigest()[:10]}.npz"
-    with zipfile.ZipFile(path, "w") as archive:  # `numpy.savez` keeps some names for its own arguments
-        for name, array in tensors.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, array, allow_pickle=False)
-    return str(path)
