@@ -12,7 +12,7 @@ import yaml
 from onnxruntime.transformers.optimizer import optimize_model
 
 import blockc
-from blockc import CheckError, InputError, MachineError
+from blockc import InputError, MachineError
 from tests.exports import Saved, bert, call_bert, call_decoder, export, export_with_cache, llama, token_inputs
 from tests.random_specs import random_spec
 from tests.support import DECODER, TINY, TOKENS, merged, published, saved, torch_encoder
@@ -49,13 +49,7 @@ def test_right_engines_raise_no_alarm(write_spec, seed):
     )
     options = ENGINES[seed % len(ENGINES)]
     path = write_spec(yaml.safe_dump(spec | {"weights": {"seed": seed}}))
-    try:
-        bundle = blockc.compile(path, **options)
-    except CheckError as error:
-        # Such a model has no engine in that type, and gets one in fp32.
-        assert "needs a more precise --dtype" in str(error) or "overflows fp16" in str(error)  # noqa: PT017
-        bundle = blockc.compile(path, target="cpu")
-        print("IN FP32")
+    bundle = blockc.compile(path, **options)
     assert blockc.assert_valid(bundle).runs
     assert blockc.assert_valid(bundle.path / "model.onnx", path).runs
 
