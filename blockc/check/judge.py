@@ -57,6 +57,10 @@ class Setup:
     remedy: str = ""
     on_device: bool = False
 
+    def started(self) -> Run:
+        """Starts the engine, to run it in the first of its ways."""
+        return self.ways(self.start())[0]
+
     @property
     def name(self) -> str:
         return f"in {self.precision}" + (

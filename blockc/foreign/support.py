@@ -9,8 +9,6 @@ import onnx_ir as ir
 
 from blockc.foreign.precision import schemas
 
-MICROSOFT = "com.microsoft"
-
 _NOT_ON_CPU = """
 BiasAdd BiasDropout BiasSoftmax BiasSplitGelu DecoderAttention DecoderMaskedSelfAttention
 GatedRelativePositionBias GemmFastGelu GemmFloat8 GemmaRotaryEmbedding GroupNorm LongformerAttention

@@ -18,6 +18,7 @@ from blockc.quantization.rounding import quantize_matrix
 from blockc.spec.parameters import ties
 from blockc.weights import Parameters
 from blockc.weights.quantized import Format, Quantized, round_activations
+from blockc.weights.tensors import DTYPES
 
 KINDS = ("int8", "int4")
 
@@ -27,7 +28,6 @@ _MOST_OUTLIERS = 16
 _INPUT_ZEROS = (128, 96, 64, 48, 32, 24, 16)
 _SAMPLED_TOKENS = 512
 _READS_THE_INPUT_OF = {"key": "query", "value": "query", "gate": "up"}
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _quantize_together(
     matrices: dict[str, Tensor], x: Tensor | None, request: Request
 ) -> dict[str, Quantized] | str:
     """Or else the reason why they stay wide."""
-    matrix, dtype = torch.cat(list(matrices.values())), _DTYPES[request.dtype]
+    matrix, dtype = torch.cat(list(matrices.values())), DTYPES[request.dtype]
     if not request.takes_experts and ".experts." in next(iter(matrices)):
         return "since this target computes all experts as one network"
     if not (format := request.format.fitted(matrix.shape[1])):

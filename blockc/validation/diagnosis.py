@@ -8,7 +8,7 @@ import numpy as np
 from blockc.check.alternatives import alternatives, spell
 from blockc.check.budget import conclusive, measure
 from blockc.check.expectation import Expectation
-from blockc.check.judge import Outcome, Run, Setup, judge_outputs, place_of
+from blockc.check.judge import Outcome, Setup, judge_outputs, place_of
 from blockc.check.rows import Probe, Row, rows_of
 from blockc.check.sublayers import Judged
 from blockc.errors import listing
@@ -67,15 +67,11 @@ def _worst_part(setup: Setup, expected: Expectation, name: str) -> Probe:
     if len(own.probes) == 1 or not own.rows:
         return own.probes[0]
     parts = [replace(probe, name=str(at)) for at, probe in enumerate(own.probes)]
-    outcome = judge_outputs(setup, _run_of(setup), replace(own, probes=parts, rows=rows_of(parts)), silent)
+    outcome = judge_outputs(setup, setup.started(), replace(own, probes=parts, rows=rows_of(parts)), silent)
     worst = min(outcome.refused, default=None) or max(
         outcome.by_probe, key=lambda at: outcome.by_probe[at].share, default="0"
     )
     return own.probes[int(worst)]
-
-
-def _run_of(setup: Setup) -> Run:
-    return setup.ways(setup.start())[0]
 
 
 def _circumstances(
@@ -100,7 +96,7 @@ def _circumstances(
 def _right_mask(subject: Subject, setup: Setup, outcome: Outcome) -> str | None:
     for meaning, other in subject.other_masks(setup) if setup is subject.setups[0] else ():
         if not judge_outputs(
-            replace(other, sublayers=None), _run_of(other), outcome.expected, silent
+            replace(other, sublayers=None), other.started(), outcome.expected, silent
         ).problems:
             return meaning
     return None
@@ -114,7 +110,7 @@ def _rows_alone(subject: Subject, setup: Setup, outcome: Outcome) -> Iterator[st
     probes = [promises.laid_out(row.probe, [row], promises.sides[0])[0] for row in rows]
     alone = judge_outputs(
         replace(setup, sublayers=None),
-        _run_of(setup),
+        setup.started(),
         replace(expected, probes=probes, rows=rows, answers=expected.answers.of_rows(chosen)),
         silent,
     )

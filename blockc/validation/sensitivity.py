@@ -39,7 +39,7 @@ def measure_sensitivity(
 
 def _engines(setup: Setup, expected: Expectation) -> tuple[Values, Expectation]:
     """The tokens that the real engine shows, and the noise that it is allowed."""
-    run = setup.ways(setup.start())[0]
+    run = setup.started()
     found = joined(rows_found(probe, run(probe.inputs)) for probe in expected.probes)
     shown = {name: rows for name, rows in found.items() if name.startswith(SHOWN)}
     return shown, replace(expected, answers=allowed_noise(setup, expected, found))

@@ -195,7 +195,7 @@ def _examine(
         real = by_precision[subject.setups[-1].precision]
         with suppress(RunFailure):  # which the report holds already
             effects += measure_effects(
-                real.ways(real.start())[0], _unquantised(subject, expected.only(names)), subject.score
+                real.started(), _unquantised(subject, expected.only(names)), subject.score
             )
     if unreached := unreached_experts(expected.answers):
         limits = [*limits, f"no probe reached {listing(unreached, 4)}"]

@@ -4,8 +4,6 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from blockc.errors import InputError, listing
 from blockc.hub.repository import Folder, HubModel, find_repository
 from blockc.spec import SpecFile
@@ -16,7 +14,7 @@ from blockc.weights.lora import Adapter, Updates, kept_apart, merged, read_adapt
 from blockc.weights.seeded import seeded_updates, seeded_weights
 from blockc.weights.slots import Slot
 from blockc.weights.sources import Source
-from blockc.weights.tensors import Rounded, Weight
+from blockc.weights.tensors import DTYPES, Rounded, Weight
 
 __all__ = ["Parameters", "Weight", "Weights", "load_weights"]
 
@@ -38,8 +36,7 @@ class Weights:
         """The parameters as an engine of this dtype holds them. The reference is given the same."""
         if dtype == "fp32":
             return self.parameters
-        half = {"fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
-        return {name: Rounded(weight, half, name) for name, weight in self.parameters.items()}
+        return {name: Rounded(weight, DTYPES[dtype], name) for name, weight in self.parameters.items()}
 
 
 def load_weights(

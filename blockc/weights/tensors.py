@@ -11,6 +11,8 @@ import torch
 
 from blockc.errors import CheckError, InputError
 
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
 
 class Weight(Protocol):
     @property
