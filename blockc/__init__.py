@@ -34,10 +34,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from blockc.building import build
     from blockc.importer import import_model
     from blockc.inspection import inspect
     from blockc.pipeline import compile
-    from blockc.runtime.finish import build
     from blockc.timing import bench
     from blockc.training import trainable
     from blockc.validation import assert_valid, validate
@@ -47,7 +47,7 @@ else:
         # The compiler imports torch and onnx, which a service that only loads bundles must not pay for.
         homes = {
             "compile": "pipeline",
-            "build": "runtime.finish",
+            "build": "building",
             "import_model": "importer",
             "trainable": "training",
             "validate": "validation",

@@ -10,7 +10,7 @@ import yaml
 
 import blockc
 from blockc.ir import run_passes
-from blockc.pipeline import stages
+from blockc.pipeline import machine, stages
 from tests.support import TINY, TOKENS, merged
 
 
@@ -19,7 +19,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     # Tests that name no target are about the CPU, on any machine.
-    monkeypatch.setattr(stages, "best_target", lambda _: "cpu")
+    monkeypatch.setattr(machine, "best_target", lambda *_: "cpu")
 
 
 @pytest.fixture

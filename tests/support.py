@@ -115,7 +115,7 @@ def on_this_cpu(bundle):
     """The engine; or for a GPU target, its graph on the executor."""
     if bundle.manifest.target not in GPU_TARGETS:
         return blockc.load(bundle)
-    return blockc.Engine(bundle, host_for(bundle, stepped=bool(bundle.manifest.decoding))([]))
+    return blockc.Engine(bundle, host_for(bundle, served=True)([]))
 
 
 def saved(content, name="model.pt"):

@@ -21,8 +21,9 @@ from blockc.engines import ort_cuda, trt_builder
 from blockc.engines.dlpack import CPU, CUDA, DeviceArray, address_of, is_on_gpu
 from blockc.engines.ort_cpu import Session
 from blockc.engines.ort_library import open_session
+from blockc.engines.plans import PlanInfo
 from blockc.engines.repeats import Repeats
-from blockc.engines.trt_library import PlanInfo, library
+from blockc.engines.trt_library import library
 from blockc.progress import silent
 from tests.support import MASK, cli, contents, states
 from tests.test_executor import one_node

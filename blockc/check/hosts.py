@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 import onnx_ir
 
-from blockc.engines import GPU_TARGETS, GraphRunner, ort_cpu
+from blockc.engines import GPU_TARGETS, INDUCTOR, GraphRunner, ort_cpu
 from blockc.executor import Executor
 from blockc.runtime.bundle import ENCODER_GRAPH, GRAPH, Bundle
 from blockc.runtime.manifest import MEMORY_SLOTS
@@ -16,23 +16,25 @@ Host = Callable[[Sequence[str]], GraphRunner]
 
 
 def host_for(
-    bundle: Bundle, stepped: bool, twins: Mapping[str, onnx_ir.Model] | None = None, exact: bool = False
+    bundle: Bundle, served: bool, twins: Mapping[str, onnx_ir.Model] | None = None, exact: bool = False
 ) -> Host:
-    """The bundle's own engine if that runs on a CPU, and otherwise the executor.
+    """The bundle's own engine if that is ONNX Runtime's on a CPU, and otherwise the executor.
 
-    `stepped` picks the graphs that an engine serves. With `exact`, no product rounds its input.
+    `served` picks the graphs that an engine serves. With `exact`, no product rounds its input.
     """
 
     def host(wanted: Sequence[str]) -> GraphRunner:
         def start(graph: str) -> GraphRunner:
             own = [
-                name for name in wanted if not stepped or _is_the_encoders(name) == (graph == ENCODER_GRAPH)
+                name for name in wanted if not served or _is_the_encoders(name) == (graph == ENCODER_GRAPH)
             ]
+            if served and bundle.manifest.target == INDUCTOR:  # its results come back unpacked
+                own = [name for name in own if name != MEMORY_SLOTS]
             if bundle.manifest.target in GPU_TARGETS:
                 return Executor(twins[graph] if twins else onnx_ir.load(bundle.path / graph), own)
             return _own_engine(bundle, graph, own, exact and bundle.manifest.rounds_activations)
 
-        return served_by(bundle, start) if stepped else start(GRAPH)
+        return served_by(bundle, start) if served else start(GRAPH)
 
     return host
 

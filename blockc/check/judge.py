@@ -41,7 +41,8 @@ class Setup:
     precision: str
     start: Callable[[], Runner]
     on_cache: bool = False
-    head_alone: bool = False
+    variant: str = ""
+    """How the graph that is served differs from the whole one, if not by a cache."""
     probes: Collection[str] | None = None
     """The names of the generated probes that it takes. Default: all."""
     ways: Callable[[Runner], Sequence[Run]] = lambda runner: [runner.run]
@@ -63,9 +64,8 @@ class Setup:
 
     @property
     def name(self) -> str:
-        return f"in {self.precision}" + (
-            " and on a cache" * self.on_cache or " and for the head alone" * self.head_alone
-        )
+        variant = "on a cache" if self.on_cache else self.variant
+        return f"in {self.precision}" + (f" and {variant}" if variant else "")
 
 
 @dataclass
@@ -169,7 +169,7 @@ def comparable(found: Values, answers: Answers, ties: str | None, file: SpecFile
 
 
 def overflow(file: SpecFile, node: str) -> Problem:
-    scope = node.rpartition("/")[0]
+    scope = node.partition("/")[0]
     cause = f"`{scope}` overflows fp16, which ends at 65,504, in the node `{node}`"
     return Problem(cause, "compile with --dtype bf16, which has the range of fp32", place_of(file, scope))
 

@@ -29,7 +29,7 @@ def check_kernels(bundle: Bundle, file: SpecFile, probes: Sequence[Probe]) -> in
     graph = onnx_ir.load(bundle.path / GRAPH).graph
     nodes = [node for node in graph if node.op_type in ("MatMulIntegerToFloat", "MatMulNBits")]
     wanted = {str(value.name) for node in nodes for value in (*_operands(node), node.outputs[0])}
-    runner = host_for(bundle, stepped=False)(sorted(wanted - {value.name for value in graph.outputs}))
+    runner = host_for(bundle, served=False)(sorted(wanted - {value.name for value in graph.outputs}))
     by_size = sorted((probe for probe in probes if probe.real.any()), key=lambda probe: probe.real.sum())
     affordable = [probe for probe in by_size if probe.real.sum() <= _MOST_TOKENS] or by_size[:1]
     runs = [

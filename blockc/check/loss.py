@@ -34,7 +34,7 @@ def check_loss(
     held_out: Mapping[str, Sequence[Probe]],
 ) -> Iterator[Loss]:
     """For each set of inputs. Raises `CheckError` past the bundle's bound."""
-    quantization, engine = bundle.manifest.quantization, Engine(bundle, host_for(bundle, stepped=True)([]))
+    quantization, engine = bundle.manifest.quantization, Engine(bundle, host_for(bundle, served=True)([]))
     assert quantization
     for inputs, probes in held_out.items():
         *_, truth = deque(replace(original, folds=False).walk(rows_of(probes)), maxlen=1).pop()

@@ -11,7 +11,7 @@ from blockc.check.hosts import host_for
 from blockc.check.judge import Run, Setup
 from blockc.check.probes import STEPPED
 from blockc.check.sublayers import Judged, judge_sublayers
-from blockc.engines import DEVICE_PASSES, GraphRunner, Runner, Tensors
+from blockc.engines import CUDA, DEVICE_PASSES, GraphRunner, Runner, Tensors
 from blockc.runtime.bundle import GRAPH, Bundle
 from blockc.runtime.cache import Stepped
 from blockc.runtime.engine import Engine
@@ -37,7 +37,7 @@ def graph_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> list[Set
             precision,
             partial(host, []),
             on_cache=stepped,
-            head_alone=is_served and not stepped,
+            variant=("for the head alone" if manifest.head_alone else "packed") if is_served else "",
             probes=STEPPED if stepped else None,
             ways=partial(_ways, bundle, is_served),
             # Rounding to int8 is too coarse to judge a stage by. The structure and the kernels decide.
@@ -55,11 +55,12 @@ def graph_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> list[Set
 
 def device_setup(bundle: Bundle) -> Setup:
     stepped = bundle.manifest.decoding is not None
+    passes = DEVICE_PASSES if bundle.manifest.device_kind == CUDA else 1
     return Setup(
         bundle.manifest.precision,
         partial(start_runner, bundle),
         on_cache=stepped,
-        ways=lambda runner: _ways(bundle, stepped, runner) * DEVICE_PASSES,
+        ways=lambda runner: _ways(bundle, stepped, runner) * passes,
         on_device=True,
         routers=bundle.manifest.routers,
         remedy=_REPORT_IT,

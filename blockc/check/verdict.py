@@ -30,7 +30,7 @@ def check_graph(
     if manifest.target in GPU_TARGETS:
         require_checkable_on_device(expected, manifest.precision)
     outcomes = {
-        (setup.precision, setup.on_cache or setup.head_alone): _passed(setup, expected, progress)
+        (setup.precision, bool(setup.variant)): _passed(setup, expected, progress)
         for setup in graph_setups(bundle, twins)
     }
     whole = outcomes[manifest.graph_precision, False]
@@ -65,14 +65,14 @@ def _passed(setup: Setup, expected: Expectation, progress: Progress) -> Outcome:
 
 
 def require_checkable_on_device(expected: Expectation, precision: str) -> None:
-    """A GPU engine shows only its outputs, so no sublayer can make up for a budget that admits anything."""
+    """A built engine shows only its outputs, so no sublayer can make up for a budget that admits anything."""
     rounded = {name: expected.answers.rounded[precision][name] for name in expected.answers.outputs}
     noise = measure(rounded, expected.answers, expected.rows, precision)
     for name, result in noise.items():
         if not result.overall.budget < _ADMITS_ANYTHING:
             raise CheckError(
                 f"the check is inconclusive: rounding to {precision} alone moves `{name}` by "
-                f"{result.overall.noise:.0%}, so a right GPU engine could not be told from a wrong one",
+                f"{result.overall.noise:.0%}, so a right engine could not be told from a wrong one",
                 "use --target cpu, whose sublayers can be judged one by one"
                 if precision == "fp32"
                 else "this model needs a more precise --dtype",

@@ -49,7 +49,13 @@ def compile_spec(
     weights: Weights = None,
     target: Annotated[
         str | None,
-        typer.Option(metavar="T", help="cpu, onnx, cuda, tensorrt or tensorrt-rtx. Default: the best here."),
+        typer.Option(
+            metavar="T", help="cpu, onnx, cuda, tensorrt, tensorrt-rtx or inductor. Default: the best here."
+        ),
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="DEVICE", help="cpu or cuda. For inductor the default is a GPU, if any."),
     ] = None,
     dtype: Dtype = None,
     quantize: Annotated[str | None, typer.Option(metavar="Q", help="int8 or int4.")] = None,
@@ -74,7 +80,7 @@ def compile_spec(
         bool, typer.Option("--tf32", help="Let an fp32 engine on a GPU use TF32 products.")
     ] = False,
     graph_only: Annotated[
-        bool, typer.Option("--graph-only", help="Leave the TensorRT plan to `blockc build`.")
+        bool, typer.Option("--graph-only", help="Leave the target's plan to `blockc build`.")
     ] = False,
     require_device: RequireDevice = False,
 ) -> None:
@@ -87,6 +93,7 @@ def compile_spec(
             output,
             weights=weights,
             target=target,
+            device=device,
             dtype=dtype,
             quantize=quantize,
             calibration=calibration,
@@ -183,7 +190,7 @@ def build(
         typer.Option("--output", "-o", metavar="DIR", help="Write here. Default: replace BUNDLE."),
     ] = None,
 ) -> None:
-    """On the serving GPU: build the bundle's plan, and run all its probes."""
+    """On the serving machine: build the bundle's plan, and run all its probes."""
     with showing_progress() as progress:
         finished = blockc.build(bundle, output, progress=progress)
     print(finished.summary())

@@ -1,19 +1,24 @@
 """Which targets can run on this machine."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from blockc.engines import GPU_TARGETS, PLAN_TARGETS
+from blockc.engines import CPU, CUDA, GPU_TARGETS, INDUCTOR, TENSORRT_TARGETS
 from blockc.engines.trt_library import library
-from blockc.errors import MachineError, Problem
+from blockc.errors import InputError, MachineError, Problem, suggest
 
 if TYPE_CHECKING:
     from blockc.engines.driver import Gpu
 
 
-def require_gpu(target: str) -> "Gpu":
-    """Raises `MachineError` with everything that the target lacks here."""
+def require_gpu(target: str) -> str:
+    """Its architecture. Raises `MachineError` with everything that the target lacks here."""
+    if target == INDUCTOR:
+        from blockc.engines.inductor.machine import architecture
+
+        return architecture(CUDA)
     problems: list[Problem] = []
-    if target in PLAN_TARGETS:
+    if target in TENSORRT_TARGETS:
         try:
             library(target)
         except MachineError as error:
@@ -24,23 +29,34 @@ def require_gpu(target: str) -> "Gpu":
         problems += error.problems
     if problems:
         raise MachineError(problems)
-    if target not in PLAN_TARGETS:
+    if target not in TENSORRT_TARGETS:
         from blockc.engines.ort_cuda import require_provider
 
         require_provider()
     elif library(target).is_rtx and not hasattr(library(target).trt.ComputeCapability, gpu.architecture):
         cause = f"{library(target).name} does not support this GPU, {gpu.name} ({gpu.architecture})"
         raise MachineError(cause, "use --target tensorrt or --target cuda")
-    return gpu
+    return gpu.architecture
 
 
-def best_target(require_device: bool) -> str:
+def require_builder(target: str, device: str) -> str | None:
+    """All that building and running the engine takes. Returns the architecture of any GPU."""
+    architecture = require_gpu(target) if device == CUDA else None
+    if target == INDUCTOR:
+        from blockc.engines.inductor import machine
+
+        machine.architecture(device)
+        machine.require_tools(device)
+    return architecture
+
+
+def best_target(require_device: bool, candidates: Iterable[str] = GPU_TARGETS) -> str:
     problems: list[Problem] = []
     try:
         _find_gpu()  # first, so that a machine without one imports no GPU runtime
-        for target in GPU_TARGETS:
+        for target in candidates:
             try:
-                require_gpu(target)
+                require_builder(target, CUDA)
                 return target
             except MachineError as error:
                 problems += error.problems
@@ -49,6 +65,27 @@ def best_target(require_device: bool) -> str:
         if require_device:
             raise
         return "cpu"
+
+
+def device_for(target: str, named: str | None, is_for_a_gpu: bool = False) -> str:
+    """Only `inductor` has a choice. Unless one is named, it takes a GPU if there is one or one is meant."""
+    if named not in (None, CPU, CUDA):
+        remedy = (
+            "CUDA_VISIBLE_DEVICES chooses the GPU"
+            if str(named).startswith("cuda:")
+            else suggest(str(named), (CPU, CUDA))
+        )
+        raise InputError(f"there is no device `{named}`", remedy)
+    if target == INDUCTOR:
+        from blockc.engines.inductor.machine import has_gpu
+
+        return named or (CUDA if is_for_a_gpu or has_gpu() else CPU)
+    own = CUDA if target in GPU_TARGETS else CPU
+    if named not in (None, own):
+        raise InputError(
+            f"the target `{target}` runs on `{own}`, not `{named}`", "remove --device or --target"
+        )
+    return own
 
 
 def _find_gpu() -> "Gpu":

@@ -15,7 +15,7 @@ _REMEDY = "use version 1.30 or later, or compile with --no-fuse for an older one
 
 class Session:
     device = f"cpu ({platform.machine()}, {NAME})"
-    groups_rows = True
+    groups_rows, samples = True, False
 
     def __init__(
         self,

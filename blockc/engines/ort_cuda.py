@@ -54,7 +54,7 @@ def require_placement(session: Any) -> None:
 
 
 class Session:
-    groups_rows = False
+    groups_rows = samples = False
 
     def __init__(self, graph: Path, tf32: bool, gpu: "Gpu") -> None:
         self._session = open_session(graph, cuda_options(), PROVIDER, provider_settings(tf32), _INSTALL)

@@ -1,6 +1,5 @@
 """Builds a plan, with either TensorRT package."""
 
-import os
 import signal
 import tempfile
 import threading
@@ -10,7 +9,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from blockc.engines.trt_library import SYSTEM, Library, PlanInfo, library
+from blockc.engines.plans import SYSTEM, PlanInfo, cache_folder
+from blockc.engines.trt_library import Library, library
 from blockc.errors import MachineError
 from blockc.progress import Progress
 
@@ -90,7 +90,7 @@ def _choose_architectures(lib: Library, config: Any, current: str | None) -> tup
 
 def _build_with_timing_cache(lib: Library, builder: Any, network: Any, config: Any, architecture: str) -> Any:
     """The cache only saves time, so one that cannot be read, used or written is no error."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "blockc")
+    folder = cache_folder()
     path, stored = folder / f"{lib.name.replace(' ', '-')}-{architecture}.timing", b""
     with suppress(OSError):
         stored = path.read_bytes()

@@ -1,8 +1,6 @@
-"""The two TensorRT packages, and whether a plan suits this machine."""
+"""The two TensorRT packages."""
 
-import platform
 import threading
-from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -12,27 +10,6 @@ from blockc.errors import MachineError
 RTX = "tensorrt-rtx"
 # Earlier parsers lack Attention or RMSNormalization.
 _OLDEST = {"tensorrt": (10, 15), RTX: (1, 7)}
-SYSTEM = f"{platform.system()} {platform.machine()}"
-
-
-@dataclass(frozen=True)
-class PlanInfo:
-    """What a plan is tied to."""
-
-    library: str
-    system: str
-    architectures: tuple[str, ...]
-
-    def mismatches(self, library: str, system: str, architecture: str | None) -> list[str]:
-        """With no architecture, only the software is compared."""
-        found = [
-            f"it was built {word} {built}, and this machine has {here}"
-            for word, built, here in (("with", self.library, library), ("on", self.system, system))
-            if built != here
-        ]
-        if architecture and architecture not in self.architectures:
-            found.append(f"it was built for {', '.join(self.architectures)}, and this GPU is {architecture}")
-        return found
 
 
 class Library:

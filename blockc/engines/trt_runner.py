@@ -19,7 +19,7 @@ _SCRATCH = ""
 
 
 class Session:
-    groups_rows = False
+    groups_rows = samples = False
 
     def __init__(
         self, target: str, plan: Path, remedy: str, mask_of: Callable[[Tensors], np.ndarray]

@@ -26,7 +26,7 @@ def _attend(
     return (scores.softmax(dim=-1).to(dtype).float() @ value).to(dtype)
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
+def split_heads(x: Tensor, heads: int) -> Tensor:
     return torch.unflatten(x, -1, (heads, -1)).transpose(1, 2)
 
 
@@ -50,7 +50,7 @@ def rotary_embedding(
     x: Tensor, cos: Tensor, sin: Tensor, /, *, num_heads: int, rotary_embedding_dim: int, interleaved: int = 0
 ) -> Tensor:
     require(cos.shape == (*x.shape[:2], rotary_embedding_dim // 2), "RotaryEmbedding with such angles")
-    return _rotate(_by_head(x, num_heads), cos, sin, interleaved).transpose(1, 2).flatten(2)
+    return _rotate(split_heads(x, num_heads), cos, sin, interleaved).transpose(1, 2).flatten(2)
 
 
 @operator("TensorScatter")
@@ -73,7 +73,7 @@ def _attend_rows(
     visible: Tensor | None,
 ) -> Tensor:
     """On [batch, length, heads * head size]."""
-    query, key, value = _by_head(query, heads), _by_head(key, kv_heads), _by_head(value, kv_heads)
+    query, key, value = split_heads(query, heads), split_heads(key, kv_heads), split_heads(value, kv_heads)
     return _attend(query, key, value, scale, visible).transpose(1, 2).flatten(2)
 
 
@@ -137,9 +137,9 @@ def group_query_attention(
     require(common_type(last_keys, total_length) == torch.int32, "GroupQueryAttention with int64 lengths")
     require(last_keys.max() < total_length, "GroupQueryAttention with a row beyond the total length")
     if key is None or value is None:
-        query, key, value = _by_head(query, sum(counts)).split_with_sizes(counts, dim=1)
+        query, key, value = split_heads(query, sum(counts)).split_with_sizes(counts, dim=1)
     else:
-        query, key, value = map(_by_head, (query, key, value), counts)
+        query, key, value = map(split_heads, (query, key, value), counts)
     is_first = bool(total_length == length)
     require(is_first or past_key is not None, "GroupQueryAttention that continues without a cache")
     require(is_first or 1 in (batch, length), "GroupQueryAttention with several rows and tokens on a cache")

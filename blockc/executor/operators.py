@@ -4,9 +4,9 @@ Products and fused kernels compute in fp32 and round once, as GPU kernels do. Th
 faster than half-precision products on a CPU.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -98,13 +98,14 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 
 @operator("CumSum")
 def cumulative_sum(x: Tensor, axis: Tensor, /, *, exclusive: int = 0) -> Tensor:
-    total = x.cumsum(int(axis), dtype=x.dtype)
-    return total.roll(1, int(axis)).index_fill(int(axis), torch.tensor(0), 0) if exclusive else total
+    along = int(axis)
+    shifted = torch.cat([torch.zeros_like(x.narrow(along, 0, 1)), x], along) if exclusive else x
+    return shifted.narrow(along, 0, x.shape[along]).cumsum(along, dtype=x.dtype)
 
 
 @operator("Flatten")
 def flatten(x: Tensor, /, *, axis: int) -> Tensor:
-    return x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel())
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @operator("GatherElements")
@@ -120,12 +121,14 @@ def top_k(x: Tensor, count: Tensor, /, *, axis: int = -1) -> tuple[Tensor, ...]:
 
 @operator("Expand")
 def expand(x: Tensor, shape: Tensor, /) -> Tensor:
-    return x.expand(np.broadcast_shapes(x.shape, shape.tolist()))
+    return x.expand(torch.broadcast_shapes(x.shape, shape.tolist()))  # type: ignore[no-untyped-call]
 
 
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, /, *, axis: int = 0) -> Tensor:
-    return x[(slice(None),) * (axis % x.ndim) + (indices,)]
+    # Not `x[...]`, which reads a scalar index on the host.
+    gathered: Tensor = torch.ops.aten.index(x, [None] * (axis % x.ndim) + [indices])
+    return gathered
 
 
 @operator("GatherND")

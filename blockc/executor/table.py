@@ -15,7 +15,8 @@ from blockc.errors import CompilerBug
 F = TypeVar("F", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
-OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
+Table = dict[tuple[str, str], Callable[..., Any]]
+OPERATORS: Table = {}
 DTYPES = {
     ir.DataType.BOOL: torch.bool,
     ir.DataType.INT4: torch.int8,
@@ -36,9 +37,9 @@ class Unmodelled(CompilerBug):
         return f"the executor does not model {self.args[0]}"
 
 
-def operator(name: str, domain: str = "") -> Callable[[F], F]:
+def operator(name: str, domain: str = "", table: Table = OPERATORS) -> Callable[[F], F]:
     def register(function: F) -> F:
-        OPERATORS[domain, name] = function
+        table[domain, name] = function
         return function
 
     return register

@@ -37,6 +37,7 @@ LACKING = {
     "tensorrt": frozenset(_NOT_IN_TENSORRT.split()),
     "tensorrt-rtx": frozenset([*_NOT_IN_TENSORRT.split(), "NonZero"]),
     "onnx": frozenset[str](),
+    "inductor": frozenset[str](),
 }
 ALSO_IN_RTX = frozenset(_ALSO_IN_RTX.split())
 
@@ -56,7 +57,7 @@ def lacks(target: str, node: ir.Node) -> str | None:
         return None if is_taken else f"`{name}` is not a standard operator"
     if name in LACKING[target]:
         return f"`{name}` is not implemented"
-    if target != "onnx" and name == "Attention":
+    if target.startswith("tensorrt") and name == "Attention":
         if _has_input(node, 4) or any(value.name for value in node.outputs[1:]):
             return "`Attention` takes no past and gives no further output"
         if node.attributes.get_float("softcap"):

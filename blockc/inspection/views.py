@@ -11,8 +11,8 @@ import onnx_ir
 
 from blockc.check import Reference, make_probes
 from blockc.check.own_inputs import read_inputs
-from blockc.engines import PLAN_TARGETS
-from blockc.engines.availability import best_target
+from blockc.engines import CUDA, PLAN_TARGETS
+from blockc.engines.availability import best_target, device_for
 from blockc.errors import CheckError, InputError, listing, one_line, printable
 from blockc.foreign.file import constants, fed_inputs, nodes, read_graph
 from blockc.foreign.findings import find
@@ -79,7 +79,9 @@ def inspect(
     file, target = read_spec(path, set, weights), target or best_target(False)
     require_supported(target, dtype)
     # As `compile` would choose, which takes a look at the checkpoint only where the target has a choice.
-    dtype = dtype or default_dtype(target, len(TARGETS[target]) > 1 and load_weights(file).is_bf16)
+    dtype = dtype or default_dtype(
+        device := device_for(target, None), device == CUDA and load_weights(file).is_bf16
+    )
     build = partial(compile, path, weights=weights, set=file.settings, target=target, dtype=dtype)
     return ModelInspection(file, build, target, dtype, length)
 

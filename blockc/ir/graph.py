@@ -14,6 +14,8 @@ class Node:
     op: Op
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    layer: str | None = None
+    """The layer whose function it becomes part of, once `part_layers` has run."""
 
 
 @dataclass(frozen=True)

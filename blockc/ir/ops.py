@@ -88,7 +88,17 @@ class Resume(Op):
         _expect(
             [tokens, past_lengths], [Type(Element.INDEX, (BATCH, SEQUENCE)), Type(Element.INDEX, (BATCH,))]
         )
-        return [_arrangement("tokens", SEQUENCE)]
+        return [_arrangement(f"{BATCH}*{SEQUENCE}", SEQUENCE)]
+
+
+@dataclass(frozen=True)
+class Layout(Op):
+    """The arrangement of packed tokens as the caller states it, so that no shape depends on a value."""
+
+    def infer(self, *parts: Type) -> list[Type]:
+        slots, axis = str(parts[2].shape[0]), parts[-1].shape[0]
+        _expect(parts, tuple(Type(Element.INDEX, (size,)) for size in (*[BATCH] * 2, *[slots] * 3, axis)))
+        return [_arrangement(slots, axis)]
 
 
 @dataclass(frozen=True)

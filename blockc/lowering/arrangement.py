@@ -64,24 +64,23 @@ class Attached:
 
 
 class MaskedArrangement(Arrangement):
-    """A whole batch, described by its attention mask."""
+    """A whole batch, whose rows may differ in length."""
 
     row_length: Value
     """Scalar: the second axis of what `to_rows` returns."""
     starts: Value
     """[batch, 1]: each row's first slot."""
 
-    def __init__(self, emit: Emitter, real: Value, seen: Value, slots_name: str) -> None:
-        """`seen` counts, at each of the caller's positions, the row's real tokens so far."""
+    def __init__(self, emit: Emitter, counts: Value) -> None:
         super().__init__(emit)
-        self._real, self._seen, self._slots_name = real, seen, slots_name
-        self.counts = emit("Gather", seen, [-1], axis=1)
+        self.counts = counts
         """[batch, 1]: the real tokens of each row."""
         self.lengths = emit("Max", self.counts, 1)
         """[batch, 1]: the same, but at least 1."""
 
+    @abstractmethod
     def unpack(self, x: Value, width: int) -> Value:
-        return self._gather_or_blank(x, self.slots, (width,))
+        """From slots to [batch, length, width], with zeros at the padding."""
 
     def end_token(self, x: Value, last: bool) -> Value:
         """[batch, width]: each row's first or last real token, or its blank slot."""
@@ -125,6 +124,68 @@ class MaskedArrangement(Arrangement):
         return self.emit("Range", 0, self.row_length, 1)
 
     @cached_property
+    def _row_slots(self) -> Value:
+        """A short row is filled up with its own last token, so that no other row can reach it."""
+        return self.emit(
+            "Add", self.starts, self.emit("Min", self.columns, self.emit("Sub", self.lengths, 1))
+        )
+
+
+class GivenArrangement(MaskedArrangement):
+    """Packed by the caller. An empty row has no slot: it reads the first, and its results go unread."""
+
+    def __init__(
+        self,
+        emit: Emitter,
+        starts: Value,
+        counts: Value,
+        owners: Value,
+        positions: Value,
+        sources: Value,
+        columns: Value,
+    ) -> None:
+        super().__init__(emit, emit("Unsqueeze", counts, [1]))
+        self.layout = starts, counts, owners, positions, columns
+        self._owners, self._positions, self._sources, self.columns = owners, positions, sources, columns
+        self.starts = emit("Where", emit("Greater", self.counts, 0), emit("Unsqueeze", starts, [1]), 0)
+        self.row_length = emit("Size", columns)
+
+    def pack(self, x: Value, width: int | None) -> Value:
+        return self._pick(x, self._sources)
+
+    def unpack(self, x: Value, width: int) -> Value:
+        is_real = self.emit("Unsqueeze", self.emit("Less", self.columns, self.counts), [2])
+        return self.emit("Where", is_real, self.to_rows(x, width), 0.0)
+
+    def to_rows(self, x: Value, width: int) -> Value:
+        return self.emit("Gather", x, self._row_slots)
+
+    def from_rows(self, x: Value, width: int) -> Value:
+        return self._pick(x, self._positions)
+
+    def positions(self) -> Value:
+        return self.emit("Reshape", self._positions, [-1])  # a value of its own, which the IR may name
+
+    def owners(self) -> Value:
+        return self._owners
+
+    def _pick(self, x: Value, columns: Value) -> Value:
+        pairs = (self.emit("Unsqueeze", each, [1]) for each in (self._owners, columns))
+        return self.emit("GatherND", x, self.emit("Concat", *pairs, axis=1))
+
+
+class FromMask(MaskedArrangement):
+    """Worked out in the graph, from the attention mask."""
+
+    def __init__(self, emit: Emitter, real: Value, seen: Value, slots_name: str) -> None:
+        """`seen` counts, at each of the caller's positions, the row's real tokens so far."""
+        super().__init__(emit, emit("Gather", seen, [-1], axis=1))
+        self._real, self._seen, self._slots_name = real, seen, slots_name
+
+    def unpack(self, x: Value, width: int) -> Value:
+        return self._gather_or_blank(x, self.slots, (width,))
+
+    @cached_property
     def slots(self) -> Value:
         """[batch, sequence]: the slot of each of the caller's tokens counted from 1, and 0 for padding."""
         slots = self.emit("Where", self._real, self.emit("Add", self.starts, self._seen), 0)
@@ -138,7 +199,7 @@ class MaskedArrangement(Arrangement):
         )
 
 
-class PackedArrangement(MaskedArrangement):
+class PackedArrangement(FromMask):
     """Only real tokens have slots, and rows are as long as the longest real one."""
 
     def __init__(self, emit: Emitter, mask: Value, slots_name: str) -> None:
@@ -179,6 +240,12 @@ class PackedArrangement(MaskedArrangement):
         return [self.emit("Gather", interleaved, slots) for slots in self._interleaved_row_slots]
 
     @cached_property
+    def layout(self) -> tuple[Value, ...]:
+        """As `GivenArrangement` has it."""
+        starts = self.emit("Reshape", self.starts, [-1])
+        return starts, self.flat_lengths, self.owners(), self.positions(), self.columns
+
+    @cached_property
     def offsets_and_boundaries(self) -> tuple[Value, Value]:
         """In int32: each slot's and then each gap's place in flattened rows, and each row's start."""
         emit, occupied = self.emit, self._occupied
@@ -194,13 +261,6 @@ class PackedArrangement(MaskedArrangement):
         return self._coordinates(self._occupied)
 
     @cached_property
-    def _row_slots(self) -> Value:
-        """A short row is filled up with its own last token, so that no other row can reach it."""
-        return self.emit(
-            "Add", self.starts, self.emit("Min", self.columns, self.emit("Sub", self.lengths, 1))
-        )
-
-    @cached_property
     def _zero_column(self) -> Value:
         return self.emit("Min", self.counts, 0)
 
@@ -213,7 +273,7 @@ class PackedArrangement(MaskedArrangement):
         return self.emit("Transpose", self.emit("NonZero", chosen))
 
 
-class PaddedArrangement(MaskedArrangement):
+class PaddedArrangement(FromMask):
     """Every row keeps its length, so no shape depends on the mask's values."""
 
     def __init__(self, emit: Emitter, mask: Value, slots_name: str) -> None:

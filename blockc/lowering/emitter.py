@@ -44,7 +44,9 @@ class Emitter:
         """Each cache as the graph takes it, and as it leaves it."""
         self.states: list[tuple[Value, Value]] = []
         self.memories: list[Value] = []
-        self._constants: dict[object, Value] = {}
+        self.constants: dict[object, Value] = {}
+        self.functions: dict[object, ir.Function] = {}
+        """By their content, so that equal ones are one."""
 
     def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> Value:
         """Emit an operator with one output."""
@@ -53,7 +55,7 @@ class Emitter:
     def node(
         self, op_type: str, *inputs: Operand, domain: str = "", outputs: int = 1, **attributes: Any
     ) -> list[Value]:
-        name = self._unique(op_type)
+        name = self.unique(op_type)
         floats = next((x.dtype for x in inputs if isinstance(x, Value) and is_float(x)), None) or self.dtype
         values = [None if operand is None else self._value(operand, floats) for operand in inputs]
         while values and values[-1] is None:
@@ -99,9 +101,12 @@ class Emitter:
 
     def constant(self, array: np.ndarray) -> Value:
         key = (array.dtype.name, array.shape, array.tobytes())
-        if key not in self._constants:
-            self._constants[key] = self._register("constant", ir.tensor(array))
-        return self._constants[key]
+        if key not in self.constants:
+            self.constants[key] = self._register("constant", ir.tensor(array))
+        return self.constants[key]
+
+    def weight(self, weight: Weight) -> Value:
+        return self._value(weight, self.dtype)
 
     def _value(self, operand: Value | Weight | int | float | list[int], floats: ir.DataType) -> Value:
         if isinstance(operand, Value):
@@ -122,12 +127,12 @@ class Emitter:
     def _register(self, kind: str, tensor: ir.TensorProtocol) -> Value:
         shape = ir.Shape(tensor.shape.numpy())
         value = ir.Value(
-            name=self._unique(kind), type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor
+            name=self.unique(kind), type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor
         )
         self.graph.register_initializer(value)
         return value
 
-    def _unique(self, leaf: str) -> str:
+    def unique(self, leaf: str) -> str:
         name = f"{self.scope}/{leaf}"
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name}_{self._names[name]}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from blockc.ir import ops
 from blockc.lowering.emitter import INT64, MICROSOFT, Value
+from blockc.lowering.functions import grouped_experts
 from blockc.lowering.quantized import format_of
 from blockc.lowering.rules import Lowering, rule
 from blockc.spec.model import Nonlinearity
@@ -37,6 +38,13 @@ class _Routing:
             return self._emit("Softmax", self.best, axis=1)
         return self._emit("GatherElements", self._emit("Softmax", self._scores, axis=1), self.chosen, axis=1)
 
+    def mixed(self, results: Value, places: Value) -> Value:
+        """The weighted sums. `places` says which row of the results each of the flattened choices has."""
+        emit = self._emit
+        shares = emit("Gather", results, emit("Reshape", places, [-1, self._op.top_k]))
+        weighted = emit("Mul", emit.wide(shares), emit("Unsqueeze", self.weights(), [2]))
+        return emit.narrow(emit.reduce("ReduceSum", weighted, 1, keepdims=False))
+
     def by_expert(self, values: Value, others: float) -> Value:
         """From [slots, top k] to [slots, experts], in the graph's type."""
         emit = self._emit
@@ -47,6 +55,12 @@ class _Routing:
 def _stacked(parts: Sequence[Weight | None]) -> Weight | None:
     present = tuple(part for part in parts if part)
     return Stacked(present) if present else None
+
+
+def _stacked_linear(linears: Sequence[ops.Linear]) -> ops.Linear:
+    return ops.Linear(
+        Stacked(tuple(each.weight for each in linears)), _stacked([each.bias for each in linears])
+    )
 
 
 def _by_expert(parts: Sequence[Weight | None]) -> Weight | None:
@@ -113,27 +127,57 @@ def gathered(to: Lowering, op: ops.Experts, x: Value) -> tuple[Value, Value]:
         results.append(to.lower(network.down, _hidden(to, network, tokens)))
     counted = emit("Range", 0, emit("Size", choices), 1)
     places = emit("ScatterElements", counted, emit("Concat", *picks, axis=0), counted)
-    shares = emit("Gather", emit("Concat", *results, axis=0), emit("Reshape", places, [-1, op.top_k]))
-    weighted = emit("Mul", emit.wide(shares), emit("Unsqueeze", routing.weights(), [2]))
-    return emit.narrow(emit.reduce("ReduceSum", weighted, 1, keepdims=False)), routing.chosen
+    return routing.mixed(emit("Concat", *results, axis=0), places), routing.chosen
+
+
+@rule("GroupedExperts")
+def grouped(to: Lowering, op: ops.Experts, x: Value) -> tuple[Value, Value]:
+    """Sparse, and yet no shape depends on the data: a counting sort brings each expert's tokens together."""
+    emit, routing, networks = to.emit, _Routing(to, op, x), op.networks
+    choices = emit("Reshape", routing.chosen, [-1])
+    experts = emit("Unsqueeze", emit("Range", 0, len(networks), 1), [1])
+    hits = emit("Cast", emit("Equal", experts, choices), to=INT64)
+    counts = emit.reduce("ReduceSum", hits, 1, keepdims=False)
+    ranks = emit("GatherElements", emit("CumSum", hits, 1), emit("Unsqueeze", choices, [0]), axis=0)
+    firsts = emit("Gather", emit("CumSum", counts, 0, exclusive=1), choices)
+    places = emit("Add", firsts, emit("Sub", emit("Reshape", ranks, [-1]), 1))
+    counted = emit("Range", 0, emit("Size", choices), 1)
+    order = emit("ScatterElements", counted, places, counted)
+
+    def linear(rows: Value, linears: Sequence[ops.Linear]) -> Value:
+        matrices, biases = (
+            _by_expert([getattr(each, part) for each in linears]) for part in ("weight", "bias")
+        )
+        assert matrices
+        product = grouped_experts(to, rows, counts, emit.weight(matrices))
+        return (
+            emit("Add", product, emit("Gather", biases, emit("Gather", choices, order)))
+            if biases
+            else product
+        )
+
+    inward = [_stacked_linear([each.gate, each.up]) if each.gate else each.up for each in networks]
+    hidden = linear(emit("Gather", x, emit("Div", order, op.top_k)), inward)
+    halves = [networks[0].up.weight.shape[0]] * 2
+    first, *gated = emit.node("Split", hidden, halves, axis=1, outputs=2) if networks[0].gate else [hidden]
+    hidden = to.lower(networks[0].activate, first)
+    results = linear(emit("Mul", hidden, *gated) if gated else hidden, [each.down for each in networks])
+    return routing.mixed(results, places), routing.chosen
 
 
 @rule(note="DENSE: every expert runs on every token, since no shape may depend on the data")
 def dense(to: Lowering, op: ops.Experts, x: Value) -> tuple[Value, Value]:
     """As one wide network, whose hidden values are weighted by their expert's share."""
     emit, routing, networks = to.emit, _Routing(to, op, x), op.networks
-
-    def wide(linears: Sequence[ops.Linear]) -> ops.Linear:
-        return ops.Linear(
-            Stacked(tuple(each.weight for each in linears)), _stacked([each.bias for each in linears])
-        )
-
     gates, down = (
         [each.gate for each in networks if each.gate],
         ops.Linear(side_by_side(each.down.weight for each in networks), None),
     )
     whole = ops.Network(
-        networks[0].activate, wide(gates) if gates else None, wide([each.up for each in networks]), down
+        networks[0].activate,
+        _stacked_linear(gates) if gates else None,
+        _stacked_linear([each.up for each in networks]),
+        down,
     )
     shares = routing.by_expert(routing.weights(), 0.0)
     hidden = emit("Reshape", _hidden(to, whole, x), [0, len(networks), -1])

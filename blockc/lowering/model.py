@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from blockc.engines import INDEX_NODES
 from blockc.errors import CompilerBug
-from blockc.ir import Graph, ops
+from blockc.ir import Graph, ops, part_layers, run_passes
 from blockc.lowering.emitter import FLOAT, INT64, Emitter, Value, is_float
+from blockc.lowering.outlining import outline_layer
 from blockc.lowering.rules import Choice, Lowering
 from blockc.lowering.targets import Target
 from blockc.progress import Progress
@@ -53,7 +54,9 @@ def save(graphs: Mapping[str, Lowered], folder: Path, data_file: str, progress: 
         key: value.const_value
         for lowered in graphs.values()
         for key, value in lowered.weights.items()
-        if value.const_value is not None and value.const_value.nbytes >= _SMALLEST_EXTERNAL_BYTES
+        if value.const_value is not None
+        # A plan reads all its weights from that file, without the graph.
+        and (lowered.model.functions or value.const_value.nbytes >= _SMALLEST_EXTERNAL_BYTES)
     }
     written = ir.external_data.convert_tensors_to_external(
         list(tensors.values()),
@@ -70,26 +73,39 @@ def save(graphs: Mapping[str, Lowered], folder: Path, data_file: str, progress: 
 
 def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
     """Inputs and outputs are float32 whatever the dtype. Each IR value keeps its name in the ONNX graph."""
-    types = graph.verify()
+    graph = run_passes(graph, [part_layers] if target.compiles_kernels else [])
+    types, layers = graph.verify(), dict[str, list[ir.Node]]()
     emit = Emitter(graph.name, target.opset, _DTYPES[dtype])
     lowering = Lowering(emit, target.all_rules())
     values: dict[str, Any] = {name: _typed(ir.Value(name=name), types[name]) for name in graph.inputs}
     emit.graph.inputs.extend(values.values())
     for node in graph.nodes:
         emit.scope, lowering.types = node.scope, [types[name] for name in node.inputs]
+        first = len(emit.graph)
         results = lowering.lower(node.op, *(values[name] for name in node.inputs))
+        if node.layer:
+            layers.setdefault(node.layer, []).extend(
+                emit.graph[at] for at in range(first - len(emit.graph), 0)
+            )
         for name, result in zip(
             node.outputs, results if isinstance(results, tuple) else [results], strict=True
         ):
             values[name] = result
             if isinstance(result, Value):
                 result.name = name
-    for value in [value for value in emit.graph.inputs if not value.uses()]:
-        emit.graph.inputs.remove(value)  # TensorRT would warn of it, as it does of one that it ignores
+                if target.compiles_kernels:
+                    result.shape = ir.Shape(types[name].shape)
     emit.graph.outputs.extend(_typed(values[name], types[name]) for name in graph.outputs)
     emit.graph.outputs.extend(present for _, present in emit.caches + emit.states)
+    for layer, nodes in layers.items():
+        outline_layer(emit, layer, nodes, {values[name] for name in graph.taps.values()})
+    for value in [value for value in emit.graph.inputs if not value.uses()]:
+        emit.graph.inputs.remove(value)  # TensorRT would warn of it, as it does of one that it ignores
+    for value in [value for value in emit.constants.values() if not value.uses()]:
+        del emit.graph.initializers[str(value.name)]
     model = ir.Model(
         emit.graph,
+        functions=list(emit.functions.values()),
         ir_version=_IR_VERSIONS[target.opset],
         producer_name="blockc",
         producer_version=__version__,

@@ -8,6 +8,8 @@ from blockc.ir import ops
 from blockc.lowering.arrangement import (
     Arrangement,
     Attached,
+    FromMask,
+    GivenArrangement,
     MaskedArrangement,
     PackedArrangement,
     PaddedArrangement,
@@ -27,9 +29,14 @@ def arrange(to: Lowering, op: ops.Arrange, mask: Value) -> Arrangement:
     rows = (PackedArrangement if op.packed else PaddedArrangement)(
         to.emit, mask, MEMORY_SLOTS if is_memory else SLOTS
     )
-    if to.emit.scope.startswith("encoder."):
+    if to.emit.scope == "encoder.padding":
         _ = rows.slots  # no output needs it, but the check reads the encoder's taps through it
     return rows
+
+
+@rule()
+def layout(to: Lowering, op: ops.Layout, *parts: Value) -> Arrangement:
+    return GivenArrangement(to.emit, *parts)
 
 
 @rule()
@@ -66,9 +73,7 @@ def resume(to: Lowering, op: ops.Resume, tokens: Value, past_lengths: Value) -> 
 
 
 @rule()
-def narrowed(
-    to: Lowering, op: ops.Narrow, rows: MaskedArrangement, switch: Value
-) -> tuple[Arrangement, Value]:
+def narrowed(to: Lowering, op: ops.Narrow, rows: FromMask, switch: Value) -> tuple[Arrangement, Value]:
     emit = to.emit
     end = emit("Add", rows.starts, rows.lengths if op.last else 1)
     is_read = emit("Or", emit("Equal", rows.slots, end), emit("Greater", emit("Mul", rows.slots, switch), 0))

@@ -16,8 +16,10 @@ _PARTS = ("key", "value")
 class ResumedArrangement(Arrangement):
     """No token is padding, so slots and rows are the same memory. The keys are the whole cache."""
 
-    def __init__(self, emit: Emitter, tokens: Value, past_lengths: Value) -> None:
+    def __init__(self, emit: Emitter, tokens: Value, past_lengths: Value, cache: Value | None = None) -> None:
+        """`cache` is for one that opens none itself."""
         super().__init__(emit)
+        self._any_cache = cache
         self.past_lengths, self._shape = past_lengths, emit("Shape", tokens)
         self.count = emit("Gather", self._shape, 1)
 
@@ -137,8 +139,10 @@ class Recent(_OnStep):
         self._window = window
 
     def append(self, op: ops.Attention, key: Value, value: Value) -> list[Value]:
-        emit, caches = self.emit, self.rows.append(op, key, value)
-        index = self.once(("index", op.kv_heads), lambda: self._index(op.kv_heads))
+        return self.reached(op, self.rows.append(op, key, value))
+
+    def reached(self, op: ops.Attention, caches: list[Value]) -> list[Value]:
+        emit, index = self.emit, self.once(("index", op.kv_heads), lambda: self._index(op.kv_heads))
         return [emit("Gather", emit("Reshape", cache, [-1, op.head_size]), index) for cache in caches]
 
     def visible(self, causal: bool, window: int | None) -> Value:

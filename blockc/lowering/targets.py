@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from blockc.engines import CPU
 from blockc.errors import InputError, listing, suggest
 from blockc.ir import ops, passes
 from blockc.lowering import (
     experts,
+    functions,
     linear_attention,
     microsoft,
     patterns,
@@ -40,6 +42,10 @@ class Target:
     decoding_formats: Mapping[str, Format] = field(default_factory=dict)
     """In their place for a decoder, whose steps are bound by memory and by the number of nodes."""
     narrows_the_last_layer: bool = False
+    compiles_kernels: bool = False
+    """If so, each distinct layer is a function, and the engine's graphs take their tokens packed."""
+    step_tokens: int = 512
+    """In one call of a step graph: enough for products at full speed. It bounds scores and activations."""
 
     def format(self, kind: str, generates: bool) -> Format:
         return {**self.formats, **(self.decoding_formats if generates else {})}[kind]
@@ -191,6 +197,38 @@ def _tensorrt(dtype: str) -> Target:
     )
 
 
+def _fits_flash_attention(op: ops.Attention) -> str | None:
+    fits = op.head_size % 8 == 0 and op.head_size <= 256
+    return None if fits else f"flash attention takes heads of up to 256 in steps of 8, not {op.head_size}"
+
+
+def _inductor(dtype: str) -> Target:
+    """One graph for both devices. Without flash attention, the functions' own bodies are compiled."""
+    is_half, attentions = dtype != "fp32", (functions.packed_attention, functions.cached_attention)
+    return Target(
+        opset=24,
+        passes=(
+            passes.drop_padding,
+            *([passes.pad_heads(8, 256)] if is_half else []),
+            passes.pack_projections,
+            passes.pack_gates,
+            *_GROUPING,
+        ),
+        rules=(
+            *(each.unless(_fits_flash_attention) if is_half else each for each in attentions),
+            *patterns.RULES,
+            standard.attention,
+            standard.rms_norm,
+            standard.gelu,
+            standard.rotary_embedding,
+            experts.grouped,
+        ),
+        why_unfused="left to Inductor's own fusion",
+        compiles_kernels=True,
+        step_tokens=2048 if is_half else Target.step_tokens,
+    )
+
+
 _GPU_DTYPES = ("fp16", "bf16", "fp32")
 TARGETS = {
     "cpu": {"fp32": _CPU},
@@ -198,10 +236,11 @@ TARGETS = {
     "cuda": {dtype: _cuda(dtype) for dtype in _GPU_DTYPES},
     "tensorrt": {dtype: _tensorrt(dtype) for dtype in _GPU_DTYPES},
     "tensorrt-rtx": {dtype: _tensorrt(dtype) for dtype in _GPU_DTYPES},
+    "inductor": {dtype: _inductor(dtype) for dtype in _GPU_DTYPES},
 }
 
 
-def require_supported(name: str, dtype: str | None) -> None:
+def require_supported(name: str, dtype: str | None, quantize: str | None = None) -> None:
     """A named target or dtype is never swapped for another."""
     if name not in TARGETS:
         raise InputError(f"there is no target `{name}`", suggest(name, TARGETS))
@@ -209,8 +248,11 @@ def require_supported(name: str, dtype: str | None) -> None:
         others = listing(other for other in TARGETS if dtype in TARGETS[other])
         remedy = f"use {listing(TARGETS[name])}" + (f", or one of the targets {others}" if others else "")
         raise InputError(f"the target `{name}` cannot compute in `{dtype}`", remedy)
+    if quantize is not None and not TARGETS[name]["fp32"].formats:
+        others = listing(other for other in TARGETS if TARGETS[other]["fp32"].formats)
+        raise InputError(f"the target `{name}` has no kernels for quantised weights", f"use one of {others}")
 
 
-def default_dtype(name: str, checkpoint_is_bf16: bool) -> str:
+def default_dtype(device: str, checkpoint_is_bf16: bool) -> str:
     """A bf16 model may hold values that fp16 cannot."""
-    return "bf16" if checkpoint_is_bf16 and "bf16" in TARGETS[name] else next(iter(TARGETS[name]))
+    return "fp32" if device == CPU else "bf16" if checkpoint_is_bf16 else "fp16"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from blockc.check import unconfirmed_values
 from blockc.ir import Graph, build_graph, ops
-from blockc.lowering import Lowered
+from blockc.lowering import TARGETS, Lowered
 from blockc.runtime.bundle import ENCODER_GRAPH, GRAPH, READING_GRAPH, STEP_GRAPH, sha256
 from blockc.runtime.manifest import FORMAT_VERSION, Comparison, Decoding, Manifest, Provenance, Router, Text
 from blockc.runtime.signature import ADAPTER_IDS, GLOBAL_MASK, MEMORY, SEQUENCE, Signature, TensorSpec
@@ -15,9 +15,6 @@ from blockc.spec import Spec, SpecFile, parameter_count
 from blockc.version import __version__
 from blockc.weights import Parameters, Weights
 from blockc.weights.sources import Source
-
-# Enough for products to run at full speed. It bounds a step's scores, activations and logits.
-_MOST_STEP_TOKENS = 512
 
 
 def signature_of(spec: Spec, graph: Graph) -> Signature:
@@ -86,7 +83,9 @@ def draft_manifest(
         taps=dict(graph.taps),
         spec=asdict(file.spec),
         settings=file.settings,
-        decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop) if step and head else None,
+        decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop, TARGETS[target][dtype].step_tokens)
+        if step and head
+        else None,
         head_alone=file.spec.head.result if file.spec.head and READING_GRAPH in lowered else None,
         routers=routers_of(graph),
         text=text,
@@ -106,14 +105,14 @@ def routers_of(graph: Graph) -> tuple[Router, ...]:
     return tuple(routers)
 
 
-def _decoding(step: Lowered, encoder: Lowered | None, stop: list[int]) -> Decoding:
+def _decoding(step: Lowered, encoder: Lowered | None, stop: list[int], most_tokens: int) -> Decoding:
     return Decoding(
         caches=tuple(step.caches),
         states=tuple(step.states),
         memories=tuple(step.memories),
         inputs=step.inputs,
         encoder_inputs=encoder.inputs if encoder else (),
-        most_tokens=_MOST_STEP_TOKENS,
+        most_tokens=most_tokens,
         stop=tuple(stop),
     )
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from blockc.engines import GPU_TARGETS, PLAN_TARGETS
-from blockc.engines.availability import require_gpu
+from blockc.engines import CPU, CUDA, GPU_TARGETS, INDUCTOR, PLAN_TARGETS, TENSORRT_TARGETS
+from blockc.engines.availability import best_target, require_builder
 from blockc.engines.trt_library import library
 from blockc.errors import InputError, MachineError
 
@@ -16,28 +16,31 @@ class Abilities:
     why_not_run: str | None = None
 
 
-def survey(target: str, graph_only: bool, require_device: bool) -> Abilities:
+def default_target(device: str | None, require_device: bool, quantizes: bool) -> str:
+    candidates = [target for target in GPU_TARGETS if not (quantizes and target == INDUCTOR)]
+    return "cpu" if device == CPU else best_target(require_device or device == CUDA, candidates)
+
+
+def survey(target: str, device: str, graph_only: bool, require_device: bool) -> Abilities:
     if graph_only:
         if target not in PLAN_TARGETS:
             raise InputError(
                 f"the target `{target}` has no plan for --graph-only to leave out",
-                "name a TensorRT target, or remove it",
+                "name a TensorRT target or `inductor`, or remove it",
             )
         if require_device:
             raise InputError(
                 "with --graph-only there is no engine to run on a device", "remove it or --require-device"
             )
         return Abilities(why_not_run="its plan is not built")
-    if target not in GPU_TARGETS:
-        return Abilities()
     builds_plan = target in PLAN_TARGETS
     try:
-        return Abilities(builds_plan, require_gpu(target).architecture)
+        return Abilities(builds_plan, require_builder(target, device))
     except MachineError as error:
         if require_device:
             raise
-        if builds_plan and not _builds_without_gpu(target):
-            hint = "or compile with --graph-only here, and run `blockc build` on the serving GPU"
+        if builds_plan and not (target in TENSORRT_TARGETS and _builds_without_gpu(target)):
+            hint = "or compile with --graph-only here, and run `blockc build` on the serving machine"
             *others, last = error.problems
             raise MachineError([*others, replace(last, remedy=f"{last.remedy}; {hint}")]) from None
         return Abilities(builds_plan, why_not_run=error.problems[0].cause)

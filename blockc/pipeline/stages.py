@@ -4,21 +4,23 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from blockc.building import add_plan
 from blockc.check import Reference, Subject, check_engine, check_graph, compare, expect, make_probes
-from blockc.engines import GPU_TARGETS
-from blockc.engines.availability import best_target
+from blockc.engines import CUDA, GPU_TARGETS, INDUCTOR
+from blockc.engines.availability import device_for
 from blockc.errors import InputError, Problem, listing
-from blockc.ir import Graph, build_graph, encoder_graph, reading_graph, run_passes, step_graph
+from blockc.ir import Graph, build_graph, encoder_graph, packed_graph, reading_graph, run_passes, step_graph
 from blockc.lowering import TARGETS, Lowered, Target, default_dtype, lower, require_supported, save
 from blockc.pipeline.capacity import require_capacity
 from blockc.pipeline.describe import draft_manifest, signature_for, signature_of
-from blockc.pipeline.machine import survey
+from blockc.pipeline.machine import default_target, survey
 from blockc.pipeline.quantizing import check_quantization, options_for, run_quantizer
 from blockc.pipeline.text import save_text
 from blockc.progress import Progress, silent
 from blockc.runtime.bundle import (
     ENCODER_GRAPH,
     GRAPH,
+    PACKED_GRAPH,
     PROBES,
     READING_GRAPH,
     SPEC,
@@ -29,7 +31,6 @@ from blockc.runtime.bundle import (
     sha256,
     write_manifest,
 )
-from blockc.runtime.finish import add_plan
 from blockc.runtime.manifest import Fusion
 from blockc.runtime.publish import staged
 from blockc.runtime.replay import save_probes
@@ -44,6 +45,7 @@ def compile(
     *,
     weights: str | os.PathLike[str] | None = None,
     target: str | None = None,
+    device: str | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
     calibration: str | os.PathLike[str] | None = None,
@@ -64,7 +66,8 @@ def compile(
         spec: The YAML file.
         output: The bundle's folder. Default: `build/NAME`. It changes only if the check passes.
         weights: A checkpoint file, folder or Hugging Face id, in place of `weights.source`.
-        target: `cpu`, `onnx`, `cuda`, `tensorrt` or `tensorrt-rtx`. Default: the best that runs here.
+        target: `cpu`, `onnx`, `cuda`, `tensorrt`, `tensorrt-rtx` or `inductor`. Default: the best here.
+        device: `cpu` or `cuda`. Default: the target's; for `inductor`, a GPU if there is one.
         dtype: `fp32`, or on a GPU `fp16` or `bf16`. Default there: bf16 for a bf16 checkpoint, else fp16.
         quantize: `int8` or `int4`, for the large matrices.
         calibration: Inputs like those that the quantised engine will get: text, `.npz` or `.safetensors`.
@@ -75,7 +78,7 @@ def compile(
         fuse: If False, emit only plain operators that older runtimes load.
         require_fused: Make any unfused attention an error.
         tf32: Let an fp32 engine on a GPU use TF32 products, which are faster and coarser.
-        graph_only: Leave a TensorRT plan for `build` to make on the serving GPU.
+        graph_only: Leave the target's plan for `build` to make on the serving machine.
         require_device: Fail if a GPU engine cannot be run here, rather than check its graph on the CPU.
         progress: Called with the stage's name, the steps done and the steps in all.
 
@@ -85,10 +88,11 @@ def compile(
         MachineError: This machine lacks something that the build needs.
     """
     file = read_spec(spec, set, weights)
-    target = best_target(require_device) if target is None else target
-    require_supported(target, dtype)
+    target = default_target(device, require_device, quantize is not None) if target is None else target
+    require_supported(target, dtype, quantize)
+    device = device_for(target, device, is_for_a_gpu=require_device or graph_only)
     destination = Path("build", file.spec.name) if output is None else Path(output)
-    if tf32 and (dtype != "fp32" or target not in GPU_TARGETS):
+    if tf32 and (dtype != "fp32" or device != CUDA):
         raise InputError(
             "TF32 applies only to fp32 on a GPU", "give a GPU target and --dtype fp32, or remove --tf32"
         )
@@ -97,14 +101,14 @@ def compile(
         raise InputError("the spec has random weights, so it cannot match your model", remedy)
     wanted = options_for(quantize, calibration, keep_wide, max_loss, fuse)
     require_capacity(file, destination)
-    machine = survey(target, graph_only, require_device)
+    machine = survey(target, device, graph_only, require_device)
 
     with staged(destination) as folder:
         progress("Reading the weights", 0, 1)
         loaded = load_weights(file)
         (folder / SPEC).write_bytes(file.content)
         text = save_text(folder, file, loaded)
-        dtype = dtype or default_dtype(target, loaded.is_bf16)
+        dtype = dtype or default_dtype(device, loaded.is_bf16)
         backend = TARGETS[target][dtype] if fuse else TARGETS[target][dtype].unfused()
         parameters, quantized = loaded.rounded(dtype), None
         if wanted:
@@ -131,7 +135,8 @@ def compile(
         save_probes(folder / PROBES, expected.stored(signature, precision))
         progress("Hashing the files", 0, 1)
         manifest = draft_manifest(folder, file, loaded, graph, lowered, target, dtype, tf32, text, comparison)
-        manifest = manifest.model_copy(update={"fuse": fuse, "quantization": quantization})
+        chosen = device if target == INDUCTOR else None
+        manifest = manifest.model_copy(update={"fuse": fuse, "quantization": quantization, "device": chosen})
         write_manifest(folder, manifest)
 
         twins = {} if dtype == "fp32" else _lower(file.spec, graph, backend, "fp32")
@@ -156,7 +161,7 @@ def compile(
         manifest = manifest.model_copy(update={"check": check, "files": files})
         if machine.builds_plan:
             manifest = add_plan(folder, manifest, machine.architecture, progress)
-        if machine.architecture:
+        if target in GPU_TARGETS and not machine.why_not_run:
             manifest = manifest.model_copy(
                 update={"check": check_engine(Bundle(folder, manifest), expected, progress)}
             )
@@ -170,10 +175,15 @@ def _lower(spec: Spec, graph: Graph, backend: Target, dtype: str) -> dict[str, L
     """The bundle's graphs, by their file names."""
     lowered = {GRAPH: lower(graph, backend, dtype)}
     if spec.generates and spec.encoder:
-        lowered[ENCODER_GRAPH] = lower(encoder_graph(graph), backend, dtype)
+        encoder = encoder_graph(graph)
+        lowered[ENCODER_GRAPH] = lower(
+            packed_graph(encoder) if backend.compiles_kernels else encoder, backend, dtype
+        )
     if spec.generates:
         step = step_graph(graph, spec.limits.sequence if backend.static_cache else None)
         lowered[STEP_GRAPH] = lower(step, backend.stepping(), dtype)
+    elif backend.compiles_kernels:
+        lowered[PACKED_GRAPH] = lower(packed_graph(graph), backend, dtype)
     if backend.narrows_the_last_layer and (reading := reading_graph(graph)):
         lowered[READING_GRAPH] = lower(reading, backend, dtype)
     return lowered

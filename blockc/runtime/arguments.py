@@ -34,9 +34,13 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
 
 def require_finite(dtype: str, outputs: Mapping[str, np.ndarray]) -> None:
     if dtype == "fp16" and not all(np.isfinite(x).all() for x in outputs.values()):
-        raise CheckError(
-            "the output is not finite", "if the input is, it overflows fp16: compile with --dtype bf16"
-        )
+        raise overflow()
+
+
+def overflow() -> CheckError:
+    return CheckError(
+        "the output is not finite", "if the input is, it overflows fp16: compile with --dtype bf16"
+    )
 
 
 def all_below(integers: np.ndarray, bound: int) -> bool:

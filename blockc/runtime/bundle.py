@@ -6,14 +6,14 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from blockc.engines import INDUCTOR
 from blockc.errors import InputError, listing
 from blockc.runtime.manifest import FORMAT_VERSION, CheckResult, Manifest, Ownership
 from blockc.runtime.summary import summarize
 
 MANIFEST, GRAPH, PLAN, PROBES = "manifest.json", "model.onnx", "model.plan", "probes.npz"
 STEP_GRAPH, READING_GRAPH, WEIGHTS = "step.onnx", "reading.onnx", "model.onnx.data"
-ENCODER_GRAPH, ENCODER_PLAN = "encoder.onnx", "encoder.plan"
-PLANS = (PLAN, ENCODER_PLAN)
+ENCODER_GRAPH, ENCODER_PLAN, PACKED_GRAPH = "encoder.onnx", "encoder.plan", "packed.onnx"
 TOKENIZER, CHAT_TEMPLATE, SPEC = "tokenizer.json", "chat_template.jinja", "spec.yaml"
 
 _REMEDY = "copy the whole bundle again, or delete it and recompile"
@@ -36,7 +36,8 @@ class Bundle:
     def served_graphs(self) -> dict[str, str]:
         """What the engine runs, and the name of each one's plan. A decoder needs no whole graph."""
         if not (decoding := self.manifest.decoding):
-            return {READING_GRAPH if self.manifest.head_alone else GRAPH: PLAN}
+            usual = PACKED_GRAPH if self.manifest.target == INDUCTOR else GRAPH
+            return {READING_GRAPH if self.manifest.head_alone else usual: PLAN}
         return ({ENCODER_GRAPH: ENCODER_PLAN} if decoding.memories else {}) | {STEP_GRAPH: PLAN}
 
     def passed_check(self) -> CheckResult:
@@ -48,6 +49,11 @@ class Bundle:
 
     def summary(self) -> str:
         return summarize(self.manifest, self.path)
+
+
+def is_built(name: str) -> bool:
+    """Whether the file is part of a plan, which `build` can make again from the rest."""
+    return name.endswith((".plan", ".pt2"))
 
 
 def sha256(path: Path) -> str:
@@ -71,15 +77,14 @@ def open_bundle(folder: Path) -> Bundle:
         ]
         if unlisted := [name for name in dict.fromkeys(wanted) if name not in manifest.files]:
             raise InputError(f"{folder / MANIFEST} is damaged: it does not list {listing(unlisted)}", _REMEDY)
-        # A plan can be built again from the rest.
-        needed = [name for name in manifest.files if name not in PLANS or (folder / name).exists()]
+        needed = [name for name in manifest.files if not is_built(name) or (folder / name).exists()]
         if missing := [name for name in needed if not (folder / name).is_file()]:
             raise InputError(f"the bundle {folder} lacks {listing(missing)}", _REMEDY)
         if changed := [name for name in needed if sha256(folder / name) != manifest.files[name]]:
             raise InputError(
                 f"the bundle {folder} is damaged: {listing(changed)} changed since the check",
                 f"delete {listing(changed)} and run `blockc build`"
-                if set(changed) <= set(PLANS)
+                if all(map(is_built, changed))
                 else _REMEDY,
             )
     except OSError as error:

@@ -10,11 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import MEMORY_LENGTHS, PAST_LENGTHS, READ, TOKENS, BoundCache, GraphRunner, Step, Tensors
+from blockc.engines import (
+    CHOSEN,
+    DRAWS,
+    MEMORY_LENGTHS,
+    PAST_LENGTHS,
+    READ,
+    TOKENS,
+    BoundCache,
+    GraphRunner,
+    Step,
+    Tensors,
+)
 from blockc.errors import InputError
-from blockc.runtime.arguments import each, require_finite, token_ids, whole_number
+from blockc.runtime.arguments import each, overflow, require_finite, token_ids, whole_number
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.memory import Memory
+from blockc.runtime.sampling import Draw
 from blockc.runtime.signature import ADAPTER_IDS, MEMORY, SEQUENCE
 
 Results = dict[str, np.ndarray]
@@ -71,14 +83,19 @@ class Cache:
         if len(rows) != len(self._lengths):
             cause = f"`tokens` has {len(rows)} rows, and the cache has {len(self._lengths)}"
             raise InputError(cause, "give an empty list for a row that gets nothing")
-        if self._is_a_plain_step(rows):
-            return self._advance(rows)
-        ids = [token_ids(f"tokens[{row}]", new, self._vocab) for row, new in enumerate(rows)]
-        logits = np.zeros((len(ids), self._vocab), np.float32)
-        for row, results in self.feed(ids, everywhere=False):
-            logits[row] = results["logits"][0]
+        logits = self._read(rows, "logits", {})
         require_finite(self._manifest.dtype, {"logits": logits})
         return logits
+
+    def choose(self, tokens: list[Any], draws: Sequence[Draw]) -> list[int]:
+        """Like `extend`, but gives each row's next token, which is chosen on the device if the runner can."""
+        if not self._runner.samples:
+            rows = zip(draws, self.extend(tokens), tokens, strict=True)
+            return [draw.choose(logits) if len(new) else 0 for draw, logits, new in rows]
+        chosen: list[int] = self._read(tokens, CHOSEN, {DRAWS: np.array(draws, np.float64)}).tolist()
+        if min(chosen) < 0:
+            raise overflow()
+        return chosen
 
     def clear(self, row: int) -> None:
         """Empty a row, so that it can take another sequence. It keeps its adapter and its source."""
@@ -88,7 +105,9 @@ class Cache:
         for state in self._states:
             self._by_row[state.past][row] = 0
 
-    def feed(self, ids: Sequence[np.ndarray], everywhere: bool) -> Iterator[tuple[int, Results]]:
+    def feed(
+        self, ids: Sequence[np.ndarray], everywhere: bool, by_row: Tensors | None = None
+    ) -> Iterator[tuple[int, Results]]:
         """For each chunk of each row, the results at its last token or at all of them. Trusts the ids."""
         counts, most = [len(new) for new in ids], self._decoding.most_tokens
         if (overfull := self._lengths + counts > self.capacity).any():
@@ -103,7 +122,10 @@ class Cache:
             block = np.stack([new if len(new) else np.zeros(count, np.int64) for new in ids[rows]])
             for start in range(0, count, most):
                 chunk = np.ascontiguousarray(block[:, start : start + most])
-                results, reads = self._step(rows, chunk, everywhere), chunk.shape[1] if everywhere else 1
+                results, reads = (
+                    self._step(rows, chunk, everywhere, by_row or {}),
+                    chunk.shape[1] if everywhere else 1,
+                )
                 states = {state.past: results.pop(str(state.present)) for state in self._states}
                 for at, row in enumerate(range(rows.start, rows.stop)):
                     if counts[row]:
@@ -111,6 +133,20 @@ class Cache:
                         for past, present in states.items():
                             self._by_row[past][row] = present[at]
                         yield row, {name: x[at * reads : (at + 1) * reads] for name, x in results.items()}
+
+    def _read(self, rows: list[Any], output: str, by_row: Tensors) -> np.ndarray:
+        """That output at each row's last new token."""
+        if self._is_a_plain_step(rows):
+            return self._advance(rows, by_row)[output].copy()
+        ids = [token_ids(f"tokens[{row}]", new, self._vocab) for row, new in enumerate(rows)]
+        found = (
+            np.zeros(len(ids), np.int64)
+            if output == CHOSEN
+            else np.zeros((len(ids), self._vocab), np.float32)
+        )
+        for row, results in self.feed(ids, False, by_row):
+            found[row] = results[output][0]
+        return found
 
     def _is_a_plain_step(self, rows: list[Any]) -> bool:
         """One valid token for each row, as nearly every call of a generation gives. It needs no NumPy."""
@@ -123,13 +159,12 @@ class Cache:
             and max(self._lengths.tolist()) < self.capacity
         )
 
-    def _advance(self, rows: list[list[int]]) -> np.ndarray:
-        results = self._step(slice(0, len(rows)), np.array(rows, np.int64), everywhere=False)
+    def _advance(self, rows: list[list[int]], by_row: Tensors) -> Results:
+        results = self._step(slice(0, len(rows)), np.array(rows, np.int64), False, by_row)
         self._lengths += 1
         for state in self._states:
             self._by_row[state.past][...] = results[str(state.present)]
-        require_finite(self._manifest.dtype, {"logits": results["logits"]})
-        return results["logits"].copy()
+        return results
 
     def _groups(self, counts: list[int]) -> list[slice]:
         """A row that is empty and gets nothing may ride along, since that is cheaper than a second call."""
@@ -151,14 +186,14 @@ class Cache:
             return not self._lengths[group.stop : row].any()
         return size * count <= self._decoding.most_tokens and not self._lengths[group.start : row + 1].any()
 
-    def _step(self, rows: slice, tokens: np.ndarray, everywhere: bool) -> Results:
+    def _step(self, rows: slice, tokens: np.ndarray, everywhere: bool, by_row: Tensors) -> Results:
         if not self._bound or self._bound[0] != rows:
             caches = [cache._replace(buffer=cache.buffer[rows]) for cache in self._caches]
             self._bound = rows, self._runner.bind(caches)
         stride = 1 if everywhere else tokens.shape[1]
         read = np.arange(stride - 1, tokens.size, stride)
         return self._bound[1](
-            {TOKENS: tokens, READ: read} | {name: x[rows] for name, x in self._by_row.items()}
+            {TOKENS: tokens, READ: read} | {name: x[rows] for name, x in {**self._by_row, **by_row}.items()}
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import READ_ALL, DeviceRunner, GraphRunner, Runner
+from blockc.engines import READ_ALL, DeviceRunner, GraphRunner, Runner, SelectiveRunner, Tensors
 from blockc.engines.dlpack import DeviceArray, is_on_gpu
 from blockc.errors import InputError, suggest
 from blockc.runtime.arguments import adapter_ids, each, require_finite, token_ids, whole_number
@@ -40,6 +40,7 @@ class Engine:
         self._graph, self.device = graph, graph.device
         self._runner: Runner = Stepped(graph, manifest) if manifest.decoding else graph
         self._on_device = self._runner if isinstance(self._runner, DeviceRunner) else None
+        self._selective = self._runner if isinstance(self._runner, SelectiveRunner) else None
         self._tokenizer = (
             Tokenizer(bundle.path, manifest.text, self.signature, CHAT_TEMPLATE in manifest.files)
             if manifest.text
@@ -65,13 +66,13 @@ class Engine:
         switch = {READ_ALL: np.array([names != [head]], np.int64)} if head else {}
         calls = self._calls(self.signature.mask(tensors))
         if len(calls) == 1:
-            found = self._runner.run(tensors | switch)
+            found = self._call(tensors | switch, names)
             results = {name: found[name] for name in names}
         else:
             shapes = self._shapes(tensors)
             results = {name: np.empty(shapes[name], np.float32) for name in names}
             for rows in calls:
-                found = self._runner.run(_select(tensors, rows) | switch)
+                found = self._call(_select(tensors, rows) | switch, names)
                 for name in names:
                     results[name][rows] = found[name]
         require_finite(self.bundle.manifest.dtype, results)
@@ -228,6 +229,9 @@ class Engine:
         for rows in self._calls(self.signature.mask(tensors)):
             self._on_device.run_into(_select(tensors, rows), _select(outputs, rows))
         return outputs
+
+    def _call(self, tensors: Tensors, names: list[str]) -> Tensors:
+        return self._selective.run_for(tensors, names) if self._selective else self._runner.run(tensors)
 
     def _wanted(self, outputs: Sequence[str] | None) -> list[str]:
         if outputs is None:

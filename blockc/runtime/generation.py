@@ -12,7 +12,7 @@ from blockc.runtime.arguments import adapter_ids, each, token_ids, whole_number
 from blockc.runtime.cache import Cache
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.memory import Memory
-from blockc.runtime.sampling import Sampling
+from blockc.runtime.sampling import Draw, Sampling
 from blockc.runtime.signature import MEMORY, Signature
 from blockc.runtime.spelling import Speller
 from blockc.runtime.text import Tokenizer, require_tokenizer
@@ -92,11 +92,13 @@ class Generation:
         cache = Cache(runner, self._manifest, max(map(len, unread)) + self._most - 1, adapters, memory)
         running = {row: self._sampling.generator(first + row) for row in range(len(prompts))}
         for made in range(1, self._most + 1):
-            logits = cache.extend(unread)
-            for row, generator in list(running.items()):
-                chosen = self._sampling.choose(logits[row], generator)
-                token = self._token(first + row, chosen, is_last=made == self._most)
-                unread[row] = [] if token.end else [chosen]
+            draws = [
+                self._sampling.draw(running[row]) if row in running else Draw() for row in range(len(prompts))
+            ]
+            chosen = cache.choose(unread, draws)
+            for row in list(running):
+                token = self._token(first + row, chosen[row], is_last=made == self._most)
+                unread[row] = [] if token.end else [token.id]
                 if token.end:
                     del running[row]
                     cache.clear(row)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from blockc.engines import GPU_TARGETS, GraphRunner, Tensors
+from blockc.engines import CUDA, GraphRunner, Tensors
 from blockc.errors import BlockcError
 from blockc.runtime.arguments import whole_number
 from blockc.runtime.bundle import MANIFEST, open_bundle
@@ -56,7 +56,7 @@ def _load(folder: Path, threads: int | None) -> Engine:
     check = bundle.passed_check()
     runner = start_runner(bundle, threads)
     engine = Engine(bundle, runner)
-    is_new_here = bundle.manifest.target in GPU_TARGETS and runner.device != check.device
+    is_new_here = bundle.manifest.device_kind == CUDA and runner.device != check.device
     replay(probing(engine, runner), bundle, everything=is_new_here)
     return engine
 

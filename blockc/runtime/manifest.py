@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from blockc.engines.trt_library import PlanInfo
+from blockc.engines import CPU, CUDA, GPU_TARGETS
+from blockc.engines.plans import PlanInfo
 from blockc.runtime.signature import Record, Signature
 
 FORMAT_VERSION = 3
@@ -159,7 +160,7 @@ class CheckResult(Record):
     device: str
     """Where `outputs` was measured."""
     engine_has_run: bool
-    """False while a GPU target's graph has been checked only on the CPU."""
+    """False while only the graph has been checked, on the CPU."""
     why_not_run: str | None = None
     probes: tuple[str, ...]
     longest: int
@@ -229,6 +230,12 @@ class Manifest(Ownership):
     quantization: Quantization | None = None
     head_alone: str | None = None
     """The output that `reading.onnx` can give without computing the last layer at every token."""
+    device: Literal["cpu", "cuda"] | None = None
+    """For a target that serves either."""
+
+    @property
+    def device_kind(self) -> str:
+        return self.device or (CUDA if self.target in GPU_TARGETS else CPU)
 
     @property
     def precision(self) -> str:

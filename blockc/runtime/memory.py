@@ -16,6 +16,7 @@ class Paired:
 
     def __init__(self, encoder: GraphRunner, step: GraphRunner) -> None:
         self._encoder, self._step, self.device = encoder, step, step.device
+        self.samples = step.samples
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         return self._encoder.run(inputs)
@@ -43,7 +44,10 @@ class Memory:
             ADAPTER_IDS: adapters,
         }
         inputs["input_ids"][mask] = np.concatenate(sources)
-        wanted, batch = inputs.keys() & manifest.decoding.encoder_inputs, manifest.signature.max_batch
+        wanted, batch = (
+            inputs.keys() & {MASK, *manifest.decoding.encoder_inputs},
+            manifest.signature.max_batch,
+        )
         parts = [
             _by_token(runner.run({name: inputs[name][start : start + batch] for name in wanted}))
             for start in range(0, len(mask), batch)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,16 +35,30 @@ class Sampling:
         """Each row draws from a stream of its own, so that no other row can change its tokens."""
         return np.random.default_rng(None if self.seed is None else [self.seed, row])
 
-    def choose(self, logits: np.ndarray, generator: np.random.Generator) -> int:
+    def draw(self, generator: np.random.Generator) -> "Draw":
+        uniform = generator.random() if self.temperature else 0.0
+        return Draw(self.temperature, min(self.top_k or 0, 2**31), self.top_p or 1.0, uniform)
+
+
+class Draw(NamedTuple):
+    """All that decides one token, given its logits. So a seed means the same on every device."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    """0 for all."""
+    top_p: float = 1.0
+    uniform: float = 0.0
+
+    def choose(self, logits: np.ndarray) -> int:
         if not self.temperature:
             return int(logits.argmax())
         with np.errstate(over="ignore"):
             weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        if self.top_k is not None and self.top_k < len(weights):
+        if 0 < self.top_k < len(weights):
             weights[weights < np.partition(weights, -self.top_k)[-self.top_k]] = 0
-        if self.top_p is not None and self.top_p < 1:
+        if self.top_p < 1:
             falling = np.sort(weights)[::-1]
             totals = falling.cumsum()
             weights[weights < falling[np.searchsorted(totals, self.top_p * totals[-1])]] = 0
         totals = weights.cumsum()
-        return int(np.searchsorted(totals, generator.random() * totals[-1], side="right"))
+        return int(np.searchsorted(totals, self.uniform * totals[-1], side="right"))

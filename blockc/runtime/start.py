@@ -4,12 +4,15 @@ import shlex
 from collections.abc import Callable
 from functools import partial
 
-from blockc.engines import GPU_TARGETS, PLAN_TARGETS, GraphRunner
+from blockc.engines import CUDA, INDUCTOR, TENSORRT_TARGETS, GraphRunner
 from blockc.engines.availability import require_gpu
-from blockc.engines.trt_library import SYSTEM, library
+from blockc.engines.buckets import COARSE, FINE
+from blockc.engines.plans import SYSTEM, PlanInfo
+from blockc.engines.trt_library import library
 from blockc.errors import MachineError
-from blockc.runtime.bundle import ENCODER_GRAPH, Bundle
+from blockc.runtime.bundle import ENCODER_GRAPH, STEP_GRAPH, WEIGHTS, Bundle, is_built
 from blockc.runtime.memory import Paired
+from blockc.runtime.packing import Packed
 from blockc.runtime.signature import MEMORY, SEQUENCE
 
 
@@ -19,19 +22,31 @@ def start_runner(bundle: Bundle, threads: int | None = None) -> GraphRunner:
 
 def served_by(bundle: Bundle, start: Callable[[str], GraphRunner]) -> GraphRunner:
     """The graphs that an engine runs, as one runner. `start` is given each one's file name."""
-    runners = [start(graph) for graph in bundle.served_graphs]
+    manifest = bundle.manifest
+
+    def runner(graph: str) -> GraphRunner:
+        if manifest.target != INDUCTOR or graph == STEP_GRAPH:
+            return start(graph)
+        axes = [MEMORY] * (MEMORY in manifest.signature.masks) + [SEQUENCE] * (graph != ENCODER_GRAPH)
+        return Packed(
+            start(graph), manifest.signature, axes, COARSE if manifest.device_kind == CUDA else FINE
+        )
+
+    runners = list(map(runner, bundle.served_graphs))
     return Paired(*runners) if len(runners) > 1 else runners[0]
 
 
 def _start(bundle: Bundle, threads: int | None, graph: str) -> GraphRunner:
     manifest = bundle.manifest
-    if manifest.target in PLAN_TARGETS:
-        return _start_plan(bundle, graph)
-    if manifest.target in GPU_TARGETS:
-        gpu = require_gpu(manifest.target)
-        from blockc.engines import ort_cuda
+    if manifest.target in TENSORRT_TARGETS:
+        return _start_tensorrt(bundle, graph)
+    if manifest.target == INDUCTOR:
+        return _start_inductor(bundle, graph, threads)
+    if manifest.target == "cuda":
+        require_gpu(manifest.target)
+        from blockc.engines import driver, ort_cuda
 
-        return ort_cuda.Session(bundle.path / graph, manifest.tf32, gpu)
+        return ort_cuda.Session(bundle.path / graph, manifest.tf32, driver.find_gpu())
     if manifest.target not in ("cpu", "onnx"):
         raise MachineError(f"this version of blockc has no engine for `{manifest.target}`", "upgrade blockc")
     from blockc.engines import ort_cpu
@@ -39,19 +54,48 @@ def _start(bundle: Bundle, threads: int | None, graph: str) -> GraphRunner:
     return ort_cpu.Session(bundle.path / graph, threads, is_quantized=manifest.quantization is not None)
 
 
-def _start_plan(bundle: Bundle, graph: str) -> GraphRunner:
-    target, plan = bundle.manifest.target, bundle.manifest.plan
-    path, axis = bundle.path / bundle.served_graphs[graph], MEMORY if graph == ENCODER_GRAPH else SEQUENCE
-    remedy = f"on the serving GPU, run `blockc build {shlex.quote(str(bundle.path))}`"
-    if plan is None or not path.exists():
-        raise MachineError(f"{bundle.path} needs a {target} plan, and has only its graph", remedy)
-    mismatches = plan.mismatches(library(target).name, SYSTEM, None) or plan.mismatches(
-        plan.library, plan.system, require_gpu(target).architecture
-    )
-    if mismatches:
-        raise MachineError(
-            f"the plan in {bundle.path} does not suit this machine: {'; '.join(mismatches)}", remedy
-        )
+def _start_tensorrt(bundle: Bundle, graph: str) -> GraphRunner:
+    target, plan, axis = bundle.manifest.target, _plan(bundle), MEMORY if graph == ENCODER_GRAPH else SEQUENCE
+    _require_none(bundle, plan.mismatches(library(target).name, SYSTEM, None))
+    _require_none(bundle, plan.mismatches(plan.library, plan.system, require_gpu(target)))
     from blockc.engines import trt_runner
 
-    return trt_runner.Session(target, path, remedy, partial(bundle.manifest.signature.mask, axis=axis))
+    path, mask_of = (
+        bundle.path / bundle.served_graphs[graph],
+        partial(bundle.manifest.signature.mask, axis=axis),
+    )
+    return trt_runner.Session(target, path, _remedy(bundle), mask_of)
+
+
+def _start_inductor(bundle: Bundle, graph: str, threads: int | None) -> GraphRunner:
+    manifest, plan = bundle.manifest, _plan(bundle)
+    from blockc.engines.inductor import machine, session
+
+    here = machine.this_machine(manifest.device_kind)
+    _require_none(
+        bundle, plan.mismatches(here.library, here.system, here.architectures[0], here.instructions)
+    )
+    path = bundle.path / bundle.served_graphs[graph]
+    return session.Session(path, bundle.path / WEIGHTS, manifest.device_kind, manifest.tf32, threads)
+
+
+def _plan(bundle: Bundle) -> PlanInfo:
+    manifest = bundle.manifest
+    files = {*bundle.served_graphs.values(), *filter(is_built, manifest.files)}
+    if manifest.plan is None or not all(
+        name in manifest.files and (bundle.path / name).exists() for name in files
+    ):
+        raise MachineError(
+            f"{bundle.path} needs a plan for {manifest.target}, and has only its graph", _remedy(bundle)
+        )
+    return manifest.plan
+
+
+def _require_none(bundle: Bundle, mismatches: list[str]) -> None:
+    if mismatches:
+        cause = f"the plan in {bundle.path} does not suit this machine: {'; '.join(mismatches)}"
+        raise MachineError(cause, _remedy(bundle))
+
+
+def _remedy(bundle: Bundle) -> str:
+    return f"on the serving machine, run `blockc build {shlex.quote(str(bundle.path))}`"

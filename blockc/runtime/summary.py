@@ -5,20 +5,22 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from blockc.engines import CUDA
 from blockc.errors import listing, one_line
 from blockc.runtime.manifest import CheckResult, Fusion, Loss, Manifest, Measure, Provenance
 
 
 def summarize(manifest: Manifest, path: Path) -> str:
+    target, plan = manifest.target + (f" on {manifest.device}" if manifest.device else ""), manifest.plan
     rows = {
-        "target": [f"{manifest.target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
-        "plan": [f"{plan.library}, for {', '.join(plan.architectures)}"] if (plan := manifest.plan) else [],
+        "target": [f"{target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
+        "plan": [f"{plan.library}, for {', '.join(plan.architectures)}", *plan.notes] if plan else [],
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
         "quantised": list(_quantization(manifest)),
         "lora": [f"{name}, {_origin(origin)}" for name, origin in manifest.weights.lora.items()],
         "text": [f"the tokenizer of {manifest.text.source}"] if manifest.text else [],
         "fused": list(fusion_lines(manifest.fusions)),
-        "check": list(_check(manifest.check, manifest.tf32, path)) if manifest.check else ["not run"],
+        "check": list(_check(manifest, manifest.check, path)) if manifest.check else ["not run"],
         "experts": list(_coverage(manifest)),
         "against": list(_against(manifest)),
         "bundle": [str(path)],
@@ -71,7 +73,7 @@ def fusion_lines(fusions: tuple[Fusion, ...]) -> Iterator[str]:
         yield f"{pattern} {kernels.total()}/{len(sites)} ({'; '.join([*kernels, *notes, *reasons])})"
 
 
-def _check(check: CheckResult, tf32: bool, path: Path) -> Iterator[str]:
+def _check(manifest: Manifest, check: CheckResult, path: Path) -> Iterator[str]:
     verdict = "passed" if check.engine_has_run else "the graph passed"
     yield f"{verdict} on {check.device}: {len(check.probes)} probes, up to {check.longest} tokens"
     yield from _measures(check.outputs)
@@ -83,11 +85,15 @@ def _check(check: CheckResult, tf32: bool, path: Path) -> Iterator[str]:
     yield from quantization_lines(check.kernels, check.losses)
     if check.sublayers:
         yield "this model amplifies rounding, so each sublayer was also judged on its own input, on the CPU"
-    if tf32 and not check.engine_has_run:
+    if manifest.tf32 and not check.engine_has_run:
         yield "TF32 was not simulated: on a GPU, the engine is held to its wider budget"
     if not check.engine_has_run:
-        yield f"THE ENGINE HAS NOT RUN ON A GPU: {check.why_not_run}"
-        yield f"on the serving GPU, run `blockc build {shlex.quote(str(path))}`"
+        yield f"{not_run(manifest)}: {check.why_not_run}"
+        yield f"on the serving machine, run `blockc build {shlex.quote(str(path))}`"
+
+
+def not_run(manifest: Manifest) -> str:
+    return "THE ENGINE HAS NOT RUN" + " ON A GPU" * (manifest.device_kind == CUDA)
 
 
 def _coverage(manifest: Manifest) -> Iterator[str]:

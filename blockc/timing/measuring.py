@@ -61,7 +61,8 @@ def bench(
     manifest, opened, device = engine.bundle.manifest, engine.bundle, engine.device
     if profile and manifest.target in GPU_TARGETS:
         raise InputError(
-            "--profile is for the CPU targets", "use NVIDIA's Nsight Systems: nodes are named by sublayer"
+            "--profile is for the targets `cpu` and `onnx`",
+            "use NVIDIA's Nsight Systems or PyTorch's profiler",
         )
     inputs = _inputs(manifest.signature, whole_number("batch", batch), length, manifest.decoding is not None)
     length, peak = manifest.signature.mask(inputs).shape[1], _resident()

@@ -5,7 +5,7 @@ import onnx_ir
 from blockc.check import Reference, make_probes
 from blockc.check.rows import Probe
 from blockc.check.setups import device_setup, graph_setups
-from blockc.engines import GPU_TARGETS, PLAN_TARGETS
+from blockc.engines import CUDA, GPU_TARGETS, PLAN_TARGETS
 from blockc.engines.availability import require_gpu
 from blockc.errors import InputError, MachineError
 from blockc.foreign.constants import restore_constants
@@ -20,6 +20,7 @@ from blockc.progress import Progress
 from blockc.quantization import calibration_for
 from blockc.runtime.bundle import GRAPH, Bundle
 from blockc.runtime.manifest import Loss
+from blockc.runtime.summary import not_run
 from blockc.runtime.text import Tokenizer
 from blockc.spec import SpecFile
 from blockc.validation.subject import Subject
@@ -48,7 +49,7 @@ class BundleSubject(Subject):
         graphs = {GRAPH, *bundle.served_graphs} if manifest.dtype != "fp32" else ()
         self.setups = graph_setups(bundle, {name: self._widened(name) for name in graphs})
         if why_not_run:
-            self.limits.append(f"THE ENGINE HAS NOT RUN ON A GPU, only its graph on the CPU: {why_not_run}")
+            self.limits.append(f"{not_run(manifest)}, only its graph on the CPU: {why_not_run}")
         elif manifest.target in GPU_TARGETS:
             self.setups.append(device_setup(bundle))
         if manifest.weights.source is None:
@@ -78,7 +79,7 @@ class BundleSubject(Subject):
     def _why_not_run(self, require_device: bool) -> str | None:
         manifest = self._bundle.manifest
         try:
-            if manifest.target in GPU_TARGETS:
+            if manifest.device_kind == CUDA:
                 require_gpu(manifest.target)
             if manifest.target in PLAN_TARGETS and not manifest.plan:
                 raise MachineError("its plan is not built", "run `blockc build` first")

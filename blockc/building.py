@@ -1,14 +1,16 @@
-"""Finishes a bundle on the machine that will serve it, with neither torch nor the checkpoint."""
+"""Finishes a bundle on the machine that will serve it, with no checkpoint, and torch only for `inductor`."""
 
 import os
 import shutil
+from itertools import filterfalse
 from pathlib import Path
 
-from blockc.engines import DEVICE_PASSES, GPU_TARGETS, PLAN_TARGETS
-from blockc.engines.availability import require_gpu
+from blockc.engines import DEVICE_PASSES, INDUCTOR, PLAN_TARGETS
+from blockc.engines.availability import require_builder
+from blockc.engines.plans import PlanInfo
 from blockc.engines.trt_builder import build_plan
 from blockc.progress import Progress, silent
-from blockc.runtime.bundle import PLANS, Bundle, open_bundle, sha256, write_manifest
+from blockc.runtime.bundle import Bundle, is_built, open_bundle, sha256, write_manifest
 from blockc.runtime.engine import Engine
 from blockc.runtime.loading import probing
 from blockc.runtime.manifest import Manifest
@@ -34,10 +36,10 @@ def build(
     """
     source = open_bundle(Path(bundle))
     manifest, check = source.manifest, source.passed_check()
-    architecture = require_gpu(manifest.target).architecture if manifest.target in GPU_TARGETS else None
+    architecture = require_builder(manifest.target, manifest.device_kind)
     destination = source.path if output is None else Path(output)
     with staged(destination) as folder:
-        for name in manifest.files.keys() - set(PLANS):
+        for name in filterfalse(is_built, manifest.files):
             shutil.copyfile(source.path / name, folder / name)
         if manifest.target in PLAN_TARGETS:
             manifest = add_plan(folder, manifest, architecture, progress)
@@ -54,14 +56,25 @@ def build(
 
 
 def add_plan(folder: Path, manifest: Manifest, architecture: str | None, progress: Progress) -> Manifest:
+    if manifest.target == INDUCTOR:
+        from blockc.aot import build_plans
+
+        plan = build_plans(Bundle(folder, manifest), progress)
+    else:
+        plan = _tensorrt_plans(Bundle(folder, manifest), architecture, progress)
+    files = {name: digest for name, digest in manifest.files.items() if not is_built(name)}
+    files |= {path.name: sha256(path) for path in sorted(folder.iterdir()) if is_built(path.name)}
+    return manifest.model_copy(update={"plan": plan, "files": files})
+
+
+def _tensorrt_plans(bundle: Bundle, architecture: str | None, progress: Progress) -> PlanInfo:
+    manifest, folder = bundle.manifest, bundle.path
     batch, sequence = manifest.signature.max_batch, manifest.signature.max_sequence
-    limits = {"batch": batch, "sequence": sequence}
+    limits = {"batch": batch, "sequence": sequence, "memory": manifest.signature.limit("memory")}
     if decoding := manifest.decoding:
         limits |= {"sequence": min(sequence, decoding.most_tokens), "reads": max(batch, decoding.most_tokens)}
-    limits["memory"], files = manifest.signature.limit("memory"), dict(manifest.files)
-    for graph, name in Bundle(folder, manifest).served_graphs.items():
+    for graph, name in bundle.served_graphs.items():
         plan = build_plan(
             manifest.target, folder / graph, folder / name, limits, manifest.tf32, architecture, progress
         )
-        files[name] = sha256(folder / name)
-    return manifest.model_copy(update={"plan": plan, "files": files})
+    return plan

@@ -1,0 +1,94 @@
+"""One piece of a graph as an exported program, which holds for all sizes within the bundle's limits."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from blockc.aot.pieces import Piece
+from blockc.executor import Tracer
+from blockc.executor.table import DTYPES
+
+# Inductor tunes its kernels for these. They differ, so that no two axes can be taken for one.
+_USUAL_SIZES = {"batch": 6, "sequence": 112, "memory": 80, "capacity": 320, "reads": 5}
+_USUAL_TOKENS = {"sequence_tokens": 640, "memory_tokens": 448}
+
+
+def export(
+    piece: Piece,
+    tracer: Tracer,
+    device: torch.device,
+    limits: Mapping[str, int],
+    in_place: Collection[ir.Value],
+) -> torch.export.ExportedProgram:
+    """`in_place` are outputs that replace the cache that they were made from, and are not returned."""
+    usual, shapes = _USUAL_SIZES | _USUAL_TOKENS, [_axes(x) for x in piece.inputs]
+    names = {axis for shape in shapes for axis in shape if isinstance(axis, str)}
+    dims = {name: torch.export.Dim(name, min=1, max=max(limits[name], 2 * usual[name])) for name in names}
+    examples = tuple(
+        torch.empty([usual.get(str(axis)) or int(axis) for axis in shape], dtype=dtype_of(x), device=device)
+        for x, shape in zip(piece.inputs, shapes, strict=True)
+    )
+    dynamic = tuple(
+        {at: dims[axis] for at, axis in enumerate(shape) if isinstance(axis, str)} for shape in shapes
+    )
+    return torch.export.export(
+        _Traced(piece, tracer, in_place),
+        examples,
+        dynamic_shapes=(dynamic,),
+        strict=False,
+        # What holds for every size, but is beyond PyTorch's algebra, is checked at each call.
+        prefer_deferred_runtime_asserts_over_guards=True,
+    )
+
+
+def dtype_of(value: ir.Value) -> torch.dtype:
+    assert value.dtype
+    return DTYPES[value.dtype]
+
+
+class _Traced(torch.nn.Module):
+    def __init__(self, piece: Piece, tracer: Tracer, in_place: Collection[ir.Value]) -> None:
+        super().__init__()
+        self._parts = piece, tracer, in_place
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        piece, tracer, in_place = self._parts
+        given = dict(zip(piece.inputs, tensors, strict=True))
+        sizes = {axis: size for x in given for axis, size in zip(_axes(x), given[x].shape, strict=True)}
+        flat = {
+            x: tensor.reshape(_shape(x, sizes)) if _is_folded(x) else tensor for x, tensor in given.items()
+        }
+        found = dict(zip(piece.outputs, tracer.evaluate(piece.nodes, flat, piece.outputs), strict=True))
+        caches = {str(x.name).removeprefix("past_key_values."): tensor for x, tensor in given.items()}
+        for x in found.keys() & in_place:
+            if (cache := caches[str(x.name).removeprefix("present.")]) is not found[x]:
+                cache.copy_(found[x])
+        return tuple(
+            tensor.reshape([sizes.get(axis, axis) for axis in _axes(x)]).contiguous()
+            if _is_folded(x)
+            else tensor.contiguous()
+            for x, tensor in found.items()
+            if x not in in_place
+        )
+
+
+def _factors(value: ir.Value) -> list[Sequence[int | str]]:
+    assert value.shape is not None
+    return [[axis] if isinstance(axis, int) else str(axis).split("*") for axis in value.shape]
+
+
+def _axes(value: ir.Value) -> list[int | str]:
+    """Between pieces an axis `batch*sequence` is two, since no input's size may be a product of others."""
+    return [factor for axis in _factors(value) for factor in axis]
+
+
+def _is_folded(value: ir.Value) -> bool:
+    return any(len(axis) > 1 for axis in _factors(value))
+
+
+def _shape(value: ir.Value, sizes: Mapping[int | str, Any]) -> list[int]:
+    return [math.prod(sizes[factor] for factor in axis) for axis in _factors(value)]

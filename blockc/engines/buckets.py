@@ -1,0 +1,31 @@
+"""Sizes are rounded up to a few, so that shapes recur and a CUDA graph can replay them."""
+
+from typing import NamedTuple
+
+SMALLEST = 16
+
+
+class Buckets(NamedTuple):
+    """How many there are from one power of two to the next."""
+
+    for_tokens: int
+    for_rows_and_lengths: int
+
+    def tokens(self, count: int) -> int:
+        return _rounded_up(max(count, SMALLEST), self.for_tokens)
+
+    def rows(self, count: int) -> int:
+        return _rounded_up(count, self.for_rows_and_lengths)
+
+    def length(self, count: int) -> int:
+        return -(-self.rows(count) // SMALLEST) * SMALLEST
+
+
+COARSE = Buckets(4, 2)
+"""For a GPU, where a launch costs more than spare tokens, and flash attention skips spare rows."""
+FINE = Buckets(16, 16)
+
+
+def _rounded_up(count: int, per_doubling: int) -> int:
+    step = max(1, (1 << (count - 1).bit_length()) // (2 * per_doubling))
+    return -(-count // step) * step

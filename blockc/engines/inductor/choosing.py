@@ -1,0 +1,44 @@
+"""Chooses each row's next token where its logits are, as `runtime/sampling.py` does on the host."""
+
+from enum import Enum, auto
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Effort(Enum):
+    """The most that any row of a step asks for. A CUDA graph holds one."""
+
+    GREEDY = auto()
+    SAMPLED = auto()
+    FILTERED = auto()
+
+    @staticmethod
+    def of(draws: np.ndarray) -> "Effort":
+        temperature, top_k, top_p, _ = draws.T
+        if not temperature.any():
+            return Effort.GREEDY
+        return Effort.FILTERED if top_k.any() or (top_p < 1).any() else Effort.SAMPLED
+
+
+def choose(logits: Tensor, draws: Tensor, effort: Effort) -> Tensor:
+    """-1 for a row that is not finite."""
+    highest, chosen = logits.max(1)
+    if effort is not Effort.GREEDY:
+        temperature, top_k, top_p, uniform = draws[..., None].unbind(1)
+        weights = ((logits.double() - highest[:, None]) / temperature.where(temperature > 0, 1)).exp()
+        if effort is Effort.FILTERED:
+            weights = weights.where(weights >= _lightest_kept(weights, top_k, top_p), 0)
+        totals = weights.cumsum(1)
+        sampled = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
+        chosen = chosen.where(temperature[:, 0] == 0, sampled[:, 0])
+    return chosen.where(logits.isfinite().all(1), -1)
+
+
+def _lightest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    falling, last = weights.sort(1, descending=True).values, weights.shape[1] - 1
+    by_count = falling.gather(1, (top_k - 1).where(top_k > 0, last).clamp(max=last).long())
+    totals = falling.where(falling >= by_count, 0).cumsum(1)
+    by_share = falling.gather(1, torch.searchsorted(totals, top_p * totals[:, -1:]).clamp(max=last))
+    return by_count.where(top_p == 1, by_share)

@@ -1,0 +1,28 @@
+"""The format of an `inductor` plan: which packages to call, in order, and on what."""
+
+from pydantic import BaseModel
+
+
+class StoredWeight(BaseModel):
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    """In the graph's data file."""
+
+
+class Call(BaseModel):
+    package: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Program(BaseModel):
+    inputs: dict[str, str]
+    """Their types."""
+    growing: tuple[str, ...]
+    """The caches, which the packages update in place. Their third axis may have any length."""
+    weights: dict[str, StoredWeight]
+    calls: tuple[Call, ...]
+    outputs: tuple[str, ...]
+    waits_for_the_device: bool
+    """If so, no CUDA graph can hold it."""

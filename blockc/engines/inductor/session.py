@@ -1,0 +1,161 @@
+"""Runs a plan. On a GPU, a shape that recurs is replayed as one CUDA graph, from upload to chosen token."""
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockc.engines import CHOSEN, CUDA, DRAWS, BoundCache, Step, Tensors
+from blockc.engines.buckets import COARSE, FINE
+from blockc.engines.inductor import grouped  # noqa: F401 (packages call its operator)
+from blockc.engines.inductor.choosing import Effort, choose
+from blockc.engines.inductor.machine import LIBRARY
+from blockc.engines.inductor.program import Program, StoredWeight
+from blockc.engines.inductor.transfer import Upload, download
+from blockc.engines.repeats import Repeats
+from blockc.errors import MachineError
+
+_MOST_GRAPHS = 48
+
+
+class _Recording(NamedTuple):
+    upload: Upload
+    graph: torch.cuda.CUDAGraph
+    results: dict[str, Tensor]
+
+
+class Session:
+    """Calls take turns: each uses the whole device."""
+
+    samples = True
+
+    def __init__(self, plan: Path, weights: Path, device: str, tf32: bool, threads: int | None) -> None:
+        self._program = program = Program.model_validate_json(plan.read_bytes())
+        self._tf32, self._threads, self._turn, on_gpu = tf32, threads, threading.Lock(), device == CUDA
+        self._device = torch.device(device, 0) if on_gpu else torch.device(device)
+        self._stream = torch.cuda.Stream(self._device) if on_gpu else None  # type: ignore[no-untyped-call]
+        self.device = f"{torch.cuda.get_device_name(0) if on_gpu else device} (AOTInductor, {LIBRARY})"
+        self.groups_rows, self._buckets = not on_gpu, COARSE if on_gpu else FINE
+        self._records = on_gpu and not program.waits_for_the_device
+        self._recorded = Repeats[_Recording](_MOST_GRAPHS)
+        # A value is freed after its last use, so that memory does not grow with depth.
+        last_uses = {name: call for call in program.calls for name in (*call.outputs, *call.inputs)}
+        self._spent = [
+            [name for name in {*call.inputs, *call.outputs} - {*program.outputs} if last_uses[name] is call]
+            for call in program.calls
+        ]
+        with self._using_the_device():
+            self._packages = {
+                name: _load(plan.with_name(name)) for name in {x.package for x in program.calls}
+            }
+            self._weights = {name: _read(weights, x).to(self._device) for name, x in program.weights.items()}
+
+    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
+        return self._run(inputs, (), self._program.outputs)
+
+    def run_for(self, inputs: Tensors, outputs: Collection[str]) -> dict[str, np.ndarray]:
+        return self._run(inputs, (), outputs)
+
+    def zeros(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A little longer than asked, so that one generation's CUDA graphs fit the next one's cache."""
+        if name in self._program.growing:
+            shape = (*shape[:2], self._buckets.length(shape[2]), *shape[3:])
+        with self._using_the_device():
+            return torch.zeros(shape, dtype=getattr(torch, self._program.inputs[name]), device=self._device)
+
+    def hold(self, name: str, values: np.ndarray) -> Tensor:
+        with self._using_the_device():
+            return torch.tensor(values, dtype=getattr(torch, self._program.inputs[name]), device=self._device)
+
+    def bind(self, caches: Sequence[BoundCache]) -> Step:
+        every = self._program.outputs
+        sampled = [CHOSEN, *(name for name in every if name.startswith("present_state."))]
+        return lambda inputs: self._run(inputs, caches, sampled if DRAWS in inputs else every)
+
+    def _run(
+        self, inputs: Tensors, caches: Sequence[BoundCache], wanted: Collection[str]
+    ) -> dict[str, np.ndarray]:
+        arrays = {name: x for name, x in inputs.items() if name in self._program.inputs or name == DRAWS}
+        effort = Effort.of(arrays[DRAWS]) if DRAWS in arrays else None
+        # A graph holds addresses as well as shapes. It suits any cache that lies where its own did.
+        shape = effort, *(x.shape for x in arrays.values()), *((x.data_ptr(), x.shape) for *_, x in caches)
+
+        def compute(upload: Upload) -> dict[str, Tensor]:
+            return self._compute(upload.tensors | {cache.past: cache.buffer for cache in caches}, effort)
+
+        with self._using_the_device():
+            recording = self._recorded.get(shape)
+            upload = recording.upload if recording else Upload(arrays, self._device)
+            upload.send(arrays)
+            if recording:
+                recording.graph.replay()
+            results = recording.results if recording else compute(upload)
+            found = download({name: results[name] for name in wanted}, self._stream)
+            if self._records and not recording and self._recorded.is_worth_keeping(shape):
+                self._recorded.keep(shape, self._record(upload, compute))
+        return found
+
+    def _compute(self, inputs: dict[str, Tensor], effort: Effort | None) -> dict[str, Tensor]:
+        values = self._weights | inputs
+        for call, spent in zip(self._program.calls, self._spent, strict=True):
+            results = self._packages[call.package].run([values[name] for name in call.inputs])
+            values.update(zip(call.outputs, results, strict=True))
+            for name in spent:
+                del values[name]
+        chosen = {CHOSEN: choose(values["logits"], inputs[DRAWS], effort)} if effort else {}
+        return {name: values[name] for name in self._program.outputs} | chosen
+
+    def _record(self, upload: Upload, compute: Callable[[Upload], dict[str, Tensor]]) -> _Recording:
+        """Recording runs nothing. Graphs share their memory, since results leave it before the next call."""
+        graph, other = torch.cuda.CUDAGraph(), self._recorded.any()
+        graph.capture_begin(other.graph.pool() if other else None, capture_error_mode="thread_local")
+        try:
+            return _Recording(upload, graph, compute(upload))
+        finally:
+            graph.capture_end()
+
+    @contextmanager
+    def _using_the_device(self) -> Iterator[None]:
+        """The process's own settings for PyTorch must not change the results, and are put back."""
+        products = (torch.backends.cuda if self._stream else torch.backends.mkldnn).matmul
+        precision, kind = "tf32" if self._tf32 else "ieee", self._device.type
+        with self._turn, ExitStack() as stack:
+            if (theirs := products.fp32_precision) != precision and (self._tf32 or theirs != "none"):
+                stack.callback(setattr, products, "fp32_precision", theirs)
+                products.fp32_precision = precision
+            if self._threads and self._threads != (threads := torch.get_num_threads()):
+                stack.callback(torch.set_num_threads, threads)
+                torch.set_num_threads(self._threads)
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            if self._stream:
+                stack.enter_context(torch.cuda.stream(self._stream))
+            stack.enter_context(torch.inference_mode())
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                raise MachineError(str(error), "send smaller batches, or lower `limits`") from None
+
+
+def _load(path: Path) -> Any:
+    try:
+        # For one thread, as only then can a CUDA graph record it.
+        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1)
+    except RuntimeError as error:
+        raise MachineError(
+            f"{LIBRARY} cannot load {path}: {str(error).splitlines()[0]}",
+            "run `blockc build` on this machine; the folder for temporary files must allow programs to run",
+        ) from None
+
+
+def _read(path: Path, weight: StoredWeight) -> Tensor:
+    tensor = torch.empty(weight.shape, dtype=getattr(torch, weight.dtype), device="cpu")
+    with path.open("rb") as file:
+        file.seek(weight.offset)
+        file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+    return tensor
