@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from random import Random
 from typing import Any
 
 import onnx_ir as ir
@@ -9,11 +10,15 @@ import torch
 from torch import Tensor
 
 from blockc.aot.pieces import Piece
+from blockc.engines.buckets import SHORTEST
+from blockc.errors import CompilerBug
 from blockc.executor import Tracer
+from blockc.executor.kernels import reshaped
 from blockc.executor.table import DTYPES
 
 # Inductor tunes its kernels for these. They differ, so that no two axes can be taken for one.
 _USUAL_SIZES = {"batch": 6, "sequence": 112, "memory": 80, "capacity": 320, "reads": 5}
+_TRIALS = 100
 _USUAL_TOKENS = {"sequence_tokens": 640, "memory_tokens": 448}
 
 
@@ -25,9 +30,14 @@ def export(
     in_place: Collection[ir.Value],
 ) -> torch.export.ExportedProgram:
     """`in_place` are outputs that replace the cache that they were made from, and are not returned."""
+    layout = {x.name for x in piece.inputs}
     usual, shapes = _USUAL_SIZES | _USUAL_TOKENS, [_axes(x) for x in piece.inputs]
     names = {axis for shape in shapes for axis in shape if isinstance(axis, str)}
-    dims = {name: torch.export.Dim(name, min=1, max=max(limits[name], 2 * usual[name])) for name in names}
+    least = {name: SHORTEST if f"{name}.columns" in layout else 1 for name in names}
+    dims = {
+        name: torch.export.Dim(name, min=least[name], max=max(limits[name], 2 * usual[name]))
+        for name in names
+    }
     examples = tuple(
         torch.empty([usual.get(str(axis)) or int(axis) for axis in shape], dtype=dtype_of(x), device=device)
         for x, shape in zip(piece.inputs, shapes, strict=True)
@@ -35,7 +45,7 @@ def export(
     dynamic = tuple(
         {at: dims[axis] for at, axis in enumerate(shape) if isinstance(axis, str)} for shape in shapes
     )
-    return torch.export.export(
+    program = torch.export.export(
         _Traced(piece, tracer, in_place),
         examples,
         dynamic_shapes=(dynamic,),
@@ -43,6 +53,35 @@ def export(
         # What holds for every size, but is beyond PyTorch's algebra, is checked at each call.
         prefer_deferred_runtime_asserts_over_guards=True,
     )
+    _require_general(program, shapes, {name: (least[name], limits[name]) for name in sorted(names)})
+    return program
+
+
+def _require_general(
+    program: torch.export.ExportedProgram,
+    shapes: list[list[int | str]],
+    ranges: Mapping[str, tuple[int, int]],
+) -> None:
+    """A condition on sizes that can fail must stop the compile, and not some later call."""
+    nodes, random = program.graph.nodes, Random(0)
+    inputs = [node.meta["val"] for node in nodes if node.op == "placeholder"][-len(shapes) :]
+    axes = {
+        size.node.expr: axis
+        for x, shape in zip(inputs, shapes, strict=True)
+        for size, axis in zip(x.shape, shape, strict=True)
+        if isinstance(axis, str)
+    }
+    asserted = (
+        node.args[0].meta["val"] for node in nodes if node.target is torch.ops.aten._assert_scalar.default
+    )
+    for condition in {each.node.expr for each in asserted if isinstance(each, torch.SymBool)}:
+        for _ in range(_TRIALS):
+            sizes = {
+                name: random.choice([low, max(low, high), min(low + random.randrange(200), max(low, high))])
+                for name, (low, high) in ranges.items()
+            }
+            if not condition.subs({symbol: sizes[axis] for symbol, axis in axes.items()}):
+                raise CompilerBug(f"an exported program needs {condition}, which fails for the sizes {sizes}")
 
 
 def dtype_of(value: ir.Value) -> torch.dtype:
@@ -59,18 +98,14 @@ class _Traced(torch.nn.Module):
         piece, tracer, in_place = self._parts
         given = dict(zip(piece.inputs, tensors, strict=True))
         sizes = {axis: size for x in given for axis, size in zip(_axes(x), given[x].shape, strict=True)}
-        flat = {
-            x: tensor.reshape(_shape(x, sizes)) if _is_folded(x) else tensor for x, tensor in given.items()
-        }
+        flat = {x: tensor.view(_shape(x, sizes)) if _is_folded(x) else tensor for x, tensor in given.items()}
         found = dict(zip(piece.outputs, tracer.evaluate(piece.nodes, flat, piece.outputs), strict=True))
         caches = {str(x.name).removeprefix("past_key_values."): tensor for x, tensor in given.items()}
         for x in found.keys() & in_place:
             if (cache := caches[str(x.name).removeprefix("present.")]) is not found[x]:
                 cache.copy_(found[x])
         return tuple(
-            tensor.reshape([sizes.get(axis, axis) for axis in _axes(x)]).contiguous()
-            if _is_folded(x)
-            else tensor.contiguous()
+            reshaped(tensor, [sizes.get(axis, axis) for axis in _axes(x)] if _is_folded(x) else tensor.shape)
             for x, tensor in found.items()
             if x not in in_place
         )

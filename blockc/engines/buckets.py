@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 SMALLEST = 16
+SHORTEST = 2
+"""A packed graph's rows have room for this many, whatever the limit. PyTorch treats a size of 1 apart."""
 
 
 class Buckets(NamedTuple):

@@ -1,7 +1,11 @@
 """The entries that an engine is compiled from, where the check's own are slow or read a tensor's values."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from blockc.engines import FUNCTIONS
@@ -14,6 +18,25 @@ FLASH: Table = {}
 """Further ones, for half precision on a GPU from SM80 on."""
 
 
+def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`reshape` decides between a view and a copy by the example's sizes, which fixes what they may be."""
+    is_dense = all(
+        statically_known_true(size == 1) or statically_known_true(stride == math.prod(x.shape[at + 1 :]))
+        for at, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True))
+    )
+    return (x if is_dense else x.clone(memory_format=torch.contiguous_format)).view(shape)
+
+
+@operator("Reshape", table=KERNELS)
+def reshape(x: Tensor, shape: Tensor, /) -> Tensor:
+    return reshaped(x, [size or x.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
+@operator("Flatten", table=KERNELS)
+def flatten(x: Tensor, /, *, axis: int) -> Tensor:
+    return reshaped(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
+
+
 @operator("Gemm", table=KERNELS)
 def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, /, *, transB: int = 0) -> Tensor:
     return functional.linear(x, weight if transB else weight.t(), bias)
@@ -21,7 +44,9 @@ def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, /, *, transB: in
 
 @operator("MatMul", table=KERNELS)
 def matmul(x: Tensor, y: Tensor, /) -> Tensor:
-    return x @ y
+    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])  # type: ignore[no-untyped-call]
+    x, y = (reshaped(each.expand(*batch, -1, -1), [math.prod(batch), *each.shape[-2:]]) for each in (x, y))
+    return x.bmm(y).view(*batch, x.shape[1], y.shape[2])
 
 
 @operator("RotaryEmbedding", table=KERNELS)
@@ -44,7 +69,8 @@ def tensor_scatter(cache: Tensor, update: Tensor, starts: Tensor, /) -> Tensor:
     """In place."""
     batch, heads, count = (torch.arange(size, device=cache.device) for size in update.shape[:3])
     places = batch[:, None, None], heads[:, None], starts[:, None, None] + count
-    return cache.index_put_(places, update)
+    updated: Tensor = torch.ops.aten.index_put_(cache, list(places), update)
+    return updated
 
 
 @operator("Attention", table=KERNELS)
@@ -68,13 +94,48 @@ def attention(
         query, key, value = map(split_heads, (query, key, value), (q_num_heads, kv_num_heads, kv_num_heads))
     if lengths is not None:
         mask = torch.arange(key.shape[2], device=key.device) < lengths[:, None, None, None]
-    group = query.shape[1] // key.shape[1]
-    if query.is_cuda and group > 1:  # the fused kernel that takes a mask has no grouped heads
-        key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
-    mixed = functional.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=bool(is_causal), scale=scale, enable_gqa=group > 1
-    )
-    return mixed if has_heads else mixed.transpose(1, 2).flatten(2)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0, -torch.inf).to(query.dtype)
+    # Not `scaled_dot_product_attention`, whose choice of a kernel depends on the example's sizes.
+    fused = _attention_on_cpu if query.is_cpu else _efficient_attention
+    mixed = fused(query, key, value, mask, bool(is_causal), scale or query.shape[-1] ** -0.5)
+    return mixed if has_heads else flatten_heads(mixed)
+
+
+def flatten_heads(x: Tensor) -> Tensor:
+    """From [batch, heads, length, head size] to [batch, length, width]."""
+    return reshaped(x.transpose(1, 2), [x.shape[0], x.shape[2], x.shape[1] * x.shape[3]])
+
+
+def _attention_on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    mixed: Tensor = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, is_causal=causal, attn_mask=offsets, scale=scale
+    )[0]
+    return mixed
+
+
+def _efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    """CUDA's kernel that takes a mask. It has no grouped heads, and reads heads and masks in steps of 8."""
+    size, group, keys = query.shape[-1], query.shape[1] // key.shape[1], key.shape[2]
+    if group > 1:
+        key, value = (
+            reshaped(x[:, :, None].expand(-1, -1, group, -1, -1), (*query.shape[:2], keys, size))
+            for x in (key, value)
+        )
+    if size % 8:
+        query, key, value = (functional.pad(x, (0, -size % 8)) for x in (query, key, value))
+    if offsets is not None:
+        offsets = (
+            functional.pad(offsets, (0, 8 - keys % 8)).narrow(-1, 0, keys).expand(*query.shape[:3], keys)
+        )
+    mixed: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(
+        query, key, value, offsets, compute_log_sumexp=False, is_causal=causal, scale=scale
+    )[0]
+    return mixed[..., :size]
 
 
 @operator("GroupedExperts", FUNCTIONS, KERNELS)
@@ -123,14 +184,14 @@ def cached_attention(
     window: int,
 ) -> Tensor:
     """Each key head of each row goes as a sequence of its own, so that the cache is read where it lies."""
-    (batch, count, width), (capacity, size) = query.shape, keys.shape[2:]
-    by_head = query.reshape(batch, count, kv_heads, heads // kv_heads, size).transpose(1, 2)
+    (batch, count, _), (capacity, size), group = query.shape, keys.shape[2:], heads // kv_heads
+    by_head = reshaped(query, [batch, count, kv_heads, group * size]).transpose(1, 2)
     numbers = torch.arange(batch * kv_heads + 1, dtype=torch.int32, device=query.device)
-    used = (past_lengths + count).int()[:, None].expand(batch, kv_heads).flatten().contiguous()
-    keys, values = keys.reshape(-1, 1, size), values.reshape(-1, 1, size)
+    used = reshaped((past_lengths + count).int()[:, None].expand(batch, kv_heads), [-1])
+    keys, values = keys.view(-1, 1, size), values.view(-1, 1, size)
     rows = (numbers * count, count), (numbers * capacity, capacity)
-    mixed = _flash(by_head.flatten(0, 2), keys, values, *rows, used, scale, True, window)
-    return mixed.reshape(by_head.shape).transpose(1, 2).reshape(batch, count, width)
+    mixed = _flash(reshaped(by_head, [-1, group, size]), keys, values, *rows, used, scale, True, window)
+    return flatten_heads(mixed.view(by_head.shape))
 
 
 def _flash(

@@ -4,7 +4,6 @@ Products and fused kernels compute in fp32 and round once, as GPU kernels do. Th
 faster than half-precision products on a CPU.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
@@ -105,7 +104,7 @@ def cumulative_sum(x: Tensor, axis: Tensor, /, *, exclusive: int = 0) -> Tensor:
 
 @operator("Flatten")
 def flatten(x: Tensor, /, *, axis: int) -> Tensor:
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    return x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel())
 
 
 @operator("GatherElements")
@@ -116,7 +115,9 @@ def gather_elements(x: Tensor, indices: Tensor, /, *, axis: int = 0) -> Tensor:
 @operator("TopK")
 def top_k(x: Tensor, count: Tensor, /, *, axis: int = -1) -> tuple[Tensor, ...]:
     """Of equal values the first wins, as the standard says."""
-    return tuple(part.narrow(axis, 0, int(count)) for part in x.sort(dim=axis, descending=True, stable=True))
+    return tuple(
+        part.narrow(axis, 0, int(count.item())) for part in x.sort(dim=axis, descending=True, stable=True)
+    )
 
 
 @operator("Expand")

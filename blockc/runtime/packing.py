@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from blockc.engines import LAYOUT, BoundCache, GraphRunner, SelectiveRunner, Step, Tensors
-from blockc.engines.buckets import Buckets
+from blockc.engines.buckets import SHORTEST, Buckets
 from blockc.runtime.signature import Signature
 
 
@@ -21,13 +21,14 @@ class _Tokens:
         self.owners, self.columns = mask.nonzero()
         first, end = (self.columns.min(), self.columns.max() + 1) if len(self.columns) else (0, 1)
         self.used = slice(int(first), int(end))
-        self.length = min(buckets.length(int(end - first)), limit)
+        self.length = max(min(buckets.length(int(end - first)), limit), SHORTEST)
+        self._longest = min(self.length, limit)
         self._spare = buckets.tokens(len(self.owners)) - len(self.owners)
-        self.rows = len(mask) + -(-self._spare // self.length)
+        self.rows = len(mask) + -(-self._spare // self._longest)
 
     def layout(self, rows: int) -> list[np.ndarray]:
         """In the order of `LAYOUT`."""
-        spare_rows, spare_columns = np.divmod(np.arange(self._spare), self.length)
+        spare_rows, spare_columns = np.divmod(np.arange(self._spare), self._longest)
         owners = np.concatenate([self.owners, len(self.mask) + spare_rows])
         counts = np.bincount(owners, minlength=rows)
         starts = counts.cumsum() - counts
