@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-tools test-slow test-gpu lint bench bench-encoder bench-decoder bench-scaling schema
+.PHONY: demo test test-tools test-slow test-gpu lint bench bench-encoder bench-decoder bench-scaling bench-gpu schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
@@ -48,6 +48,10 @@ bench-decoder: .venv-bench/installed
 
 bench-scaling: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.scaling $(ARGS)
+
+# It installs nothing, so that it needs no network: it takes .venv, or else a Python that has blockc's dependencies and transformers.
+bench-gpu:
+	HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 schema: .venv/installed
 	$(BIN)/blockc schema > specs/schema.json

@@ -9,8 +9,8 @@ import yaml
 
 import blockc
 from blockc import InputError, MachineError
-from blockc.engines import GPU_TARGETS, PLAN_TARGETS
-from blockc.engines.availability import require_gpu
+from blockc.engines import GPU_TARGETS, INDUCTOR, PLAN_TARGETS, TENSORRT_TARGETS
+from blockc.engines.availability import require_builder, require_gpu
 from tests.random_specs import random_spec
 from tests.support import (
     DECODER,
@@ -20,6 +20,7 @@ from tests.support import (
     assert_within_budget,
     cli,
     imported,
+    merged,
     only_norms,
     published,
     saved,
@@ -34,7 +35,7 @@ TOLERANCES = {"fp32": 1e-5, "fp16": 4e-3, "bf16": 3e-2}
 
 def available(target):
     try:
-        require_gpu(target)
+        require_builder(target, "cuda")
     except MachineError as error:
         pytest.skip("; ".join(problem.cause for problem in error.problems))
     return target
@@ -45,7 +46,7 @@ def target(request):
     return available(request.param)
 
 
-@pytest.fixture(params=PLAN_TARGETS)
+@pytest.fixture(params=TENSORRT_TARGETS)
 def plan_target(request):
     return available(request.param)
 
@@ -139,12 +140,13 @@ def test_tf32(write_spec, target):
     ).manifest.check.engine_has_run
 
 
-def test_graph_only_then_build(write_spec, plan_target):
-    bundle = blockc.compile(write_spec(), target=plan_target, graph_only=True)
+@pytest.mark.parametrize("name", PLAN_TARGETS)
+def test_graph_only_then_build(write_spec, name):
+    bundle = blockc.compile(write_spec(), target=available(name), graph_only=True)
     assert cli("build", bundle.path, gpu=True).returncode == 0
     manifest = blockc.load(bundle).bundle.manifest
     assert manifest.check.engine_has_run
-    assert require_gpu(plan_target).architecture in manifest.plan.architectures
+    assert require_gpu(name) in manifest.plan.architectures
 
 
 def test_outputs_feed_the_next_call_without_leaving_the_device(build, plan_target):
@@ -177,8 +179,26 @@ def test_an_input_still_being_written_on_a_side_stream(build, plan_target):
     assert_near(found, engine.run(hidden_states=x)["last_hidden_state"], "fp32")
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("ffn", [{}, {"experts": {"count": 4, "top_k": 2}}], ids=["dense", "experts"])
+def test_cuda_graphs_replay_what_the_packages_compute(build, dtype, ffn):
+    """The first calls of a shape launch each kernel, and later ones replay them on another cache."""
+    engine = build(
+        {"target": available(INDUCTOR), "dtype": dtype}, **merged(DECODER, {"block": {"ffn": ffn}})
+    )
+    for sampling in ({}, {"temperature": 1.0}, {"temperature": 0.8, "top_k": 9, "top_p": 0.9}):
+        first, *later = (engine.generate([[1, 5, 9], [7]], 20, seed=3, **sampling) for _ in range(5))
+        assert later == [first] * 4
+    has_graphs = not any("no CUDA graphs" in note for note in engine.bundle.manifest.plan.notes)
+    assert has_graphs == (engine._graph._recorded.any() is not None)
+    assert has_graphs or ffn
+
+
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_quantised_weights(write_spec, options, kind):
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("name", [name for name in GPU_TARGETS if name != INDUCTOR])
+def test_quantised_weights(write_spec, name, dtype, kind):
+    options = {"target": available(name), "dtype": dtype, "require_device": True}
     spec = write_spec(**DECODER | {"width": 128, "head": {"kind": "language_model", "tied": True}})
     bundle = blockc.compile(spec, quantize=kind, **options)
     assert bundle.manifest.check.engine_has_run

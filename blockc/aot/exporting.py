@@ -97,7 +97,9 @@ class _Traced(torch.nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         piece, tracer, in_place = self._parts
         given = dict(zip(piece.inputs, tensors, strict=True))
-        sizes = {axis: size for x in given for axis, size in zip(_axes(x), given[x].shape, strict=True)}
+        sizes: dict[int | str, Any] = {
+            axis: size for x in given for axis, size in zip(_axes(x), given[x].shape, strict=True)
+        }
         flat = {x: tensor.view(_shape(x, sizes)) if _is_folded(x) else tensor for x, tensor in given.items()}
         found = dict(zip(piece.outputs, tracer.evaluate(piece.nodes, flat, piece.outputs), strict=True))
         caches = {str(x.name).removeprefix("past_key_values."): tensor for x, tensor in given.items()}

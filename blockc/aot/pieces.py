@@ -7,7 +7,7 @@ from itertools import groupby
 
 import onnx_ir as ir
 
-from blockc.engines import LAYER
+from blockc.engines import LAYER, function_kind
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def cut(graph: ir.Graph) -> list[Piece]:
         if needed.intersection(node.outputs):
             needed.update(node.inputs)
     nodes = [node for node in graph if needed.intersection(node.outputs)]
-    calls = Counter(node.op_identifier() for node in nodes if node.op_type == LAYER)
+    calls = Counter(node.op_identifier() for node in nodes if function_kind(node.op_type) == LAYER)
     # Every call of a layer gives all that any of them must.
     given = {(node.op_identifier(), at) for node in nodes for at, x in enumerate(node.outputs) if x in needed}
 

@@ -8,7 +8,7 @@ import torch
 from blockc.aot.compiling import for_all_sizes, package
 from blockc.aot.exporting import dtype_of, export
 from blockc.aot.pieces import cut
-from blockc.engines import CUDA, FUNCTIONS
+from blockc.engines import CUDA
 from blockc.engines.buckets import COARSE, SMALLEST
 from blockc.engines.inductor.grouped import has_grouped_kernel
 from blockc.engines.inductor.machine import require_tools, this_machine
@@ -19,6 +19,7 @@ from blockc.progress import Progress, track
 from blockc.runtime.bundle import Bundle
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.signature import MEMORY, SEQUENCE
+from blockc.weights.tensors import DTYPES
 
 
 def build_plans(bundle: Bundle, progress: Progress) -> PlanInfo:
@@ -84,11 +85,8 @@ def _program(model: ir.Model, calls: list[Call], manifest: Manifest, device: tor
         return str(dtype_of(value)).removeprefix("torch.")
 
     graph, used = model.graph, {name for call in calls for name in call.inputs}
-    experts = [
-        body.inputs[2]
-        for (*name, _), body in model.functions.items()
-        if name == [FUNCTIONS, "GroupedExperts"]
-    ]
+    spec, dtype = manifest.spec, DTYPES[manifest.dtype]
+    experts = {(spec["width"], layer["ffn"]["hidden"]) for layer in spec["layers"] if layer["ffn"]["experts"]}
     return Program(
         inputs={str(x.name): type_name(x) for x in graph.inputs if x.name in used},
         growing=tuple(cache.past for cache in manifest.decoding.caches) if manifest.decoding else (),
@@ -99,7 +97,5 @@ def _program(model: ir.Model, calls: list[Call], manifest: Manifest, device: tor
         },
         calls=tuple(calls),
         outputs=tuple(str(x.name) for x in graph.outputs if x not in _updated(model, manifest)),
-        waits_for_the_device=not all(
-            has_grouped_kernel(device, dtype_of(x), x.shape.numpy() if x.shape else ()) for x in experts
-        ),
+        waits_for_the_device=not all(has_grouped_kernel(device, dtype, sizes) for sizes in experts),
     )

@@ -37,6 +37,11 @@ INDEX_NODES = "blockc.index_nodes"
 """The key of the graph's metadata that lists, a line each, the nodes that compute only integers and masks."""
 
 
+def function_kind(name: str) -> str:
+    """Functions of one kind with different bodies are `Layer`, `Layer_2` and so on."""
+    return name.partition("_")[0]
+
+
 class BoundCache(NamedTuple):
     past: str
     present: str | None

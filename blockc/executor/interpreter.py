@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from blockc.engines import FUNCTIONS, function_kind
 from blockc.executor import attention, operators, quantized  # noqa: F401 (they fill the table)
 from blockc.executor.table import DTYPES, Table, Unmodelled
 
@@ -29,7 +30,7 @@ class Interpreter:
             for body in (model.graph, *model.functions.values())
             for node in body
             if node.op_type != "Constant"
-            and ((node.domain, node.op_type) in table or node.op_identifier() not in model.functions)
+            and (_name(node) in table or node.op_identifier() not in model.functions)
         }
 
     def evaluate(
@@ -85,9 +86,13 @@ def _keep(
             raise Unmodelled(f"{node.name}: output {index} of {node.op_type}")
 
 
+def _name(node: ir.Node) -> tuple[str, str]:
+    return node.domain, function_kind(node.op_type) if node.domain == FUNCTIONS else node.op_type
+
+
 def _bind(node: ir.Node, table: Table) -> Callable[..., Any]:
     """An entry's signature is what it models: inputs by position, attributes by keyword."""
-    function = table.get((node.domain, node.op_type))
+    function = table.get(_name(node))
     if function is None:
         raise Unmodelled(f"{node.name}: the operator {node.domain}::{node.op_type}")
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}

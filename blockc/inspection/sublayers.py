@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 import onnx_ir
 
-from blockc.engines import INDEX_NODES
+from blockc.engines import INDEX_NODES, LAYER, function_kind
 from blockc.runtime.manifest import Fusion, stage_of
 
 
@@ -24,9 +24,9 @@ def what_became(models: Sequence[onnx_ir.Model], fusions: Sequence[Fusion]) -> l
     operators, decisions = defaultdict[str, Counter[str]](Counter), defaultdict[str, list[str]](list)
     for model in models:
         indexing = set(model.metadata_props.get(INDEX_NODES, "").splitlines())
-        for node in model.graph:
-            if node.name not in indexing and (stage := stage_of(node.name or "")):
-                operators[stage][node.op_type] += 1
+        for name, kind in _operators(model):
+            if name not in indexing and (stage := stage_of(name)):
+                operators[stage][kind] += 1
     for fusion in fusions:
         if stage := stage_of(fusion.scope):
             decisions[stage].append(decision(fusion))
@@ -41,6 +41,17 @@ def what_became(models: Sequence[onnx_ir.Model], fusions: Sequence[Fusion]) -> l
         Became(scope.format(_ranges(numbers)), listed, why)
         for (scope, listed, why), numbers in layers.items()
     ]
+
+
+def _operators(model: onnx_ir.Model) -> Iterator[tuple[str, str]]:
+    """Each node's name and kind. A layer's function counts as its nodes, and a kernel's as one."""
+    for node in model.graph:
+        if function_kind(node.op_type) != LAYER:
+            yield str(node.name), node.op_type
+            continue
+        for inner in model.functions[node.op_identifier()]:
+            if inner.op_type != "Constant":
+                yield f"{node.name}.{inner.name}", function_kind(inner.op_type)
 
 
 def decision(fusion: Fusion) -> str:

@@ -43,8 +43,8 @@ def part_layers(graph: Graph) -> Graph:
 
     def local(name: str) -> str:
         if name in indexing and (part, name) not in copies:
-            original, is_first = indexing[name], name not in copies.values()
-            scope = original.scope if is_first else f"{layer or f'part.{part}'}.{original.scope}"
+            original, is_first = indexing[name], not layer and name not in copies.values()
+            scope = original.scope if is_first else f"{layer or f'part.{part}'}.indices.{original.scope}"
             new = copies[part, name] = name if is_first else scope
             nodes.append(Node(scope, original.op, tuple(map(local, original.inputs)), (new,), layer))
         return copies.get((part, name), name)

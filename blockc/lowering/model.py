@@ -97,6 +97,7 @@ def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
                     result.shape = ir.Shape(types[name].shape)
     emit.graph.outputs.extend(_typed(values[name], types[name]) for name in graph.outputs)
     emit.graph.outputs.extend(present for _, present in emit.caches + emit.states)
+    indexing = "\n".join(str(node.name) for node in emit.graph if not is_float(node.outputs[0]))
     for layer, nodes in layers.items():
         outline_layer(emit, layer, nodes, {values[name] for name in graph.taps.values()})
     for value in [value for value in emit.graph.inputs if not value.uses()]:
@@ -109,9 +110,7 @@ def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
         ir_version=_IR_VERSIONS[target.opset],
         producer_name="blockc",
         producer_version=__version__,
-        metadata_props={
-            INDEX_NODES: "\n".join(str(node.name) for node in emit.graph if not is_float(node.outputs[0]))
-        },
+        metadata_props={INDEX_NODES: indexing},
     )
     sites: dict[tuple[str, type[ops.Op]], list[Choice]] = {}
     for choice in lowering.choices:

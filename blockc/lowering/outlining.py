@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from blockc.engines import FUNCTIONS, LAYER
+from blockc.engines import FUNCTIONS, LAYER, function_kind
 from blockc.lowering.emitter import Emitter, Value
 
 
@@ -44,12 +44,12 @@ def _outline(
     body = _body(_needed(nodes, outputs), inputs, outputs, scope, emit.opset)
     key = caller.op_type, _settings(caller.attributes), _content(body)
     if key not in emit.functions:
-        overload = str(sum(each.name == caller.op_type for each in emit.functions.values()))
-        declared = [ir.Attr(name, each.type, None) for name, each in caller.attributes.items()]
-        emit.functions[key] = ir.Function(
-            FUNCTIONS, caller.op_type, overload, graph=body, attributes=declared
-        )
-    caller.overload = emit.functions[key].overload
+        # Not ONNX's overloads, which ONNX Runtime 1.32 does not find from inside another function.
+        earlier = sum(function_kind(each.name) == caller.op_type for each in emit.functions.values())
+        name = f"{caller.op_type}_{earlier + 1}" if earlier else caller.op_type
+        declared = [ir.Attr(each.name, each.type, None) for each in caller.attributes.values()]
+        emit.functions[key] = ir.Function(FUNCTIONS, name, graph=body, attributes=declared)
+    caller.op_type = emit.functions[key].name
     for old, new in zip(outputs, caller.outputs, strict=True):
         new.name, new.type, new.shape = old.name, old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -91,10 +91,9 @@ def _body(
             node.op_type,
             operands,
             list(node.attributes.values()),
-            overload=node.overload,
             num_outputs=len(node.outputs),
         )
-        add(copy, name[len(scope) + 1 :] if name.startswith(scope) else f"other/{node.op_type}", node.outputs)
+        add(copy, name[len(scope) + 1 :] if name.startswith((f"{scope}.", f"{scope}/")) else f"next_norm/{node.op_type}", node.outputs)
     opsets = {"": opset} | {node.domain: 1 for node in copies if node.domain}
     return ir.Graph([own[x] for x in inputs], [own[x] for x in outputs], nodes=copies, opset_imports=opsets)
 

@@ -120,7 +120,7 @@ def compile(
             parameters = quantized.parameters
         graph = run_passes(build_graph(file.spec, parameters), backend.passes)
         signature = signature_of(file.spec, graph)
-        lowered = _lower(file.spec, graph, backend, dtype)
+        lowered = lower_graphs(file.spec, graph, backend, dtype)
         if require_fused:
             _require_fused(lowered[GRAPH].fusions, file)
         comparison = (
@@ -139,7 +139,7 @@ def compile(
         manifest = manifest.model_copy(update={"fuse": fuse, "quantization": quantization, "device": chosen})
         write_manifest(folder, manifest)
 
-        twins = {} if dtype == "fp32" else _lower(file.spec, graph, backend, "fp32")
+        twins = {} if dtype == "fp32" else lower_graphs(file.spec, graph, backend, "fp32")
         check, expected = check_graph(
             open_bundle(folder), {name: twin.model for name, twin in twins.items()}, expected, progress
         )
@@ -171,7 +171,7 @@ def compile(
     return Bundle(destination, manifest)
 
 
-def _lower(spec: Spec, graph: Graph, backend: Target, dtype: str) -> dict[str, Lowered]:
+def lower_graphs(spec: Spec, graph: Graph, backend: Target, dtype: str) -> dict[str, Lowered]:
     """The bundle's graphs, by their file names."""
     lowered = {GRAPH: lower(graph, backend, dtype)}
     if spec.generates and spec.encoder:

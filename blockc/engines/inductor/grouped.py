@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 
 
-def has_grouped_kernel(device: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
+def has_grouped_kernel(device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
     """One launch for all experts, which reads the groups' sizes on the GPU."""
     return (
         device.type == "cuda"
         and dtype == torch.bfloat16
         and torch.cuda.get_device_capability(device) in ((9, 0), (10, 0))
-        and not any(size % 8 for size in shape[1:])
+        and not any(size % 8 for size in sizes)
     )
 
 
 @torch.library.custom_op("blockc::grouped_product", mutates_args=())
 def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """The rows up to each of the `ends`, times the transpose of their own matrix."""
-    if has_grouped_kernel(matrices.device, matrices.dtype, matrices.shape):
+    if has_grouped_kernel(matrices.device, matrices.dtype, matrices.shape[1:]):
         return torch._grouped_mm(x.contiguous(), matrices.mT, ends)
     product = _empty_product(x, matrices, ends)
     for matrix, (start, end) in zip(matrices, pairwise([0, *ends.tolist()]), strict=True):

@@ -1,0 +1,146 @@
+"""How each engine does a workload. All take ids on the host, and bring their result back to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import blockc
+from benchmarks.gpu.workloads import DTYPES, ENCODER, Workload
+from blockc.building import add_plan
+from blockc.engines import CUDA, PLAN_TARGETS
+from blockc.engines.availability import require_gpu
+from blockc.ir import build_graph, run_passes
+from blockc.lowering import TARGETS, save
+from blockc.pipeline.describe import draft_manifest
+from blockc.pipeline.stages import lower_graphs
+from blockc.progress import silent
+from blockc.runtime.bundle import WEIGHTS
+from blockc.runtime.sampling import Draw
+from blockc.runtime.start import start_runner
+from blockc.spec import read_spec
+from blockc.weights import load_weights
+
+ORACLE, EAGER, COMPILED = "fp32", "eager", "torch.compile"
+
+
+@dataclass(frozen=True)
+class Job:
+    prepare: Callable[[], object]
+    """Not timed."""
+    call: Callable[[int], object]
+    """Timed. It is given the step's number."""
+    result: Callable[[], np.ndarray]
+    """What is compared: embeddings, or the logits after the last step."""
+
+
+def build_engine(target: str, model: str, source: Path, device: str, loads: list[Workload]) -> blockc.Engine:
+    """As `compile` does, less its check on the CPU, which takes minutes at these sizes."""
+    folder, dtype = source.with_name(f"{model}-{target}"), DTYPES[model][0]
+    spec = blockc.import_model(
+        source, folder.with_suffix(".yaml"), head="pooling" if model == ENCODER else None
+    )
+    limits = {
+        "limits.batch": max(len(each.lengths) for each in loads),
+        "limits.sequence": max(max(each.lengths) + each.steps for each in loads),
+    }
+    file, backend = read_spec(spec, limits), TARGETS[target][dtype]
+    weights = load_weights(file)
+    graph = run_passes(build_graph(file.spec, weights.rounded(dtype)), backend.passes)
+    lowered = lower_graphs(file.spec, graph, backend, dtype)
+    folder.mkdir()
+    save(lowered, folder, WEIGHTS, silent)
+    manifest = draft_manifest(folder, file, weights, graph, lowered, target, dtype, False, None, None)
+    manifest = manifest.model_copy(update={"device": device})
+    if target in PLAN_TARGETS:
+        manifest = add_plan(folder, manifest, require_gpu(target) if device == CUDA else None, silent)
+    bundle = blockc.Bundle(folder, manifest)
+    return blockc.Engine(bundle, start_runner(bundle))
+
+
+def blockc_job(engine: blockc.Engine, workload: Workload, ids: np.ndarray, mask: np.ndarray) -> Job:
+    if workload.model == ENCODER:
+
+        def embed(_: int = 0) -> np.ndarray:
+            found = engine.run(input_ids=ids, attention_mask=mask, outputs=["sentence_embedding"])
+            return found["sentence_embedding"]
+
+        return Job(lambda: None, embed, embed)
+    cache, greedy = engine.new_cache(*ids.shape), [Draw()] * len(ids)
+    prompts, *steps = np.split(ids, range(workload.lengths[0], ids.shape[1]), axis=1)
+    calls = [each.tolist() for each in steps] or [list(prompts)]
+
+    def prepare() -> None:
+        for row in range(len(ids)):
+            cache.clear(row)
+        if steps:
+            cache.extend(list(prompts))
+
+    def result() -> np.ndarray:
+        prepare()
+        return [cache.extend(tokens) for tokens in calls][-1]
+
+    return Job(prepare, lambda step: cache.choose(calls[step], greedy), result)
+
+
+def load_peer(name: str, model: str, source: Path, device: str) -> Any:
+    dtype = torch.float32 if name == ORACLE else DTYPES[model][1]
+    if model == ENCODER:
+        loaded = transformers.BertModel.from_pretrained(source, dtype=dtype, add_pooling_layer=False)
+    else:
+        loaded = transformers.LlamaForCausalLM.from_pretrained(source, dtype=dtype)
+    return loaded.to(device).eval().requires_grad_(False)
+
+
+def peer_job(name: str, module: Any, workload: Workload, ids: np.ndarray, mask: np.ndarray) -> Job:
+    """With PyTorch's fused attention, a mask only where there is padding, and no cache in prefill."""
+
+    def fast(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return (
+            torch.compile(function, mode="reduce-overhead", dynamic=False) if name == COMPILED else function
+        )
+
+    def sent(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(module.device)
+
+    @fast
+    def pooled(tokens: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
+        states = module(tokens, real).last_hidden_state.float()
+        return (
+            states.mean(1) if real is None else (states * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+        )
+
+    def embed(_: int = 0) -> np.ndarray:
+        return pooled(sent(ids), None if mask.all() else sent(mask)).cpu().numpy()
+
+    if workload.model == ENCODER:
+        return Job(lambda: None, embed, embed)
+    prompts, *steps = map(
+        np.ascontiguousarray, np.split(ids, range(workload.lengths[0], ids.shape[1]), axis=1)
+    )
+    calls, cache = steps or [prompts], None
+    if steps and name == COMPILED:
+        cache = transformers.StaticCache(module.config, ids.shape[1])
+
+    def logits(tokens: torch.Tensor) -> torch.Tensor:
+        return module(tokens, cache=cache, use_cache=bool(steps), logits_to_keep=1).logits[:, 0]
+
+    def prepare() -> None:
+        nonlocal cache
+        if steps and name == COMPILED:
+            cache.reset()
+        elif steps:
+            cache = transformers.DynamicCache()
+        if steps:
+            logits(sent(prompts))
+
+    def result() -> np.ndarray:
+        prepare()
+        return [step(sent(tokens)).float().cpu().numpy() for tokens in calls][-1]
+
+    step = fast(logits)
+    return Job(prepare, lambda number: step(sent(calls[number])).argmax(1).tolist(), result)
