@@ -5,6 +5,7 @@ import statistics
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -105,4 +106,7 @@ class Worker:
         return float(self.receive(deadline))
 
     def stop(self) -> None:
+        with suppress(OSError):
+            self._connection.send(None)
+        self._process.join(2)
         self._process.kill()

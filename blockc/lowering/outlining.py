@@ -93,7 +93,13 @@ def _body(
             list(node.attributes.values()),
             num_outputs=len(node.outputs),
         )
-        add(copy, name[len(scope) + 1 :] if name.startswith((f"{scope}.", f"{scope}/")) else f"next_norm/{node.op_type}", node.outputs)
+        add(
+            copy,
+            name[len(scope) + 1 :]
+            if name.startswith((f"{scope}.", f"{scope}/"))
+            else f"next_norm/{node.op_type}",
+            node.outputs,
+        )
     opsets = {"": opset} | {node.domain: 1 for node in copies if node.domain}
     return ir.Graph([own[x] for x in inputs], [own[x] for x in outputs], nodes=copies, opset_imports=opsets)
 

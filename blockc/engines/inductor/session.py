@@ -56,10 +56,10 @@ class Session:
             self._weights = {name: _read(weights, x).to(self._device) for name, x in program.weights.items()}
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        return self._run(inputs, (), self._program.outputs)
+        return self._run(inputs, self._program.outputs, {})
 
     def run_for(self, inputs: Tensors, outputs: Collection[str]) -> dict[str, np.ndarray]:
-        return self._run(inputs, (), outputs)
+        return self._run(inputs, outputs, {})
 
     def zeros(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """A little longer than asked, so that one generation's CUDA graphs fit the next one's cache."""
@@ -73,20 +73,21 @@ class Session:
             return torch.tensor(values, dtype=getattr(torch, self._program.inputs[name]), device=self._device)
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
-        every = self._program.outputs
+        every, held = self._program.outputs, {cache.past: cache.buffer for cache in caches}
         sampled = [CHOSEN, *(name for name in every if name.startswith("present_state."))]
-        return lambda inputs: self._run(inputs, caches, sampled if DRAWS in inputs else every)
+        # A graph holds addresses as well as shapes. It suits any cache that lies where its own did.
+        places = str([(x.data_ptr(), x.shape) for x in held.values()])
+        return lambda inputs: self._run(inputs, sampled if DRAWS in inputs else every, held, places)
 
     def _run(
-        self, inputs: Tensors, caches: Sequence[BoundCache], wanted: Collection[str]
+        self, inputs: Tensors, wanted: Collection[str], caches: dict[str, Tensor], places: str = ""
     ) -> dict[str, np.ndarray]:
         arrays = {name: x for name, x in inputs.items() if name in self._program.inputs or name == DRAWS}
         effort = Effort.of(arrays[DRAWS]) if DRAWS in arrays else None
-        # A graph holds addresses as well as shapes. It suits any cache that lies where its own did.
-        shape = effort, *(x.shape for x in arrays.values()), *((x.data_ptr(), x.shape) for *_, x in caches)
+        shape = effort, places, frozenset((name, x.shape) for name, x in arrays.items())
 
         def compute(upload: Upload) -> dict[str, Tensor]:
-            return self._compute(upload.tensors | {cache.past: cache.buffer for cache in caches}, effort)
+            return self._compute(upload.tensors | caches, effort)
 
         with self._using_the_device():
             recording = self._recorded.get(shape)
