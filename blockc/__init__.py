@@ -26,9 +26,11 @@ __all__ = [
     "bench",
     "build",
     "compile",
+    "export_triton",
     "import_model",
     "inspect",
     "load",
+    "serve",
     "trainable",
     "validate",
 ]
@@ -38,8 +40,10 @@ if TYPE_CHECKING:
     from blockc.importer import import_model
     from blockc.inspection import inspect
     from blockc.pipeline import compile
+    from blockc.serving import serve
     from blockc.timing import bench
     from blockc.training import trainable
+    from blockc.triton_repository import export_triton
     from blockc.validation import assert_valid, validate
 else:
 
@@ -54,6 +58,8 @@ else:
             "assert_valid": "validation",
             "inspect": "inspection",
             "bench": "timing",
+            "serve": "serving",
+            "export_triton": "triton_repository",
         }
         if name in homes:
             return getattr(import_module(f"blockc.{homes[name]}"), name)

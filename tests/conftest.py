@@ -1,6 +1,9 @@
 import itertools
 import os
+from contextlib import chdir
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -12,6 +15,7 @@ import blockc
 from blockc.ir import run_passes
 from blockc.pipeline import machine, stages
 from tests.support import TINY, TOKENS, merged
+from tests.text_models import bert, chat_model
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +72,29 @@ def plant(monkeypatch):
         monkeypatch.setattr(stages, "run_passes", lambda graph, passes: run_passes(graph, (fault, *passes)))
 
     return plant
+
+
+def _text_bundle(factory, make, name, **options):
+    with chdir(factory.mktemp(name)):
+        torch.manual_seed(0)
+        make()
+        return blockc.compile(
+            blockc.import_model("model", f"{name}.yaml", **options), Path(name).absolute(), target="cpu"
+        )
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    return _text_bundle(tmp_path_factory, bert, "embedder", head="pooling")
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    return _text_bundle(
+        tmp_path_factory, partial(bert, "AutoModelForSequenceClassification", num_labels=1), "reranker"
+    )
+
+
+@pytest.fixture(scope="session")
+def chatter(tmp_path_factory):
+    return _text_bundle(tmp_path_factory, chat_model, "chatter")

@@ -190,7 +190,7 @@ def test_cuda_graphs_replay_what_the_packages_compute(build, dtype, ffn):
         first, *later = (engine.generate([[1, 5, 9], [7]], 20, seed=3, **sampling) for _ in range(5))
         assert later == [first] * 4
     has_graphs = not any("no CUDA graphs" in note for note in engine.bundle.manifest.plan.notes)
-    assert has_graphs == (engine._graph._recorded.any() is not None)
+    assert has_graphs == (engine.runner._recorded.any() is not None)
     assert has_graphs or ffn
 
 

@@ -12,39 +12,16 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, normalizers, processors
 
 import blockc
 from blockc import InputError
 from tests.support import assert_close, cli, edit_json, imported, published
+from tests.text_models import WORDS, bert, chat_model
 
-WORDS = [
-    "[PAD]",
-    "[UNK]",
-    "[CLS]",
-    "[SEP]",
-    "[MASK]",
-    *"abcdefghijklmnopqrstuvwxyz:",
-    "the",
-    "cat",
-    "##s",
-    "query",
-]
 TEXTS = ["The cats", "a b c d e f g h i j k l m n o p", "", "  É z ", "the [MASK] cat"]
 PAIRS = [("the cat", text) for text in TEXTS] + [(TEXTS[1], TEXTS[1])]
-TEMPLATE = """{{ bos_token }}
-{% for message in messages %}
-    {% if message.role == "tool" %}{{ raise_exception("no tools here") }}{% endif %}
-{% generation %}<{{ message.role }}>{{ message.content | tojson }}{% endgeneration %}{{ eos_token }}
-{% endfor %}
-{% if add_generation_prompt %}<assistant>{% endif %}"""
 CHAT = [{"role": "system", "content": "é <b> {{ 7 * 7 }}"}, {"role": "user", "content": "Hi"}]
-
-
-def bert(kind="AutoModel", lower=True, **settings):
-    published("bert", kind, intermediate_size=40, **settings)
-    vocab = {word: index for index, word in enumerate(WORDS)}
-    transformers.BertTokenizer(vocab, do_lower_case=lower, model_max_length=12).save_pretrained("model")
 
 
 def sentence_model(pooling="mean", extra=(), transformer=None, **settings):
@@ -56,20 +33,7 @@ def sentence_model(pooling="mean", extra=(), transformer=None, **settings):
 
 @pytest.fixture
 def chatty():
-    """Every byte is a token, so most characters that it generates span several or are invalid."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
-    backend.pre_tokenizer, backend.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    tokenizer = transformers.TokenizersBackend(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    )
-    sizes = {"vocab_size": 258, "intermediate_size": 40, "max_position_embeddings": 128}
-    model = published("llama", **sizes, bos_token_id=256, eos_token_id=257)
-    tokenizer.save_pretrained("model")
-    return model, tokenizer
+    return chat_model()
 
 
 @pytest.mark.parametrize(

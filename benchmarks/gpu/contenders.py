@@ -72,7 +72,7 @@ def blockc_job(engine: blockc.Engine, workload: Workload, ids: np.ndarray, mask:
         return Job(lambda: None, embed, embed)
     cache, greedy = engine.new_cache(*ids.shape), [Draw()] * len(ids)
     prompts, *steps = np.split(ids, range(workload.lengths[0], ids.shape[1]), axis=1)
-    calls = [each.tolist() for each in steps] or [list(prompts)]
+    calls = [each.tolist() for each in steps or [prompts]]
 
     def prepare() -> None:
         for row in range(len(ids)):

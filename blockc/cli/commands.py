@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import blockc
-from blockc.cli import examining
+from blockc.cli import deploying, examining
 from blockc.cli.display import showing_progress
 from blockc.cli.options import Against, BundlePath, Dtype, RequireDevice, Settings, Weights
 from blockc.cli.trying import try_engine
@@ -150,6 +150,8 @@ def import_model(
 app.command()(examining.validate)
 app.command()(examining.inspect)
 app.command()(examining.bench)
+app.command()(deploying.serve)
+app.command()(deploying.triton)
 
 
 @app.command()

@@ -9,7 +9,9 @@ BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's
 Weights = Annotated[
     str | None, typer.Option(metavar="SRC", help="A checkpoint file, folder or Hugging Face id.")
 ]
-Dtype = Annotated[str | None, typer.Option(metavar="D", help="fp32; on a GPU or with inductor also fp16 or bf16.")]
+Dtype = Annotated[
+    str | None, typer.Option(metavar="D", help="fp32; on a GPU or with inductor also fp16 or bf16.")
+]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a spec key. May be repeated.")
 ]

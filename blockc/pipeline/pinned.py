@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blockc.errors import InputError, Problem, listing
 from blockc.pipeline.describe import provenance
-from blockc.runtime.bundle import SPEC, Bundle
+from blockc.runtime.bundle import SPEC, Bundle, require_spec
 from blockc.runtime.manifest import Provenance
 from blockc.spec import SpecFile, read_spec
 from blockc.spec.file import assignments
@@ -17,8 +17,7 @@ from blockc.weights.layout import recorded_layout
 def pinned_spec(bundle: Bundle, weights: str | os.PathLike[str] | None = None) -> SpecFile:
     """The bundle's copy of its spec, with the sources as they were resolved. `weights` has moved there."""
     manifest, origin = bundle.manifest, bundle.manifest.weights
-    if SPEC not in manifest.files:
-        raise InputError(f"{bundle.path} holds no {SPEC}", "compile it again, or validate it with --spec")
+    require_spec(bundle)
     pins: dict[str, object] = {"name": manifest.name}
     if weights is not None and origin.source is None:
         raise InputError(f"{bundle.path} has random weights, and no checkpoint", "remove --weights")

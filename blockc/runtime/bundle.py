@@ -51,6 +51,11 @@ class Bundle:
         return summarize(self.manifest, self.path)
 
 
+def require_spec(bundle: Bundle) -> None:
+    if SPEC not in bundle.manifest.files:
+        raise InputError(f"{bundle.path} holds no {SPEC}", "compile it again, or validate it with --spec")
+
+
 def is_built(name: str) -> bool:
     """Whether the file is part of a plan, which `build` can make again from the rest."""
     return name.endswith((".plan", ".pt2"))

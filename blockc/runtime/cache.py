@@ -23,7 +23,7 @@ from blockc.engines import (
     Tensors,
 )
 from blockc.errors import InputError
-from blockc.runtime.arguments import each, overflow, require_finite, token_ids, whole_number
+from blockc.runtime.arguments import each, require_finite, token_ids, whole_number
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.memory import Memory
 from blockc.runtime.sampling import Draw
@@ -49,7 +49,7 @@ class Cache:
         self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
         self.capacity = capacity
         """The most tokens that a row can hold."""
-        self._lengths = np.zeros(len(adapters), np.int64)
+        self._lengths, self._adapters = np.zeros(len(adapters), np.int64), adapters
         sizes: dict[int | str, int] = {"batch": len(adapters), "capacity": capacity}
 
         def sized(shape: tuple[int | str, ...]) -> tuple[int, ...]:
@@ -87,15 +87,17 @@ class Cache:
         require_finite(self._manifest.dtype, {"logits": logits})
         return logits
 
-    def choose(self, tokens: list[Any], draws: Sequence[Draw]) -> list[int]:
-        """Like `extend`, but gives each row's next token, which is chosen on the device if the runner can."""
-        if not self._runner.samples:
-            rows = zip(draws, self.extend(tokens), tokens, strict=True)
-            return [draw.choose(logits) if len(new) else 0 for draw, logits, new in rows]
-        chosen: list[int] = self._read(tokens, CHOSEN, {DRAWS: np.array(draws, np.float64)}).tolist()
-        if min(chosen) < 0:
-            raise overflow()
-        return chosen
+    def choose(self, tokens: list[list[int]], draws: Sequence[Draw]) -> list[int]:
+        """Like `extend`, but gives each row's next token, or -1 if its logits overflow."""
+        if self._runner.samples:
+            chosen: list[int] = self._read(tokens, CHOSEN, {DRAWS: np.array(draws, np.float64)}).tolist()
+            return chosen
+        rows = zip(draws, self._read(tokens, "logits", {}), tokens, strict=True)
+        return [draw.choose(logits) if new else 0 for draw, logits, new in rows]
+
+    def set_adapter(self, row: int, adapter: int) -> None:
+        """By its id, for a row that is empty."""
+        self._adapters[row] = adapter
 
     def clear(self, row: int) -> None:
         """Empty a row, so that it can take another sequence. It keeps its adapter and its source."""

@@ -1,12 +1,21 @@
 """The `Engine`: a loaded bundle."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import READ_ALL, DeviceRunner, GraphRunner, Runner, SelectiveRunner, Tensors
+from blockc.engines import (
+    CUDA,
+    DEVICE_PASSES,
+    READ_ALL,
+    DeviceRunner,
+    GraphRunner,
+    Runner,
+    SelectiveRunner,
+    Tensors,
+)
 from blockc.engines.dlpack import DeviceArray, is_on_gpu
 from blockc.errors import InputError, suggest
 from blockc.runtime.arguments import adapter_ids, each, require_finite, token_ids, whole_number
@@ -16,6 +25,7 @@ from blockc.runtime.cache import Cache, Stepped
 from blockc.runtime.generation import Generation, Token, source_ids
 from blockc.runtime.inputs import prepare_inputs
 from blockc.runtime.memory import Memory
+from blockc.runtime.samples import sample_inputs
 from blockc.runtime.sampling import Sampling
 from blockc.runtime.signature import ADAPTER_IDS, SEQUENCE
 from blockc.runtime.text import Tokenizer, require_tokenizer
@@ -31,22 +41,75 @@ SCORES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
+_WARM_UP_STEPS = 8
+
+
+class _Runners(NamedTuple):
+    graph: GraphRunner
+    whole: Runner
+    """For padded batches. The next two are the same one, if it can do more."""
+    on_device: DeviceRunner | None
+    selective: SelectiveRunner | None
+
+
 class Engine:
     """Made by `blockc.load`. It keeps no state between calls, so threads can share one."""
 
     def __init__(self, bundle: Bundle, graph: GraphRunner) -> None:
         manifest = bundle.manifest
         self.bundle, self.signature, self.labels = bundle, manifest.signature, manifest.labels
-        self._graph, self.device = graph, graph.device
-        self._runner: Runner = Stepped(graph, manifest) if manifest.decoding else graph
-        self._on_device = self._runner if isinstance(self._runner, DeviceRunner) else None
-        self._selective = self._runner if isinstance(self._runner, SelectiveRunner) else None
-        self._tokenizer = (
+        self.device, self._width = graph.device, int(manifest.spec["width"])
+        self.tokenizer = (
             Tokenizer(bundle.path, manifest.text, self.signature, CHAT_TEMPLATE in manifest.files)
             if manifest.text
             else None
         )
-        self._width = int(manifest.spec["width"])
+        whole: Runner = Stepped(graph, manifest) if manifest.decoding else graph
+        self._runners: _Runners | None = _Runners(
+            graph,
+            whole,
+            whole if isinstance(whole, DeviceRunner) else None,
+            whole if isinstance(whole, SelectiveRunner) else None,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Release the weights, threads and device memory, once no call or cache uses them."""
+        self._runners = None
+
+    def warm_up(self, batch: int | None = None, length: int | None = None) -> None:
+        """Run calls up to this size, so that no request pays for first allocations or a CUDA graph.
+
+        Args:
+            batch: The most rows. Default: `limits.batch`, or for a decoder 1.
+            length: The most tokens in a row. Default: 128, or as many as fit.
+        """
+        manifest, signature = self.bundle.manifest, self.signature
+        most = (
+            (1 if manifest.decoding else signature.max_batch)
+            if batch is None
+            else whole_number("batch", batch)
+        )
+        largest = sample_inputs(
+            signature, most, length, manifest.decoding is not None and signature.max_sequence > 1
+        )
+        for _ in range(DEVICE_PASSES if manifest.device_kind == CUDA else 1):
+            for rows in sorted({1, most}):
+                inputs = _select(largest, slice(rows))
+                if manifest.decoding:
+                    room = signature.max_sequence + 1 - len(signature.decoder_start or inputs["input_ids"][0])
+                    self.generate(inputs["input_ids"].tolist(), min(room, _WARM_UP_STEPS), ignore_eos=True)
+                else:
+                    self.run(outputs=None, **inputs)
+
+    @property
+    def runner(self) -> GraphRunner:
+        return self._open().graph
 
     def run(
         self, *, outputs: Sequence[str] | None = None, **inputs: ArrayLike | Adapters
@@ -62,17 +125,18 @@ class Engine:
             InputError: An input is unknown, missing, misshapen, too long or out of range.
             CheckError: The input overflows an fp16 engine.
         """
-        names, tensors, head = self._wanted(outputs), self._prepare(inputs), self.bundle.manifest.head_alone
+        runners, names, head = self._open(), self.output_names(outputs), self.bundle.manifest.head_alone
+        tensors = self._prepare(runners, inputs)
         switch = {READ_ALL: np.array([names != [head]], np.int64)} if head else {}
-        calls = self._calls(self.signature.mask(tensors))
+        calls = self._calls(runners, self.signature.mask(tensors))
         if len(calls) == 1:
-            found = self._call(tensors | switch, names)
+            found = _call(runners, tensors | switch, names)
             results = {name: found[name] for name in names}
         else:
             shapes = self._shapes(tensors)
             results = {name: np.empty(shapes[name], np.float32) for name in names}
             for rows in calls:
-                found = self._call(_select(tensors, rows) | switch, names)
+                found = _call(runners, _select(tensors, rows) | switch, names)
                 for name in names:
                     results[name][rows] = found[name]
         require_finite(self.bundle.manifest.dtype, results)
@@ -82,12 +146,12 @@ class Engine:
         self, texts: Texts, *, prompt: str | None = None, truncate: bool = True
     ) -> dict[str, np.ndarray]:
         """The inputs of `run` for strings or pairs of them, padded on the right."""
-        tokenizer = require_tokenizer(self._tokenizer)
+        tokenizer = require_tokenizer(self.tokenizer)
         return tokenizer.padded(tokenizer.encode(texts, prompt, truncate))
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of one row of ids, special tokens included."""
-        tokenizer = require_tokenizer(self._tokenizer)
+        tokenizer = require_tokenizer(self.tokenizer)
         vocab = self.signature.inputs[self.signature.mains[SEQUENCE]].below
         return tokenizer.decode(token_ids("ids", ids, vocab or 0).tolist(), special=True)
 
@@ -153,12 +217,12 @@ class Engine:
         generation = self._generation(
             prompts, max_new_tokens, Sampling(temperature, top_k, top_p, seed), stop, ignore_eos, adapter
         )
-        rows: list[list[Token]] = [[] for _ in generation.prompts]
-        for token in generation.tokens(self._graph):
+        rows: list[list[Token]] = [[] for _ in generation.rows]
+        for token in generation.tokens(self.runner):
             rows[token.row].append(token)
         return [
             "".join(token.text or "" for token in row) if prompt.is_text else [token.id for token in row]
-            for prompt, row in zip(generation.prompts, rows, strict=True)
+            for prompt, row in zip(generation.rows, rows, strict=True)
         ]
 
     def stream(
@@ -177,12 +241,12 @@ class Engine:
         """Like `generate`, but yields each token as it is chosen. Work stops when iteration does."""
         sampling = Sampling(temperature, top_k, top_p, seed)
         return self._generation(prompts, max_new_tokens, sampling, stop, ignore_eos, adapter).tokens(
-            self._graph
+            self.runner
         )
 
     def prompt_length(self, prompt: str | Sequence[Mapping[str, Any]]) -> int:
         """The tokens that a string or a conversation takes as a prompt."""
-        tokenizer = require_tokenizer(self._tokenizer)
+        tokenizer = require_tokenizer(self.tokenizer)
         if isinstance(prompt, str):
             return len(tokenizer.ids("prompt", prompt))
         return len(
@@ -216,24 +280,23 @@ class Engine:
             remedy = "give a list of ids for each row" if wanted else "this model has no encoder to read them"
             raise InputError(f"there are {len(given)} `sources` for {rows} rows", remedy)
         ids = [source_ids(f"sources[{row}]", source, signature) for row, source in enumerate(given)]
-        memory = Memory(self._graph, manifest, ids, adapters) if ids else None
-        return Cache(self._graph, manifest, capacity, adapters, memory)
+        memory = Memory(self.runner, manifest, ids, adapters) if ids else None
+        return Cache(self.runner, manifest, capacity, adapters, memory)
 
     def run_on_device(self, **inputs: Any) -> dict[str, DeviceArray]:
         """Like `run`, but the outputs stay on the GPU, to be read through DLPack. TensorRT only."""
-        if self._on_device is None:
+        runners = self._open()
+        if (on_device := runners.on_device) is None:
             kind = "decoder" if self.bundle.manifest.decoding else f"`{self.bundle.manifest.target}` engine"
             raise InputError(f"a {kind} returns host arrays only", "call `run`")
-        tensors = self._prepare(inputs)
-        outputs = {name: self._on_device.empty(shape) for name, shape in self._shapes(tensors).items()}
-        for rows in self._calls(self.signature.mask(tensors)):
-            self._on_device.run_into(_select(tensors, rows), _select(outputs, rows))
+        tensors = self._prepare(runners, inputs)
+        outputs = {name: on_device.empty(shape) for name, shape in self._shapes(tensors).items()}
+        for rows in self._calls(runners, self.signature.mask(tensors)):
+            on_device.run_into(_select(tensors, rows), _select(outputs, rows))
         return outputs
 
-    def _call(self, tensors: Tensors, names: list[str]) -> Tensors:
-        return self._selective.run_for(tensors, names) if self._selective else self._runner.run(tensors)
-
-    def _wanted(self, outputs: Sequence[str] | None) -> list[str]:
+    def output_names(self, outputs: Sequence[str] | None) -> list[str]:
+        """What `run` would return, given these `outputs`."""
         if outputs is None:
             return list(self.signature.outputs)
         names = each("outputs", outputs, '["logits"]')
@@ -245,6 +308,11 @@ class Engine:
                     f"this model has no output `{name}`", suggest(str(name), self.signature.outputs)
                 )
         return names
+
+    def _open(self) -> _Runners:
+        if (runners := self._runners) is None:
+            raise InputError("this engine is closed", "load the bundle again")
+        return runners
 
     def _require_decoder(self) -> None:
         if not self.bundle.manifest.decoding:
@@ -262,9 +330,9 @@ class Engine:
         self._require_decoder()
         return Generation(
             self.bundle.manifest,
-            self._tokenizer,
+            self.tokenizer,
             prompts,
-            max_new_tokens,
+            whole_number("max_new_tokens", max_new_tokens, least=0),
             sampling,
             stop,
             ignore_eos,
@@ -275,7 +343,7 @@ class Engine:
         self, output: str, texts: Texts, prompt: str | None, truncate: bool, adapter: Adapters
     ) -> np.ndarray:
         """A batch at a time, so that memory does not grow with the number of texts."""
-        tokenizer, batch = require_tokenizer(self._tokenizer), self.signature.max_batch
+        tokenizer, batch = require_tokenizer(self.tokenizer), self.signature.max_batch
         encodings = tokenizer.encode(texts, prompt, truncate)
         results = np.empty(self.signature.outputs[output].sized(len(encodings), 0), np.float32)
         adapters = adapter_ids(self.signature.adapters, adapter, len(encodings))
@@ -288,16 +356,14 @@ class Engine:
             )[output]
         return results
 
-    def _prepare(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        if self._on_device:
-            inputs = {
-                name: self._on_device.borrow(name, x) if is_on_gpu(x) else x for name, x in inputs.items()
-            }
+    def _prepare(self, runners: _Runners, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if on_device := runners.on_device:
+            inputs = {name: on_device.borrow(name, x) if is_on_gpu(x) else x for name, x in inputs.items()}
         return prepare_inputs(self.signature, inputs)
 
-    def _calls(self, mask: np.ndarray) -> Sequence[slice | np.ndarray]:
+    def _calls(self, runners: _Runners, mask: np.ndarray) -> Sequence[slice | np.ndarray]:
         limit = self.signature.max_batch
-        if self._runner.groups_rows and len(mask) > 1:
+        if runners.whole.groups_rows and len(mask) > 1:
             return plan_calls(mask.sum(axis=1), limit, self._width)
         return [slice(start, start + limit) for start in range(0, len(mask), limit)]
 
@@ -306,6 +372,10 @@ class Engine:
             name: spec.sized(*self.signature.mask(tensors).shape)
             for name, spec in self.signature.outputs.items()
         }
+
+
+def _call(runners: _Runners, tensors: Tensors, names: list[str]) -> Tensors:
+    return runners.selective.run_for(tensors, names) if runners.selective else runners.whole.run(tensors)
 
 
 def _select(tensors: Mapping[str, Any], rows: slice | np.ndarray) -> dict[str, Any]:

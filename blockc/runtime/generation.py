@@ -8,7 +8,7 @@ import numpy as np
 
 from blockc.engines import GraphRunner
 from blockc.errors import InputError
-from blockc.runtime.arguments import adapter_ids, each, token_ids, whole_number
+from blockc.runtime.arguments import adapter_ids, each, overflow, token_ids
 from blockc.runtime.cache import Cache
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.memory import Memory
@@ -29,11 +29,48 @@ class Token:
     """On a row's last token, why it is the last."""
 
 
-@dataclass(frozen=True)
-class Prompt:
-    ids: np.ndarray
+@dataclass
+class Continuation:
+    """One prompt, and how far it has come."""
+
+    index: int
+    prompt: np.ndarray
+    start: tuple[int, ...]
+    """What a decoder begins with, if an encoder reads the prompt."""
+    most: int
+    adapter: int
+    sampling: Sampling
+    stop_ids: set[int]
     is_text: bool
     speller: Speller | None
+    made: int = 0
+
+    def __post_init__(self) -> None:
+        self.unread: list[int] = list(self.start) or self.prompt.tolist()
+        """What the decoder must read next. Empty once the row has ended."""
+        self.capacity = len(self.unread) + self.most - 1  # the last token is never read back
+        self._generator = self.sampling.generator(self.index)
+
+    def draw(self) -> Draw:
+        return self.sampling.draw(self._generator) if self.unread else Draw()
+
+    def advance(self, chosen: int) -> Token:
+        if chosen < 0:
+            raise overflow()
+        self.made += 1
+        stops, is_last, text = chosen in self.stop_ids, self.made == self.most, None
+        if self.speller:
+            spelt = self.speller.add([] if stops else [chosen], stops or is_last)
+            stops, text = stops or self.speller.has_stopped, spelt if self.is_text else None
+        self.unread = [] if stops or is_last else [chosen]
+        return Token(self.index, chosen, text, "stop" if stops else "length" if is_last else None)
+
+
+def cache_for(runner: GraphRunner, manifest: Manifest, rows: Sequence[Continuation]) -> Cache:
+    """Just large enough for these rows. Any encoder reads their prompts now."""
+    adapters = np.array([row.adapter for row in rows], np.int64)
+    memory = Memory(runner, manifest, [row.prompt for row in rows], adapters) if rows[0].start else None
+    return Cache(runner, manifest, max(row.capacity for row in rows), adapters, memory)
 
 
 def source_ids(name: str, source: object, signature: Signature) -> np.ndarray:
@@ -53,25 +90,29 @@ class Generation:
         manifest: Manifest,
         tokenizer: Tokenizer | None,
         prompts: object,
-        max_new_tokens: int,
+        max_new_tokens: int | None,
         sampling: Sampling,
         stop: Sequence[int | str],
         ignore_eos: bool,
         adapter: object,
+        *,
+        as_text: bool = False,
+        truncate: bool = False,
     ) -> None:
+        """With no `max_new_tokens`, a row may fill the model's limit. `as_text` spells answers to ids too."""
         assert manifest.decoding
         self._manifest, self._tokenizer, self._sampling = manifest, tokenizer, sampling
         self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
-        self._most = whole_number("max_new_tokens", max_new_tokens, least=0)
+        self._most, self._as_text, self._truncate = max_new_tokens, as_text, truncate
         stop_ids, self._stop_strings = self._stops(stop)
         self._stop_ids = {*stop_ids, *(() if ignore_eos else manifest.decoding.stop)}
         given = each("prompts", prompts, '["Once upon"] or [[1, 5, 9], [7]]')
-        self.prompts = [self._prompt(f"prompts[{row}]", prompt) for row, prompt in enumerate(given)]
-        self._adapters = adapter_ids(manifest.signature.adapters, adapter, len(given))
+        adapters = adapter_ids(manifest.signature.adapters, adapter, len(given))
+        self.rows = [self._row(index, prompt, int(adapters[index])) for index, prompt in enumerate(given)]
         if (
             getattr(prompts, "ndim", 0) == 2
             and len(given) > 1
-            and not all(each.ids[-1] for each in self.prompts)
+            and not all(row.prompt[-1] for row in self.rows)
         ):
             raise InputError(
                 "a row of `prompts` ends in the id 0, which looks like padding",
@@ -80,40 +121,20 @@ class Generation:
 
     def tokens(self, runner: GraphRunner) -> Iterator[Token]:
         batch = self._manifest.signature.max_batch
-        for first in range(0, len(self.prompts) if self._most else 0, batch):
-            yield from self._batch(runner, first, self.prompts[first : first + batch])
+        for first in range(0, 0 if self._most == 0 else len(self.rows), batch):
+            rows = self.rows[first : first + batch]
+            cache = cache_for(runner, self._manifest, rows)
+            while any(row.unread for row in rows):
+                chosen = cache.choose([row.unread for row in rows], [row.draw() for row in rows])
+                for at, row in enumerate(rows):
+                    if row.unread:
+                        token = row.advance(chosen[at])
+                        if token.end:
+                            cache.clear(at)
+                        yield token
 
-    def _batch(self, runner: GraphRunner, first: int, prompts: list[Prompt]) -> Iterator[Token]:
-        adapters, memory = self._adapters[first : first + len(prompts)], None
-        unread: list[Any] = [prompt.ids for prompt in prompts]
-        if start := self._manifest.signature.decoder_start:
-            memory, unread = Memory(runner, self._manifest, unread, adapters), [start] * len(prompts)
-        # The last token is never read back.
-        cache = Cache(runner, self._manifest, max(map(len, unread)) + self._most - 1, adapters, memory)
-        running = {row: self._sampling.generator(first + row) for row in range(len(prompts))}
-        for made in range(1, self._most + 1):
-            draws = [
-                self._sampling.draw(running[row]) if row in running else Draw() for row in range(len(prompts))
-            ]
-            chosen = cache.choose(unread, draws)
-            for row in list(running):
-                token = self._token(first + row, chosen[row], is_last=made == self._most)
-                unread[row] = [] if token.end else [token.id]
-                if token.end:
-                    del running[row]
-                    cache.clear(row)
-                yield token
-            if not running:
-                return
-
-    def _token(self, row: int, chosen: int, is_last: bool) -> Token:
-        stops, prompt, text = chosen in self._stop_ids, self.prompts[row], None
-        if prompt.speller:
-            spelt = prompt.speller.add([] if stops else [chosen], stops or is_last)
-            stops, text = stops or prompt.speller.has_stopped, spelt if prompt.is_text else None
-        return Token(row, chosen, text, "stop" if stops else "length" if is_last else None)
-
-    def _prompt(self, name: str, prompt: Any) -> Prompt:
+    def _row(self, index: int, prompt: Any, adapter: int) -> Continuation:
+        name, signature = f"prompts[{index}]", self._manifest.signature
         if isinstance(prompt, Mapping):
             raise InputError(f"`{name}` is one message", "a conversation is a list of them: [[{...}, {...}]]")
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
@@ -121,22 +142,29 @@ class Generation:
         if is_text:
             tokenizer = require_tokenizer(self._tokenizer)
             prompt = tokenizer.chat_ids(name, prompt) if is_chat else tokenizer.ids(name, prompt)
-        signature, start = self._manifest.signature, self._manifest.signature.decoder_start
+        start, limit = signature.decoder_start, signature.max_sequence
+        if self._truncate:  # a prompt that is continued keeps its end
+            room = max(1, limit + 1 - (self._most or 1))
+            prompt = prompt[: signature.limit(MEMORY)] if start else prompt[-room:]
         ids = source_ids(name, prompt, signature) if start else token_ids(name, prompt, self._vocab)
         if not len(ids):
             raise InputError(f"`{name}` is empty", "give at least one token to continue from")
-        held, limit = len(start or ids), signature.max_sequence
-        if held + max(self._most - 1, 0) > limit:
-            room = f"lower `max_new_tokens` to {limit + 1 - held}" if held <= limit else "shorten it"
+        held = len(start or ids)
+        most = max(1, limit + 1 - held) if self._most is None else self._most
+        if held + max(most - 1, 0) > limit:
+            fix = f"lower `max_new_tokens` to {limit + 1 - held}" if held <= limit else "shorten it"
             raise InputError(
                 f"the cache would be full: {'the decoder' if start else f'`{name}`'} has {held} tokens, "
-                f"{self._most} more are asked for, and this model holds {limit}",
-                f"{room}, or compile with a higher `limits.sequence`",
+                f"{most} more are asked for, and this model holds {limit}",
+                f"{fix}, or compile with a higher `limits.sequence`",
             )
-        if not (is_text or self._stop_strings):
-            return Prompt(ids, is_text, None)
-        context = [] if is_chat or start else ids.tolist()
-        return Prompt(ids, is_text, Speller(require_tokenizer(self._tokenizer), context, self._stop_strings))
+        is_text, speller = is_text or self._as_text, None
+        if is_text or self._stop_strings:
+            context = [] if is_chat or start else ids.tolist()
+            speller = Speller(require_tokenizer(self._tokenizer), context, self._stop_strings)
+        return Continuation(
+            index, ids, start, most, adapter, self._sampling, self._stop_ids, is_text, speller
+        )
 
     def _stops(self, stop: object) -> tuple[list[int], list[str]]:
         ids, strings = [], []

@@ -1,6 +1,6 @@
 """Whatever a caller passes, as the exact tensors that the graph takes, or an error that says why not."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,15 @@ def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[st
             signature, given.get("adapter"), arrays, len(signature.mask(tensors))
         )
     return {name: tensors[name] for name in signature.inputs}
+
+
+def right_padded(rows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Rows of ids as `input_ids` and their mask."""
+    lengths = np.array([len(ids) for ids in rows])
+    mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = np.concatenate(rows)
+    return {"input_ids": ids, MASK: mask.astype(np.int64)}
 
 
 def _pytorch_name(mask: str) -> str:

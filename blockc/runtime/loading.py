@@ -14,7 +14,7 @@ from blockc.runtime.replay import replay
 from blockc.runtime.start import start_runner
 
 
-def load(bundle: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
+def load(bundle: str | os.PathLike[str], *, threads: int | None = None, spin: bool = True) -> Engine:
     """Verify a bundle's files, start its engine, and replay one of its probes.
 
     If a GPU engine was not checked on this model of GPU with this library, all of them are replayed.
@@ -22,6 +22,7 @@ def load(bundle: str | os.PathLike[str], *, threads: int | None = None) -> Engin
     Args:
         bundle: The folder that `blockc compile` wrote.
         threads: The CPU threads that one call may use. Default: one for each physical core.
+        spin: If False, ONNX Runtime's idle threads sleep at once, which leaves their cores to other work.
 
     Raises:
         InputError: The folder is not a whole, unchanged bundle.
@@ -34,7 +35,7 @@ def load(bundle: str | os.PathLike[str], *, threads: int | None = None) -> Engin
     while True:
         before = _identity(folder)
         try:
-            engine = _load(folder, threads)
+            engine = _load(folder, threads, spin)
         except (BlockcError, OSError):
             if _identity(folder) == before:
                 raise
@@ -51,10 +52,10 @@ def _identity(folder: Path) -> tuple[int, int] | None:
     return status.st_ino, status.st_mtime_ns
 
 
-def _load(folder: Path, threads: int | None) -> Engine:
+def _load(folder: Path, threads: int | None, spin: bool) -> Engine:
     bundle = open_bundle(folder)
     check = bundle.passed_check()
-    runner = start_runner(bundle, threads)
+    runner = start_runner(bundle, threads, spin)
     engine = Engine(bundle, runner)
     is_new_here = bundle.manifest.device_kind == CUDA and runner.device != check.device
     replay(probing(engine, runner), bundle, everything=is_new_here)

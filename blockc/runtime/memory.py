@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from blockc.engines import BoundCache, GraphRunner, Step, Tensors
+from blockc.runtime.inputs import right_padded
 from blockc.runtime.manifest import MEMORY_SLOTS, Manifest
 from blockc.runtime.signature import ADAPTER_IDS, MASK
 
@@ -37,13 +38,8 @@ class Memory:
     ) -> None:
         assert manifest.decoding
         self.lengths = np.array([len(ids) for ids in sources], np.int64)
-        mask = np.arange(self.lengths.max(initial=1)) < self.lengths[:, None]
-        inputs = {
-            "input_ids": np.zeros(mask.shape, np.int64),
-            MASK: mask.astype(np.int64),
-            ADAPTER_IDS: adapters,
-        }
-        inputs["input_ids"][mask] = np.concatenate(sources)
+        inputs = right_padded(sources) | {ADAPTER_IDS: adapters}
+        mask = inputs[MASK]
         wanted, batch = (
             inputs.keys() & {MASK, *manifest.decoding.encoder_inputs},
             manifest.signature.max_batch,

@@ -24,7 +24,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """Yield an empty folder, which replaces the destination if the block ends without an error."""
-    try:
+    with writing(f"the bundle {destination}"):
         destination = destination.resolve()
         _require_replaceable(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -39,8 +39,14 @@ def staged(destination: Path) -> Iterator[Path]:
                 _replace(folder, destination)
         finally:
             shutil.rmtree(work, ignore_errors=True)
+
+
+@contextmanager
+def writing(what: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        cause = f"cannot write the bundle {destination}: {error.strerror or error}"
+        cause = f"cannot write {what}: {error.strerror or error}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise MachineError(cause, "free some disk space, or choose another folder with -o") from error
         raise InputError(cause, "choose another folder with -o") from error

@@ -50,10 +50,14 @@ class Draw(NamedTuple):
     uniform: float = 0.0
 
     def choose(self, logits: np.ndarray) -> int:
+        """-1 if they hold NaN or +infinity."""
+        likeliest = int(logits.argmax())
+        if not math.isfinite(logits[likeliest]):
+            return -1
         if not self.temperature:
-            return int(logits.argmax())
+            return likeliest
         with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
+            weights = np.exp((logits.astype(np.float64) - logits[likeliest]) / self.temperature)
         if 0 < self.top_k < len(weights):
             weights[weights < np.partition(weights, -self.top_k)[-self.top_k]] = 0
         if self.top_p < 1:

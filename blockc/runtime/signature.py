@@ -27,6 +27,11 @@ class TensorSpec(Record):
     def per_token(self) -> bool:
         return SEQUENCE in self.shape
 
+    @property
+    def dims(self) -> list[int]:
+        """With -1 for an axis that varies."""
+        return [axis if isinstance(axis, int) else -1 for axis in self.shape]
+
     def sized(self, batch: int, sequence: int) -> tuple[int, ...]:
         sizes: dict[int | str, int] = {"batch": batch, "sequence": sequence}
         return tuple(int(sizes.get(axis, axis)) for axis in self.shape)

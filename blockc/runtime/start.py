@@ -16,8 +16,8 @@ from blockc.runtime.packing import Packed
 from blockc.runtime.signature import MEMORY, SEQUENCE
 
 
-def start_runner(bundle: Bundle, threads: int | None = None) -> GraphRunner:
-    return served_by(bundle, partial(_start, bundle, threads))
+def start_runner(bundle: Bundle, threads: int | None = None, spin: bool = True) -> GraphRunner:
+    return served_by(bundle, partial(_start, bundle, threads, spin))
 
 
 def served_by(bundle: Bundle, start: Callable[[str], GraphRunner]) -> GraphRunner:
@@ -36,7 +36,7 @@ def served_by(bundle: Bundle, start: Callable[[str], GraphRunner]) -> GraphRunne
     return Paired(*runners) if len(runners) > 1 else runners[0]
 
 
-def _start(bundle: Bundle, threads: int | None, graph: str) -> GraphRunner:
+def _start(bundle: Bundle, threads: int | None, spin: bool, graph: str) -> GraphRunner:
     manifest = bundle.manifest
     if manifest.target in TENSORRT_TARGETS:
         return _start_tensorrt(bundle, graph)
@@ -51,7 +51,9 @@ def _start(bundle: Bundle, threads: int | None, graph: str) -> GraphRunner:
         raise MachineError(f"this version of blockc has no engine for `{manifest.target}`", "upgrade blockc")
     from blockc.engines import ort_cpu
 
-    return ort_cpu.Session(bundle.path / graph, threads, is_quantized=manifest.quantization is not None)
+    return ort_cpu.Session(
+        bundle.path / graph, threads, is_quantized=manifest.quantization is not None, spin=spin
+    )
 
 
 def _start_tensorrt(bundle: Bundle, graph: str) -> GraphRunner:

@@ -1,6 +1,8 @@
 """The bundle's tokenizer: text to ids, and ids back to text."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,25 +49,39 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
 
-    def encode(self, texts: object, prompt: str | None, truncate: bool) -> list[tokenizers.Encoding]:
-        """Each item is a string or a pair of them."""
-        prefix = self._prefix(prompt)
-        limit = self._signature.limit(self._signature.inputs["input_ids"].shape[1])
+    def encode(
+        self, texts: object, prompt: str | None, truncate: bool, name: str = "texts", to_fit: bool = False
+    ) -> list[tokenizers.Encoding]:
+        """Each item is a string or a pair. `truncate` allows the model's own cut, and `to_fit` any."""
+        prefix, limit = self._prefix(prompt), self.limit
         items = [
-            _item(f"texts[{row}]", item, prefix)
-            for row, item in enumerate(each("texts", texts, '["a text"]'))
+            _item(f"{name}[{row}]", item, prefix) for row, item in enumerate(each(name, texts, '["a text"]'))
         ]
-        encodings: list[tokenizers.Encoding] = self._tokenizer.encode_batch_fast(items)
+        tokenizer = self._fitting if to_fit else self._tokenizer
+        encodings: list[tokenizers.Encoding] = tokenizer.encode_batch_fast(items)
         for row, encoding in enumerate(encodings):
             if len(encoding) > limit:
-                cause = f"`texts[{row}]` is {len(encoding)} tokens long, and this model takes {limit}"
+                cause = f"`{name}[{row}]` is {len(encoding)} tokens long, and this model takes {limit}"
                 raise InputError(
                     cause, "shorten it, or compile with `text.truncate` or a higher `limits.sequence`"
                 )
             if not truncate and encoding.overflowing:
-                cause = f"`texts[{row}]` is longer than the {len(encoding)} tokens that this model reads"
-                raise InputError(cause, "shorten it, or let it be truncated")
+                cause = f"`{name}[{row}]` is longer than the {len(encoding)} tokens that this model reads"
+                raise InputError(cause, "shorten it, or set `truncate` to true")
         return encodings
+
+    @property
+    def limit(self) -> int:
+        return self._signature.limit(self._signature.inputs["input_ids"].shape[1])
+
+    @cached_property
+    def _fitting(self) -> tokenizers.Tokenizer:
+        own = self._tokenizer.truncation or {}
+        if own.get("max_length", math.inf) <= self.limit:
+            return self._tokenizer
+        fitting = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        fitting.enable_truncation(self.limit, direction=own.get("direction", "right"))
+        return fitting
 
     def padded(self, encodings: Sequence[tokenizers.Encoding]) -> dict[str, np.ndarray]:
         shape = len(encodings), max([1, *map(len, encodings)])

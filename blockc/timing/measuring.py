@@ -15,15 +15,15 @@ from blockc.engines import GPU_TARGETS, Tensors
 from blockc.errors import InputError
 from blockc.runtime import Engine, load
 from blockc.runtime.arguments import whole_number
-from blockc.runtime.inputs import prepare_inputs
-from blockc.runtime.signature import MEMORY, Signature
+from blockc.runtime.bundle import require_spec
+from blockc.runtime.samples import sample_inputs
 from blockc.timing.limits import measure_limits
 from blockc.timing.profile import profile as profile_call
 from blockc.timing.result import Timing, Workload
 
 Call = Callable[[], object]
 
-_USUAL_LENGTH, _STEPS, _FEWEST_CALLS, _MOST_TOKENS = 128, 64, 3, 2**20
+_STEPS, _FEWEST_CALLS = 64, 3
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,15 @@ def bench(
         raise InputError(f"`seconds` is {seconds!r}", "give a number above 0, and at most 3600")
     engine = load(bundle, threads=threads)
     manifest, opened, device = engine.bundle.manifest, engine.bundle, engine.device
+    require_spec(opened)
     if profile and manifest.target in GPU_TARGETS:
         raise InputError(
             "--profile is for the targets `cpu` and `onnx`",
             "use NVIDIA's Nsight Systems or PyTorch's profiler",
         )
-    inputs = _inputs(manifest.signature, whole_number("batch", batch), length, manifest.decoding is not None)
+    inputs = sample_inputs(
+        manifest.signature, whole_number("batch", batch), length, manifest.decoding is not None
+    )
     length, peak = manifest.signature.mask(inputs).shape[1], _resident()
     cases, samples = _cases(engine, inputs), []
     for case in cases:
@@ -107,33 +110,6 @@ def bench(
         limits=limits,
         workloads=tuple(workloads),
     )
-
-
-def _inputs(signature: Signature, batch: int, length: int | None, generates: bool) -> Tensors:
-    most = signature.max_sequence - generates
-    if not most or (not signature.masks and length not in (None, most)):
-        cause = f"an image is {most} tokens" if most else "this decoder has no room for a further token"
-        raise InputError(cause, "remove --length" if most else "compile with a higher `limits.sequence`")
-    length = min(_USUAL_LENGTH, most) if length is None else whole_number("length", length)
-    if not 0 < length <= most or batch * length > _MOST_TOKENS:
-        raise InputError(
-            f"{batch} rows of {length} tokens are too many",
-            f"give rows of up to {most}, and {_MOST_TOKENS:,} in all",
-        )
-    random, given = np.random.default_rng(0), {}
-    for name in signature.mains.values() or ["pixel_values"]:
-        spec = signature.inputs[name]
-        sizes: dict[int | str, int] = {MEMORY: min(length, signature.limit(MEMORY))}
-        shape = [
-            batch,
-            *(axis if isinstance(axis, int) else sizes.get(axis, length) for axis in spec.shape[1:]),
-        ]
-        given[name] = (
-            random.integers(spec.below, size=shape)
-            if spec.below
-            else random.standard_normal(shape, np.float32)
-        )
-    return prepare_inputs(signature, given)
 
 
 def _cases(engine: Engine, inputs: Tensors) -> list[_Case]:

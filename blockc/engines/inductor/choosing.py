@@ -23,7 +23,7 @@ class Effort(Enum):
 
 
 def choose(logits: Tensor, draws: Tensor, effort: Effort) -> Tensor:
-    """-1 for a row that is not finite."""
+    """-1 for a row that holds NaN or +infinity."""
     highest, chosen = logits.max(1)
     if effort is not Effort.GREEDY:
         temperature, top_k, top_p, uniform = draws[..., None].unbind(1)
@@ -33,7 +33,7 @@ def choose(logits: Tensor, draws: Tensor, effort: Effort) -> Tensor:
         totals = weights.cumsum(1)
         sampled = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
         chosen = chosen.where(temperature[:, 0] == 0, sampled[:, 0])
-    return chosen.where(logits.isfinite().all(1), -1)
+    return chosen.where(highest.isfinite(), -1)
 
 
 def _lightest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

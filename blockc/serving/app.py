@@ -1,0 +1,188 @@
+"""The routes, and what happens around each: the key, admission, the body, a client that leaves, metrics."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
+
+from blockc.serving import completions, inference, texts
+from blockc.serving.failures import error_body, explain
+from blockc.serving.metrics import Metrics
+from blockc.serving.service import Call, Refusal, Service, json_response
+
+Handler = Callable[[Call], Awaitable[Response]]
+
+# For a whole body to arrive, or for a client to take a part of its answer.
+_PATIENCE_SECONDS = 60
+_CLIENT_LEFT = 499
+
+
+@dataclass
+class State:
+    key: bytes | None
+    most_requests: int
+    most_bytes: int
+    metrics: Metrics = field(default_factory=Metrics)
+    service: Service | None = None
+    """None until the bundle has loaded and passed its probe."""
+    is_draining: bool = False
+    admitted: int = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.service is not None and not self.is_draining
+
+
+def create_app(state: State) -> Starlette:
+    async def live(_: Request) -> Response:
+        return json_response({"live": True})
+
+    async def ready(_: Request) -> Response:
+        return json_response({"ready": state.is_ready}, 200 if state.is_ready else 503)
+
+    async def metrics(request: Request) -> Response:
+        _authorise(state, request.headers)
+        return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def refused(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = Refusal(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}")
+        return _failure(request.scope, error)
+
+    def route(method: str, path: str, handler: Handler) -> Route:
+        return Route(path, _Endpoint(state, handler), methods=[method])
+
+    state.metrics.ready.set_function(lambda: state.is_ready)
+    state.metrics.admitted.set_function(lambda: state.admitted)
+    routes = [
+        route("POST", "/v1/embeddings", texts.embeddings),
+        route("POST", "/v1/rerank", texts.rerank),
+        route("POST", "/v1/completions", completions.completions),
+        route("POST", "/v1/chat/completions", completions.chat_completions),
+        route("GET", "/v1/models", models),
+        route("GET", "/v1/models/{model}", models),
+        route("GET", "/v2", inference.server_metadata),
+        Route("/v2/health/live", live),
+        Route("/v2/health/ready", ready),
+        Route("/metrics", metrics),
+    ]
+    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+        routes += [
+            route("POST", f"{model}/infer", inference.infer),
+            route("GET", model, inference.model_metadata),
+            route("GET", f"{model}/ready", inference.model_ready),
+        ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: refused, Refusal: refused})
+
+
+async def models(call: Call) -> Response:
+    def described(name: str) -> dict[str, object]:
+        return {"id": name, "object": "model", "created": 0, "owned_by": "blockc"}
+
+    service = call.service
+    if name := call.path.get("model"):
+        service.adapter_for(name)
+        return json_response(described(name))
+    return json_response(
+        {"object": "list", "data": [*map(described, (service.name, *service.signature.adapters))]}
+    )
+
+
+def _authorise(state: State, headers: Headers) -> None:
+    if state.key is None:
+        if "origin" in headers:  # any page that a browser opens could otherwise call a server on loopback
+            raise Refusal(403, "a request from a web page needs an API key, and this server has none set")
+        return
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), state.key):
+        raise Refusal(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+
+
+def _failure(scope: Scope, error: Exception) -> Response:
+    status, message = explain(error)
+    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+    return json_response(error_body(scope["path"], status, message), status, headers.get(status))
+
+
+class _Endpoint:
+    def __init__(self, state: State, handler: Handler) -> None:
+        self._state, self._handler = state, handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status, metrics = time.perf_counter(), _CLIENT_LEFT, self._state.metrics
+
+        async def patient(message: Message) -> None:
+            nonlocal status
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                status = response.status_code
+
+        try:
+            # Its deadline is never set, unless the client leaves. Then it stops whatever is awaited.
+            async with asyncio.timeout(None) as until_it_leaves:
+                with ExitStack() as cleanup:
+                    try:
+                        call = await self._accept(Request(scope, receive), cleanup)
+                        cleanup.callback(asyncio.create_task(_watch(receive, until_it_leaves)).cancel)
+                        response = await self._handler(call)
+                    except ClientDisconnect:
+                        return
+                    except Exception as error:
+                        response = _failure(scope, error)
+                    await response(scope, asyncio.Future, patient)
+        except TimeoutError:
+            pass
+        finally:
+            metrics.requests.labels(self._handler.__name__, status).inc()
+            metrics.seconds.labels(self._handler.__name__).observe(time.perf_counter() - began)
+
+    async def _accept(self, request: Request, cleanup: ExitStack) -> Call:
+        state, body = self._state, b""
+        _authorise(state, request.headers)
+        if state.service is None or (state.is_draining and self._handler is inference.model_ready):
+            raise Refusal(
+                503, "the server is stopping" if state.is_draining else "the model is still loading"
+            )
+        if request.method == "POST":
+            if state.admitted >= state.most_requests:
+                raise Refusal(429, f"the queue is full, with {state.admitted} requests; try again")
+            state.admitted += 1
+            cleanup.callback(lambda: setattr(state, "admitted", state.admitted - 1))
+            body = await _body(request, state.most_bytes)
+        return Call(state.service, request.headers, request.path_params, body, cleanup)
+
+
+async def _watch(receive: Receive, deadline: asyncio.Timeout) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    deadline.reschedule(0)
+
+
+async def _body(request: Request, most: int) -> bytes:
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise Refusal(415, f"the body has the encoding `{encoding}`; send it uncompressed")
+    too_large = Refusal(413, f"the body is over {most:,} bytes, which is this server's --max-body")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > most:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(408, f"the body did not arrive within {_PATIENCE_SECONDS} seconds") from None
+    return bytes(body)

@@ -1,0 +1,41 @@
+"""From an exception to a status and a message, in the form that the route's protocol has."""
+
+import logging
+from http import HTTPStatus
+
+from blockc.errors import BlockcError, CheckError, InputError, one_line
+from blockc.serving.service import Refusal
+
+_LONGEST_MESSAGE = 600
+
+
+def explain(error: Exception) -> tuple[int, str]:
+    if isinstance(error, Refusal):
+        return error.status, str(error)
+    if isinstance(error, InputError | CheckError):
+        cause, remedy = (
+            error.problems[0].cause,
+            error.problems[0].remedy.replace("max_new_tokens", "max_tokens"),
+        )
+        return 400 if isinstance(error, InputError) else 422, f"{cause}; {remedy}"
+    logging.getLogger("blockc").error("a request failed", exc_info=error)
+    if isinstance(error, BlockcError | MemoryError):
+        return 503, "the machine could not run the request; the server's log has the cause"
+    return 500, "this is a fault in blockc; the server's log has the details"
+
+
+def error_body(path: str, status: int, message: str) -> dict[str, object]:
+    """A message may quote the request, so it is cut short."""
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+    if not path.startswith("/v1"):
+        return {"error": one_line(message)}
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {
+        "error": {
+            "message": one_line(message),
+            "type": kind,
+            "param": None,
+            "code": HTTPStatus(status).name.lower(),
+        }
+    }

@@ -1,0 +1,209 @@
+"""The Open Inference Protocol (v2) over HTTP, with its extension for binary tensors."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from blockc.engines import Tensors
+from blockc.errors import listing
+from blockc.runtime.inputs import prepare_inputs
+from blockc.runtime.signature import MEMORY, PAIR_MASK, SEQUENCE, TensorSpec
+from blockc.serving.service import (
+    MOST_RESULT_BYTES,
+    MOST_ROWS,
+    Body,
+    Call,
+    Refusal,
+    json_response,
+    parsed,
+    require_at_most,
+)
+from blockc.version import __version__
+
+_HEADER_LENGTH = "inference-header-content-length"
+_DATATYPES = {
+    "BOOL": np.dtype(bool),
+    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+}
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
+# A number takes this many times more memory as JSON than as a float32.
+_JSON_GROWTH = 16
+_Size = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class _InputParameters(Body):
+    binary_data_size: _Size | None = None
+
+
+class _Input(Body):
+    name: str
+    shape: Annotated[list[_Size], Field(max_length=4)]
+    datatype: str
+    data: list[Any] | None = None
+    parameters: _InputParameters = _InputParameters()
+
+
+class _OutputParameters(Body):
+    binary_data: bool | None = None
+
+
+class _Output(Body):
+    name: str
+    parameters: _OutputParameters = _OutputParameters()
+
+
+class _Parameters(Body):
+    binary_data_output: bool = False
+    adapter: str | None = None
+
+
+class _Request(Body):
+    id: str | None = None
+    inputs: list[_Input]
+    outputs: list[_Output] | None = None
+    parameters: _Parameters = _Parameters()
+
+
+async def server_metadata(call: Call) -> Response:
+    return json_response({"name": "blockc", "version": __version__, "extensions": ["binary_tensor_data"]})
+
+
+async def model_ready(call: Call) -> Response:
+    _adapter(call)
+    return json_response({"name": call.path["model"], "ready": True})
+
+
+async def model_metadata(call: Call) -> Response:
+    def described(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "datatype": "INT64" if spec.dtype == "int64" else "FP32", "shape": spec.dims}
+            for name, spec in specs.items()
+        ]
+
+    _adapter(call)
+    signature = call.service.signature
+    tensors = {"inputs": described(signature.inputs), "outputs": described(signature.outputs)}
+    return json_response({"name": call.path["model"], "versions": ["1"], "platform": "blockc", **tensors})
+
+
+async def infer(call: Call) -> Response:
+    request, inputs, is_binary = await call.aside(lambda: _read(call))
+    outputs = await call.service.batcher.run(inputs, list(is_binary))
+    # Copying is about a hundred times as fast as writing digits.
+    size = sum(x.nbytes // (100 if is_binary[name] else 1) for name, x in outputs.items())
+    return await call.aside(lambda: _answer(call.path["model"], request.id, outputs, is_binary), size)
+
+
+def _adapter(call: Call) -> str | None:
+    if call.path.get("version", "1") != "1":
+        raise Refusal(404, f"there is no version `{call.path['version']}`; the only one is 1")
+    return call.service.adapter_for(call.path["model"])
+
+
+def _read(call: Call) -> tuple[_Request, Tensors, dict[str, bool]]:
+    """Also the checked inputs, and for each output whether it is wanted as bytes."""
+    service, adapter, length = (
+        call.service,
+        _adapter(call),
+        call.headers.get(_HEADER_LENGTH, str(len(call.body))),
+    )
+    if not (length.isdecimal() and len(length) < 12 and int(length) <= len(call.body)):
+        raise Refusal(
+            400, f"Inference-Header-Content-Length must be a number up to the body's {len(call.body)} bytes"
+        )
+    request, rest = parsed(_Request, call.body[: int(length)]), memoryview(call.body)[int(length) :]
+    arrays: dict[str, np.ndarray] = {}
+    for each in request.inputs:
+        if each.name in arrays:
+            raise Refusal(400, f"the input `{each.name}` is given twice")
+        size = each.parameters.binary_data_size or 0
+        arrays[each.name], rest = _array(each, rest[:size]), rest[size:]
+    if len(rest):
+        raise Refusal(400, f"the body ends with {len(rest)} bytes that belong to no input")
+    if "adapter" in arrays:
+        raise Refusal(400, "`adapter` is one of the request's `parameters`, not an input")
+    wanted, by_default = request.outputs or [], request.parameters.binary_data_output
+    own = {each.name: each.parameters.binary_data for each in wanted}
+    is_binary = {
+        name: by_default if own.get(name) is None else bool(own[name])
+        for name in service.engine.output_names(list(own) or None)
+    }
+    _require_small(call, arrays, is_binary)
+    inputs = prepare_inputs(service.signature, arrays | {"adapter": request.parameters.adapter or adapter})
+    return request, inputs, is_binary
+
+
+def _require_small(call: Call, arrays: Tensors, is_binary: dict[str, bool]) -> None:
+    """Before anything is allocated for the defaults or the result."""
+    signature = call.service.signature
+    rows = max((len(x) for name, x in arrays.items() if x.ndim and name != PAIR_MASK), default=1)
+    main = arrays.get(signature.mains.get(SEQUENCE, ""), arrays.get(signature.mains.get(MEMORY, "")))
+    length = min(
+        signature.max_sequence,
+        main.shape[1] if main is not None and main.ndim > 1 else signature.max_sequence,
+    )
+    require_at_most(rows, MOST_ROWS, "rows")
+    numbers = rows * length**2 * (PAIR_MASK in signature.inputs) + sum(
+        math.prod(signature.outputs[name].sized(rows, length)) * (1 if binary else _JSON_GROWTH)
+        for name, binary in is_binary.items()
+    )
+    if 4 * numbers > MOST_RESULT_BYTES:
+        cause = f"the answer would take {4 * numbers >> 20:,} MiB, and the most is {MOST_RESULT_BYTES >> 20}"
+        raise Refusal(413, f"{cause}; send fewer rows, or ask for fewer outputs and for binary data")
+
+
+def _array(given: _Input, content: memoryview) -> np.ndarray:
+    name, count, size = given.name, math.prod(given.shape), given.parameters.binary_data_size
+    if (dtype := _DATATYPES.get(given.datatype)) is None:
+        raise Refusal(400, f"`{name}` has the datatype `{given.datatype}`; use one of {listing(_DATATYPES)}")
+    if (given.data is None) == (size is None):
+        raise Refusal(400, f"`{name}` needs either `data` or `parameters.binary_data_size`")
+    if not count:
+        raise Refusal(400, f"`{name}` is empty: its shape is {given.shape}")
+    if size is not None:
+        if not size == len(content) == count * dtype.itemsize:
+            cause = f"`{name}` takes {count * dtype.itemsize} bytes and states {size}"
+            raise Refusal(400, f"{cause}, of which the body holds {len(content)}")
+        return np.frombuffer(content, dtype).reshape(given.shape).copy()
+    return _from_json(given, dtype)
+
+
+def _from_json(given: _Input, dtype: np.dtype[Any]) -> np.ndarray:
+    """Flat or nested. NumPy would read "3" or true as a number, and 3.5 as the id 3."""
+    items = np.array(given.data, object)
+    if items.shape not in (tuple(given.shape), (math.prod(given.shape),)):
+        raise Refusal(
+            400, f"`{given.name}` has the shape {given.shape}, and its data has {list(items.shape)}"
+        )
+    if not _JSON_TYPES[dtype.kind].issuperset(map(type, items.flat)):
+        raise Refusal(400, f"the data of `{given.name}` holds something that is no {given.datatype}")
+    try:
+        with np.errstate(over="ignore"):
+            return items.astype(dtype).reshape(given.shape)
+    except OverflowError:
+        raise Refusal(400, f"the data of `{given.name}` holds a number beyond {given.datatype}") from None
+
+
+def _answer(model: str, identifier: str | None, outputs: Tensors, is_binary: dict[str, bool]) -> Response:
+    described = [
+        {"name": name, "datatype": "FP32", "shape": x.shape}
+        | (
+            {"parameters": {"binary_data_size": x.nbytes}}
+            if is_binary[name]
+            else {"data": x.ravel().tolist()}
+        )
+        for name, x in outputs.items()
+    ]
+    content = {"model_name": model, "model_version": "1", "outputs": described}
+    header = to_json(content | ({} if identifier is None else {"id": identifier}))
+    if not any(is_binary.values()):
+        return Response(header, media_type="application/json")
+    body = b"".join([header, *(x.tobytes() for name, x in outputs.items() if is_binary[name])])
+    return Response(body, headers={_HEADER_LENGTH: str(len(header))}, media_type="application/octet-stream")

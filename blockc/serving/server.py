@@ -1,0 +1,123 @@
+"""The server's life: bind, load, become ready, drain."""
+
+import asyncio
+import errno
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+
+from blockc.errors import InputError, MachineError, one_line
+from blockc.runtime import load
+from blockc.runtime.arguments import model_name, whole_number
+from blockc.serving.app import State, create_app
+from blockc.serving.service import Service
+
+_KEY_VARIABLE = "BLOCKC_API_KEY"
+
+
+def serve(
+    bundle: str | os.PathLike[str],
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    name: str | None = None,
+    threads: int | None = None,
+    max_queue: int = 256,
+    max_body: int = 16,
+    drain_delay: int = 1,
+) -> None:
+    """Answer requests until SIGTERM or SIGINT, and then finish those that were accepted.
+
+    Args:
+        port: 0 takes any that is free.
+        name: The model's name in requests. Default: the spec's.
+        threads: The CPU threads that the engine may use. Default: one for each physical core.
+        max_queue: The most requests that wait or run. One more gets the status 429.
+        max_body: The largest body of a request, in MiB.
+        drain_delay: The seconds for which a server that is no longer ready still accepts requests.
+    """
+    state = State(_key(), whole_number("max_queue", max_queue), whole_number("max_body", max_body) << 20)
+    config = uvicorn.Config(
+        create_app(state),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        server_header=False,
+        timeout_keep_alive=75,  # longer than a load balancer's, so that it is the one to close
+        timeout_lame_duck=whole_number("drain_delay", drain_delay, least=0),
+    )
+    named = None if name is None else model_name(name)
+
+    def start() -> Service:
+        # Threads that spin would take the cores from reading and answering requests.
+        engine = load(Path(bundle), threads=threads, spin=False)
+        engine.warm_up()
+        return Service(engine, named or engine.bundle.manifest.name, state.metrics)
+
+    with _listen(host, port) as listener:
+        asyncio.run(_run(_Server(config, state), listener, state, start))
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, state: State) -> None:
+        super().__init__(config)
+        self._state = state
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A drain is a success, so the signal is not raised again. A second Ctrl-C stops at once."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = self._state.is_draining = True
+
+
+async def _run(server: _Server, listener: socket.socket, state: State, start: Callable[[], Service]) -> None:
+    host, port = listener.getsockname()[:2]
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        state.service = await asyncio.to_thread(start)
+    except Exception:
+        server.config.timeout_lame_duck, server.should_exit = 0, True
+        await serving
+        raise
+    if not (state.key or ipaddress.ip_address(host).is_loopback):
+        print(
+            f"warning: anyone who reaches this port may use the model; set {_KEY_VARIABLE}", file=sys.stderr
+        )
+    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if state.is_ready:
+        print(
+            one_line(f"Serving {state.service.name} on {state.service.engine.device} at {address}"),
+            flush=True,
+        )
+    await serving
+
+
+def _key() -> bytes | None:
+    if (key := os.environ.get(_KEY_VARIABLE)) is None:
+        return None
+    if not key.strip():  # as a secret that failed to arrive would be
+        raise InputError(
+            f"{_KEY_VARIABLE} is set and empty", "give it a key, or unset it to serve without one"
+        )
+    return os.fsencode(key.strip())
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host or whole_number("port", port, least=0) > 65535:
+        raise InputError(f"`{host}:{port}` is no address", "give a --host, and a --port up to 65535")
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        kind = MachineError if getattr(error, "errno", 0) in (errno.EADDRINUSE, errno.EACCES) else InputError
+        raise kind(f"cannot listen on {host}:{port}: {error}", "choose another --host or --port") from None
+    # asyncio sets this only on sockets of its own making. Without it, each answer waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

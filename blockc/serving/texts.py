@@ -1,0 +1,178 @@
+"""The routes that read texts and give one result for each: embeddings and reranking."""
+
+import base64
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+from starlette.responses import Response
+
+from blockc.engines import Tensors
+from blockc.runtime.arguments import token_ids
+from blockc.runtime.engine import SCORES
+from blockc.runtime.inputs import prepare_inputs, right_padded
+from blockc.runtime.signature import MASK
+from blockc.runtime.text import require_tokenizer
+from blockc.serving.service import (
+    LONGEST_TEXT,
+    MOST_ROWS,
+    Body,
+    Call,
+    Refusal,
+    json_response,
+    parsed,
+    require_at_most,
+)
+
+
+class TextRequest(Body):
+    model: str | None = None
+    truncate: bool = False
+    user: str | None = None
+
+
+class _Embeddings(TextRequest):
+    input: Any
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+    prompt_name: str | None = None
+
+
+class _Document(Body):
+    text: str
+
+
+class _Rerank(TextRequest):
+    query: str
+    documents: Annotated[list[str | _Document], Field(min_length=1)]
+    top_n: Annotated[int, Field(ge=1)] | None = None
+    return_documents: bool = False
+
+
+def texts_or_ids(name: str, given: Any) -> list[str] | list[list[int]]:
+    """OpenAI's four forms: a string, a list of ids, or a list of either."""
+    is_one = isinstance(given, str) or (isinstance(given, list) and given and type(given[0]) is int)
+    items = [given] if is_one else given
+    if not (isinstance(items, list) and items and {*map(type, items)} in ({str}, {list})):
+        raise Refusal(
+            400, f"`{name}` must be a string, a list of token ids, or a list of either that is not empty"
+        )
+    require_at_most(len(items), MOST_ROWS, f"items in `{name}`")
+    require_at_most(max(map(len, items)), LONGEST_TEXT, f"characters or ids in one item of `{name}`")
+    if isinstance(items[0], list) and not all(row and {*map(type, row)} == {int} for row in items):
+        raise Refusal(400, f"each list in `{name}` must hold token ids, and at least one")
+    return items
+
+
+async def embeddings(call: Call) -> Response:
+    service = call.service
+    if (output := service.signature.outputs.get("sentence_embedding")) is None or not _reads_ids(call):
+        raise Refusal(400, f"`{service.name}` makes no embeddings of text; that takes `head.kind: pooling`")
+
+    def read() -> tuple[_Embeddings, list[Tensors]]:
+        request = parsed(_Embeddings, call.body)
+        if request.dimensions not in (None, output.shape[-1]):
+            raise Refusal(400, f"`dimensions` must be {output.shape[-1]}, which is this model's only size")
+        return request, _batches(
+            call, request, "input", texts_or_ids("input", request.input), request.prompt_name
+        )
+
+    def answer() -> Response:
+        encode = _base64 if request.encoding_format == "base64" else _numbers
+        data = [
+            {"object": "embedding", "index": at, "embedding": encode(row)} for at, row in enumerate(vectors)
+        ]
+        return json_response(
+            {"object": "list", "model": request.model or service.name, "data": data, "usage": usage}
+        )
+
+    request, batches = await call.aside(read)
+    vectors, usage = await _run(call, batches, "sentence_embedding")
+    return await call.aside(answer, vectors.size)
+
+
+async def rerank(call: Call) -> Response:
+    service = call.service
+    if (
+        (logits := service.signature.outputs.get("logits")) is None
+        or logits.shape[1:] != (1,)
+        or not _reads_ids(call)
+    ):
+        raise Refusal(
+            400, f"`{service.name}` does not rerank; that takes a sequence classifier with one label"
+        )
+
+    def read() -> tuple[_Rerank, list[str], list[Tensors]]:
+        request = parsed(_Rerank, call.body)
+        documents = [each if isinstance(each, str) else each.text for each in request.documents]
+        texts_or_ids("documents", documents)
+        require_at_most(
+            len(request.query) * len(documents), 16 * LONGEST_TEXT, "characters of `query` in all pairs"
+        )
+        return (
+            request,
+            documents,
+            _batches(call, request, "documents", [(request.query, x) for x in documents], None),
+        )
+
+    request, documents, batches = await call.aside(
+        read, len(call.body) * call.body.count(b",")
+    )  # the query is read for each document
+    found, usage = await _run(call, batches, "logits")
+    scores = SCORES[service.engine.bundle.manifest.score](found[:, 0])
+    results = [
+        {"index": at, "relevance_score": float(scores[at])}
+        | ({"document": {"text": documents[at]}} if request.return_documents else {})
+        for at in np.argsort(-found[:, 0], kind="stable")[: request.top_n].tolist()
+    ]
+    return json_response({"model": request.model or service.name, "results": results, "usage": usage})
+
+
+def _reads_ids(call: Call) -> bool:
+    signature = call.service.signature
+    return list(signature.mains.values()) == ["input_ids"]
+
+
+def _batches(
+    call: Call, request: TextRequest, name: str, items: Sequence[Any], prompt: str | None
+) -> list[Tensors]:
+    """All are checked before any runs."""
+    engine, adapter, size = (
+        call.service.engine,
+        call.service.adapter_for(request.model),
+        call.service.signature.max_batch,
+    )
+    starts = range(0, len(items), size)
+    if isinstance(items[0], list):
+        if prompt is not None:
+            raise Refusal(400, "`prompt_name` applies to text, not to token ids")
+        rows = [_ids(call, f"{name}[{at}]", row, request.truncate) for at, row in enumerate(items)]
+        batches = [right_padded(rows[start : start + size]) for start in starts]
+    else:
+        tokenizer = require_tokenizer(engine.tokenizer)
+        encodings = tokenizer.encode(items, prompt, request.truncate, name, to_fit=True)
+        batches = [tokenizer.padded(encodings[start : start + size]) for start in starts]
+    return [prepare_inputs(engine.signature, batch | {"adapter": adapter}) for batch in batches]
+
+
+def _ids(call: Call, name: str, row: list[int], truncate: bool) -> np.ndarray:
+    signature = call.service.signature
+    if len(row) > signature.max_sequence and not truncate:
+        cause = f"`{name}` is {len(row)} tokens long, and this model takes {signature.max_sequence}"
+        raise Refusal(400, f"{cause}; shorten it, or set `truncate` to true")
+    return token_ids(name, row[: signature.max_sequence], signature.inputs["input_ids"].below or 0)
+
+
+async def _run(call: Call, batches: list[Tensors], output: str) -> tuple[np.ndarray, dict[str, int]]:
+    results = [(await call.service.batcher.run(batch, [output]))[output] for batch in batches]
+    tokens = sum(int(batch[MASK].sum()) for batch in batches)
+    return np.concatenate(results), {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def _numbers(vector: np.ndarray) -> object:
+    return vector.tolist()
+
+
+def _base64(vector: np.ndarray) -> object:
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
