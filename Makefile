@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-tools test-slow test-gpu lint bench bench-encoder bench-decoder bench-scaling bench-gpu schema
+.PHONY: demo test test-tools test-slow test-gpu lint bench bench-encoder bench-decoder bench-scaling bench-serving bench-gpu schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
@@ -19,7 +19,7 @@ test: lint
 test-tools: .venv/installed
 	$(BIN)/pytest -m tools
 
-test-slow: .venv/installed .venv-optimum/installed
+test-slow: .venv/installed .venv-optimum/installed .venv-ray/installed
 	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt onnxruntime-genai
 	$(PYTEST) -m slow
 
@@ -37,6 +37,7 @@ bench: bench-encoder
 	$(MAKE) bench-decoder
 	.venv-bench/bin/python -m benchmarks.results
 	$(MAKE) bench-scaling
+	$(MAKE) bench-serving
 
 bench-encoder: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.encoder $(ARGS)
@@ -49,6 +50,9 @@ bench-decoder: .venv-bench/installed
 bench-scaling: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.scaling $(ARGS)
 
+bench-serving: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.serving $(ARGS)
+
 # It installs nothing, so that it needs no network: it takes .venv, or else a Python that has blockc's dependencies and transformers.
 bench-gpu:
 	HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
@@ -60,6 +64,11 @@ schema: .venv/installed
 .venv-optimum/installed: constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $$(grep '^torch=' $<) 'optimum-onnx[onnxruntime]==0.1.0' 'sentence-transformers<6'
+	touch $@
+
+.venv-ray/installed: requirements/runtime.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $< psutil 'ray[serve]'
 	touch $@
 
 # The peers get an environment of their own, so that they cannot change what the tests see.

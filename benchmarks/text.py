@@ -1,5 +1,7 @@
 """Real text that no calibration has seen: the prose of Python's language reference."""
 
+import re
+from functools import cache
 from pydoc_data.topics import topics
 
 
@@ -9,3 +11,10 @@ def paragraphs() -> list[str]:
         " ".join(each.split()) for each in every if len(each) > 200 and not each.startswith(" ")
     )
     return list(prose)[::2]
+
+
+@cache
+def sentences() -> list[str]:
+    """Of 3 to 60 words."""
+    parts = (each for text in paragraphs() for each in re.split(r"(?<=[.!?]) +", text))
+    return [each for each in parts if 3 <= len(each.split()) <= 60 and len(each) < 400]

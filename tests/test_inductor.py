@@ -72,8 +72,9 @@ def test_an_encoder(write_spec, cache, monkeypatch):
         ):
             assert_close(found["last_hidden_state"], model(torch.from_numpy(part)))
         expected = model(torch.from_numpy(x))
-    with torch.autocast("cpu"):
-        assert_close(engine.run(hidden_states=x)["last_hidden_state"], expected)
+    with torch.autocast("cpu"), torch.device("meta"):  # the process's own settings
+        found = engine.run(hidden_states=x)
+    assert_close(found["last_hidden_state"], expected)
 
     # Another depth and other weights need no new package, and so no compiler.
     monkeypatch.setattr(compiling, "_compile", lambda *_: pytest.fail("it compiled again"))
@@ -111,6 +112,8 @@ def test_a_cached_decoder():
             if ids:
                 row += ids
                 assert_within_budget(engine, found, model(torch.tensor([row])).logits[0, -1].detach().numpy())
+    with pytest.raises(MachineError, match="memory"):
+        engine.runner.zeros("past_key_values.0.key", (2**40, 2, 64, 16))
     oracle, prompts = imported(output="oracle"), [[1, 5, 9], [7], [3] * 30]
     for sampling in (
         {"temperature": 1.5, "seed": 1},

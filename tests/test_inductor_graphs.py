@@ -19,8 +19,9 @@ from blockc.engines import function_kind
 from blockc.engines.buckets import COARSE, FINE
 from blockc.engines.inductor.choosing import Effort, choose
 from blockc.errors import CompilerBug
-from blockc.executor import Executor, Tracer, kernels
+from blockc.executor import Executor, kernels
 from blockc.executor.interpreter import read
+from blockc.executor.tracer import Tracer
 from blockc.runtime.loading import probing
 from blockc.runtime.packing import Packed
 from blockc.runtime.replay import replay
@@ -101,6 +102,8 @@ def check_random(write_spec, request, seed):
     for path in bundle.path.glob("*.onnx"):
         onnx.checker.check_model(path, full_check=True)
     replay_kernels(bundle, flash=False)
+    if request.node.get_closest_marker("slow"):
+        run_on_zeroed_examples(bundle)
     request.getfixturevalue("cuda_operators_on_the_cpu")
     replay_kernels(bundle, flash=True)
     return bundle
@@ -109,6 +112,20 @@ def check_random(write_spec, request, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_specs(write_spec, request, seed):
     check_random(write_spec, request, seed)
+
+
+def run_on_zeroed_examples(bundle):
+    """As AOTInductor does on a GPU to tune the kernels, where an index out of range ends the process."""
+    cpu = torch.device("cpu")
+    for model in (onnx_ir.load(bundle.path / name) for name in bundle.served_graphs):
+        for piece in cut(model.graph):
+            with for_all_sizes():
+                program = export(piece, Tracer(model, cpu, False), cpu, size_limits(bundle.manifest), {})
+                assert program.module()(*map(torch.zeros_like, program.example_inputs[0]))
+
+
+def test_examples_longer_than_a_table_of_positions(write_spec):
+    run_on_zeroed_examples(blockc.compile(write_spec(**DECODER, layers=1), dtype="fp32", **GRAPH_ONLY))
 
 
 @pytest.mark.slow
@@ -120,7 +137,7 @@ def test_many_more_random_specs_also_export_with_cudas_operators(write_spec, req
         for piece in cut(model.graph):
             with for_all_sizes():
                 assert export(
-                    piece, Tracer(model, meta, True), meta, size_limits(bundle.manifest), ()
+                    piece, Tracer(model, meta, True), meta, size_limits(bundle.manifest), {}
                 ).graph.nodes
 
 
@@ -231,7 +248,7 @@ def test_a_program_that_holds_only_for_some_sizes_is_refused(write_spec, monkeyp
     )
     model = onnx_ir.load(bundle.path / "packed.onnx")
     with for_all_sizes(), pytest.raises(CompilerBug, match="fails for the sizes"):
-        export(cut(model.graph)[0], Tracer(model, cpu, False), cpu, size_limits(bundle.manifest), ())
+        export(cut(model.graph)[0], Tracer(model, cpu, False), cpu, size_limits(bundle.manifest), {})
 
 
 def test_a_graph_alone_says_so_and_does_not_load(write_spec):
@@ -250,6 +267,7 @@ def test_a_graph_alone_says_so_and_does_not_load(write_spec):
         ({"target": "cpu", "device": "cuda"}, "runs on `cpu`, not `cuda`"),
         ({"target": "cuda", "device": "cpu"}, "runs on `cuda`, not `cpu`"),
         ({"target": "inductor", "device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+        ({"device": "cpu", "require_device": True}, "remove one"),
         ({"device": "gpu"}, "no device `gpu`"),
         ({"target": "inductor", "quantize": "int8"}, "no kernels for quantised weights"),
         ({"target": "inductor", "device": "cpu", "dtype": "fp32", "tf32": True}, "only to fp32 on a GPU"),

@@ -11,6 +11,7 @@ import blockc
 from blockc import InputError, MachineError
 from blockc.engines import GPU_TARGETS, INDUCTOR, PLAN_TARGETS, TENSORRT_TARGETS
 from blockc.engines.availability import require_builder, require_gpu
+from blockc.engines.repeats import Repeats
 from tests.random_specs import random_spec
 from tests.support import (
     DECODER,
@@ -192,6 +193,15 @@ def test_cuda_graphs_replay_what_the_packages_compute(build, dtype, ffn):
     has_graphs = not any("no CUDA graphs" in note for note in engine.bundle.manifest.plan.notes)
     assert has_graphs == (engine.runner._recorded.any() is not None)
     assert has_graphs or ffn
+
+
+def test_cuda_graphs_outlive_those_that_are_dropped(build):
+    engine, x = build({"target": available(INDUCTOR), "dtype": "fp32"}), states(8, 48, 32)
+    engine.runner._graph._recorded = Repeats(2)
+    expected = engine.run(hidden_states=x)["last_hidden_state"]
+    for rows in [*range(1, 8)] * 2:
+        for part in [x[:rows], x] * 20:
+            assert_near(engine.run(hidden_states=part)["last_hidden_state"], expected[: len(part)], "fp32")
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

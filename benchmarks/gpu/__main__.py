@@ -75,6 +75,8 @@ def main() -> None:
         raise SystemExit("PyTorch finds no GPU. To see that the benchmark works, add: --device cpu --small")
     transformers.logging.disable_progress_bar()
     names, (flops, bandwidth) = [ORACLE, EAGER, *engines(options.engines, device)], limits(device, small)
+    if not options.engines and not set(names) & set(GPU_TARGETS):
+        raise SystemExit("none of blockc's targets can run here")
     card = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     print(
         f"{card}, torch {torch.__version__}: {flops / 1e12:.3g} TFLOP/s, {bandwidth / 1e9:.0f} GB/s",
@@ -107,11 +109,13 @@ def main() -> None:
             faults += [
                 f"{name} is WRONG on {workload.name}: its error is {errors[name]:.1e}" for name in wrong
             ]
-            seconds = {
-                name: each.time(workload, began + allowed)
-                for name, (each, _) in ready.items()
-                if name not in wrong
-            }
+            seconds = {}
+            for name in (name for name in ready if name not in wrong):
+                try:
+                    seconds[name] = ready[name][0].time(workload, began + allowed)
+                except (RuntimeError, OSError) as error:
+                    ready[name][0].stop()
+                    faults.append(f"{name} was not timed on {workload.name}: {error}")
             work = least_work(workload, config_of(workload.model, small))
             report(workload, seconds, errors, (work[0] / flops, work[1] / bandwidth))
     print(f"\n{time.monotonic() - began:.0f} s in all")

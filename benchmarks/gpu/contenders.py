@@ -1,5 +1,6 @@
 """How each engine does a workload. All take ids on the host, and bring their result back to it."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from blockc.engines import CUDA, PLAN_TARGETS
 from blockc.engines.availability import require_gpu
 from blockc.ir import build_graph, run_passes
 from blockc.lowering import TARGETS, save
-from blockc.pipeline.describe import draft_manifest
+from blockc.pipeline.describe import Choices, draft_manifest
 from blockc.pipeline.stages import lower_graphs
 from blockc.progress import silent
 from blockc.runtime.bundle import WEIGHTS
@@ -54,8 +55,7 @@ def build_engine(target: str, model: str, source: Path, device: str, loads: list
     lowered = lower_graphs(file.spec, graph, backend, dtype)
     folder.mkdir()
     save(lowered, folder, WEIGHTS, silent)
-    manifest = draft_manifest(folder, file, weights, graph, lowered, target, dtype, False, None, None)
-    manifest = manifest.model_copy(update={"device": device})
+    manifest = draft_manifest(folder, file, weights, graph, lowered, Choices(target, device, dtype))
     if target in PLAN_TARGETS:
         manifest = add_plan(folder, manifest, require_gpu(target) if device == CUDA else None, silent)
     bundle = blockc.Bundle(folder, manifest)
@@ -81,8 +81,14 @@ def blockc_job(engine: blockc.Engine, workload: Workload, ids: np.ndarray, mask:
             cache.extend(list(prompts))
 
     def result() -> np.ndarray:
+        """The logits come by another way than the timed tokens, so each token must be their likeliest."""
         prepare()
-        return [cache.extend(tokens) for tokens in calls][-1]
+        chosen = [cache.choose(tokens, greedy) for tokens in calls][-1]
+        prepare()
+        logits = [cache.extend(tokens) for tokens in calls][-1]
+        if (logits[range(len(ids)), chosen] < logits.max(1)).any():
+            raise RuntimeError("the timed calls choose other tokens than the logits say")
+        return logits
 
     return Job(prepare, lambda step: cache.choose(calls[step], greedy), result)
 
@@ -123,11 +129,13 @@ def peer_job(name: str, module: Any, workload: Workload, ids: np.ndarray, mask: 
         np.ascontiguousarray, np.split(ids, range(workload.lengths[0], ids.shape[1]), axis=1)
     )
     calls, cache = steps or [prompts], None
+    # transformers has renamed it, and takes an unknown keyword without a word.
+    keyword = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
     if steps and name == COMPILED:
         cache = transformers.StaticCache(module.config, ids.shape[1])
 
     def logits(tokens: torch.Tensor) -> torch.Tensor:
-        return module(tokens, cache=cache, use_cache=bool(steps), logits_to_keep=1).logits[:, 0]
+        return module(tokens, **{keyword: cache}, use_cache=bool(steps), logits_to_keep=1).logits[:, 0]
 
     def prepare() -> None:
         nonlocal cache

@@ -71,7 +71,8 @@ def _work(
             jobs = _jobs(name, loads, source, device)
             for workload in loads * (name != contenders.ORACLE) * _WARM_UPS:
                 _times(jobs[workload.name], workload, device)
-            connection.send({label: job.result() for label, job in jobs.items()})
+            results = {label: job.result() for label, job in jobs.items()}
+        connection.send(results)
         while workload := connection.recv():
             times: list[float] = []
             while sum(times) < _SECONDS:

@@ -1,7 +1,7 @@
 """One piece of a graph as an exported program, which holds for all sizes within the bundle's limits."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from random import Random
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch import Tensor
 from blockc.aot.pieces import Piece
 from blockc.engines.buckets import SHORTEST
 from blockc.errors import CompilerBug
-from blockc.executor import Tracer
 from blockc.executor.kernels import reshaped
 from blockc.executor.table import DTYPES
+from blockc.executor.tracer import Tracer
 
 # Inductor tunes its kernels for these. They differ, so that no two axes can be taken for one.
 _USUAL_SIZES = {"batch": 6, "sequence": 112, "memory": 80, "capacity": 320, "reads": 5}
@@ -27,9 +27,9 @@ def export(
     tracer: Tracer,
     device: torch.device,
     limits: Mapping[str, int],
-    in_place: Collection[ir.Value],
+    in_place: Mapping[str, str],
 ) -> torch.export.ExportedProgram:
-    """`in_place` are outputs that replace the cache that they were made from, and are not returned."""
+    """`in_place` names each output that is not returned, and the cache that it replaces."""
     layout = {x.name for x in piece.inputs}
     usual, shapes = _USUAL_SIZES | _USUAL_TOKENS, [_axes(x) for x in piece.inputs]
     names = {axis for shape in shapes for axis in shape if isinstance(axis, str)}
@@ -90,7 +90,7 @@ def dtype_of(value: ir.Value) -> torch.dtype:
 
 
 class _Traced(torch.nn.Module):
-    def __init__(self, piece: Piece, tracer: Tracer, in_place: Collection[ir.Value]) -> None:
+    def __init__(self, piece: Piece, tracer: Tracer, in_place: Mapping[str, str]) -> None:
         super().__init__()
         self._parts = piece, tracer, in_place
 
@@ -102,14 +102,14 @@ class _Traced(torch.nn.Module):
         }
         flat = {x: tensor.view(_shape(x, sizes)) if _is_folded(x) else tensor for x, tensor in given.items()}
         found = dict(zip(piece.outputs, tracer.evaluate(piece.nodes, flat, piece.outputs), strict=True))
-        caches = {str(x.name).removeprefix("past_key_values."): tensor for x, tensor in given.items()}
-        for x in found.keys() & in_place:
-            if (cache := caches[str(x.name).removeprefix("present.")]) is not found[x]:
-                cache.copy_(found[x])
+        by_name = {x.name: tensor for x, tensor in given.items()}
+        for x, tensor in found.items():
+            if x.name in in_place and (cache := by_name[in_place[str(x.name)]]) is not tensor:
+                cache.copy_(tensor)
         return tuple(
             reshaped(tensor, [sizes.get(axis, axis) for axis in _axes(x)] if _is_folded(x) else tensor.shape)
             for x, tensor in found.items()
-            if x not in in_place
+            if x.name not in in_place
         )
 
 

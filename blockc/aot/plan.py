@@ -14,7 +14,7 @@ from blockc.engines.inductor.grouped import has_grouped_kernel
 from blockc.engines.inductor.machine import require_tools, this_machine
 from blockc.engines.inductor.program import Call, Program, StoredWeight
 from blockc.engines.plans import PlanInfo
-from blockc.executor import Tracer
+from blockc.executor.tracer import Tracer
 from blockc.progress import Progress, track
 from blockc.runtime.bundle import Bundle
 from blockc.runtime.manifest import Manifest
@@ -57,7 +57,7 @@ def _calls(model: ir.Model, bundle: Bundle, machine: PlanInfo, flash: bool, prog
     tracer, pieces, in_place = (
         Tracer(model, device, flash),
         cut(model.graph),
-        _updated(model, bundle.manifest),
+        _in_place(bundle.manifest),
     )
     distinct = list({piece.identity: piece for piece in pieces}.values())
     with for_all_sizes():
@@ -69,15 +69,14 @@ def _calls(model: ir.Model, bundle: Bundle, machine: PlanInfo, flash: bool, prog
         Call(
             package=packages[piece.identity],
             inputs=tuple(str(x.name) for x in piece.inputs),
-            outputs=tuple(str(x.name) for x in piece.outputs if x not in in_place),
+            outputs=tuple(str(x.name) for x in piece.outputs if x.name not in in_place),
         )
         for piece in pieces
     ]
 
 
-def _updated(model: ir.Model, manifest: Manifest) -> set[ir.Value]:
-    presents = {cache.present for cache in manifest.decoding.caches} if manifest.decoding else set()
-    return {x for x in model.graph.outputs if x.name in presents}
+def _in_place(manifest: Manifest) -> dict[str, str]:
+    return {str(cache.present): cache.past for cache in manifest.decoding.caches} if manifest.decoding else {}
 
 
 def _program(model: ir.Model, calls: list[Call], manifest: Manifest, device: torch.device) -> Program:
@@ -89,13 +88,14 @@ def _program(model: ir.Model, calls: list[Call], manifest: Manifest, device: tor
     experts = {(spec["width"], layer["ffn"]["hidden"]) for layer in spec["layers"] if layer["ffn"]["experts"]}
     return Program(
         inputs={str(x.name): type_name(x) for x in graph.inputs if x.name in used},
-        growing=tuple(cache.past for cache in manifest.decoding.caches) if manifest.decoding else (),
+        growing=tuple(_in_place(manifest).values()),
+        states=tuple(str(each.present) for each in manifest.decoding.states) if manifest.decoding else (),
         weights={
             name: StoredWeight(dtype=type_name(x), shape=tensor.shape.numpy(), offset=tensor.offset or 0)
             for name, x in graph.initializers.items()
             if name in used and isinstance(tensor := x.const_value, ir.ExternalTensor)
         },
         calls=tuple(calls),
-        outputs=tuple(str(x.name) for x in graph.outputs if x not in _updated(model, manifest)),
+        outputs=tuple(str(x.name) for x in graph.outputs if x.name not in _in_place(manifest)),
         waits_for_the_device=not all(has_grouped_kernel(device, dtype, sizes) for sizes in experts),
     )

@@ -4,7 +4,6 @@ import signal
 import sys
 import traceback
 
-from blockc.cli.commands import app
 from blockc.errors import BlockcError, MachineError
 
 # Python's own status for a crash is 1, which here means that a check failed.
@@ -14,10 +13,18 @@ _INTERNAL_FAULT = 70
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so staging is removed
     try:
+        from blockc.cli.commands import app  # here, since a slim install may lack what it needs
+
         app(prog_name="blockc")
     except BlockcError as error:
         print(error.render("error: "), file=sys.stderr)
         sys.exit(error.exit_status)
+    except ModuleNotFoundError as error:
+        missing = MachineError(
+            f"this command needs `{error.name}`", "in a clone of blockc, run `pip install .`"
+        )
+        print(missing.render("error: "), file=sys.stderr)
+        sys.exit(missing.exit_status)
     except MemoryError:
         print("error: this machine ran out of memory", file=sys.stderr)
         sys.exit(MachineError.exit_status)

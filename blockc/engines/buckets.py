@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from blockc.engines import CUDA
+
 SMALLEST = 16
 SHORTEST = 2
 """A packed graph's rows have room for this many, whatever the limit. PyTorch treats a size of 1 apart."""
@@ -26,6 +28,10 @@ class Buckets(NamedTuple):
 COARSE = Buckets(4, 2)
 """For a GPU, where a launch costs more than spare tokens, and flash attention skips spare rows."""
 FINE = Buckets(16, 16)
+
+
+def buckets_for(device: str) -> Buckets:
+    return COARSE if device == CUDA else FINE
 
 
 def _rounded_up(count: int, per_doubling: int) -> int:

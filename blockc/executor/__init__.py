@@ -6,6 +6,5 @@ The same walk, traced, is what the `inductor` target compiles.
 
 from blockc.executor.runner import Executor
 from blockc.executor.table import Unmodelled
-from blockc.executor.tracer import Tracer
 
-__all__ = ["Executor", "Tracer", "Unmodelled"]
+__all__ = ["Executor", "Unmodelled"]

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from blockc.engines import FUNCTIONS
 from blockc.engines.inductor.grouped import grouped_product
+from blockc.executor import operators
 from blockc.executor.attention import split_heads
 from blockc.executor.table import Table, operator
 
@@ -35,6 +36,13 @@ def reshape(x: Tensor, shape: Tensor, /) -> Tensor:
 @operator("Flatten", table=KERNELS)
 def flatten(x: Tensor, /, *, axis: int) -> Tensor:
     return reshaped(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
+
+
+@operator("Gather", table=KERNELS)
+def gather(x: Tensor, indices: Tensor, /, *, axis: int = 0) -> Tensor:
+    """On a GPU, Inductor tunes a kernel by running it at the example's sizes, which may outgrow a table."""
+    rows = x.shape[axis]
+    return operators.gather(x, indices.clamp(max=rows - 1) if isinstance(rows, int) else indices, axis=axis)
 
 
 @operator("Gemm", table=KERNELS)

@@ -1,20 +1,44 @@
 """Fills in the manifest from what the stages produced."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 from blockc.check import unconfirmed_values
+from blockc.engines import INDUCTOR
 from blockc.ir import Graph, build_graph, ops
-from blockc.lowering import TARGETS, Lowered
+from blockc.lowering import TARGETS, Lowered, Target
 from blockc.runtime.bundle import ENCODER_GRAPH, GRAPH, READING_GRAPH, STEP_GRAPH, sha256
-from blockc.runtime.manifest import FORMAT_VERSION, Comparison, Decoding, Manifest, Provenance, Router, Text
+from blockc.runtime.manifest import (
+    FORMAT_VERSION,
+    Comparison,
+    Decoding,
+    Manifest,
+    Provenance,
+    Quantization,
+    Router,
+    Text,
+)
 from blockc.runtime.signature import ADAPTER_IDS, GLOBAL_MASK, MEMORY, SEQUENCE, Signature, TensorSpec
 from blockc.spec import Spec, SpecFile, parameter_count
 from blockc.version import __version__
 from blockc.weights import Parameters, Weights
 from blockc.weights.sources import Source
+
+
+@dataclass(frozen=True)
+class Choices:
+    target: str
+    device: str
+    dtype: str
+    tf32: bool = False
+    fuse: bool = True
+
+    @property
+    def backend(self) -> Target:
+        backend = TARGETS[self.target][self.dtype]
+        return backend if self.fuse else backend.unfused()
 
 
 def signature_of(spec: Spec, graph: Graph) -> Signature:
@@ -53,11 +77,10 @@ def draft_manifest(
     weights: Weights,
     graph: Graph,
     lowered: Mapping[str, Lowered],
-    target: str,
-    dtype: str,
-    tf32: bool,
-    text: Text | None,
-    against: Comparison | None,
+    choices: Choices,
+    text: Text | None = None,
+    against: Comparison | None = None,
+    quantization: Quantization | None = None,
 ) -> Manifest:
     """All but the check's result, for the files now in the folder."""
     head, step = file.written.head, lowered.get(STEP_GRAPH)
@@ -67,9 +90,12 @@ def draft_manifest(
         format_version=FORMAT_VERSION,
         files={path.name: sha256(path) for path in sorted(folder.iterdir())},
         name=file.spec.name,
-        target=target,
-        dtype=dtype,
-        tf32=tf32,
+        target=choices.target,
+        device=choices.device if choices.target == INDUCTOR else None,
+        dtype=choices.dtype,
+        tf32=choices.tf32,
+        fuse=choices.fuse,
+        quantization=quantization,
         plan=None,
         parameters=parameter_count(file.spec),
         signature=signature_of(file.spec, graph),
@@ -83,7 +109,7 @@ def draft_manifest(
         taps=dict(graph.taps),
         spec=asdict(file.spec),
         settings=file.settings,
-        decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop, TARGETS[target][dtype].step_tokens)
+        decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop, choices.backend.step_tokens)
         if step and head
         else None,
         head_alone=file.spec.head.result if file.spec.head and READING_GRAPH in lowered else None,

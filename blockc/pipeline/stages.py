@@ -6,13 +6,14 @@ from pathlib import Path
 
 from blockc.building import add_plan
 from blockc.check import Reference, Subject, check_engine, check_graph, compare, expect, make_probes
-from blockc.engines import CUDA, GPU_TARGETS, INDUCTOR
+from blockc.check.expectation import Expectation
+from blockc.engines import CPU, CUDA, GPU_TARGETS
 from blockc.engines.availability import device_for
 from blockc.errors import InputError, Problem, listing
 from blockc.ir import Graph, build_graph, encoder_graph, packed_graph, reading_graph, run_passes, step_graph
-from blockc.lowering import TARGETS, Lowered, Target, default_dtype, lower, require_supported, save
+from blockc.lowering import Lowered, Target, default_dtype, lower, require_supported, save
 from blockc.pipeline.capacity import require_capacity
-from blockc.pipeline.describe import draft_manifest, signature_for, signature_of
+from blockc.pipeline.describe import Choices, draft_manifest, signature_for, signature_of
 from blockc.pipeline.machine import default_target, survey
 from blockc.pipeline.quantizing import check_quantization, options_for, run_quantizer
 from blockc.pipeline.text import save_text
@@ -31,7 +32,7 @@ from blockc.runtime.bundle import (
     sha256,
     write_manifest,
 )
-from blockc.runtime.manifest import Fusion
+from blockc.runtime.manifest import Fusion, Manifest
 from blockc.runtime.publish import staged
 from blockc.runtime.replay import save_probes
 from blockc.runtime.text import Tokenizer
@@ -68,7 +69,7 @@ def compile(
         weights: A checkpoint file, folder or Hugging Face id, in place of `weights.source`.
         target: `cpu`, `onnx`, `cuda`, `tensorrt`, `tensorrt-rtx` or `inductor`. Default: the best here.
         device: `cpu` or `cuda`. Default: the target's; for `inductor`, a GPU if there is one.
-        dtype: `fp32`, or on a GPU `fp16` or `bf16`. Default there: bf16 for a bf16 checkpoint, else fp16.
+        dtype: `fp32`, `fp16` or `bf16`. Default: fp32 on a CPU; else bf16 for a bf16 checkpoint, or fp16.
         quantize: `int8` or `int4`, for the large matrices.
         calibration: Inputs like those that the quantised engine will get: text, `.npz` or `.safetensors`.
         keep_wide: Projections or stages not to quantise, such as `layers.0.ffn` or `*.down`.
@@ -90,6 +91,8 @@ def compile(
     file = read_spec(spec, set, weights)
     target = default_target(device, require_device, quantize is not None) if target is None else target
     require_supported(target, dtype, quantize)
+    if require_device and device == CPU:
+        raise InputError("--require-device asks for a GPU, and --device for the CPU", "remove one of the two")
     device = device_for(target, device, is_for_a_gpu=require_device or graph_only)
     destination = Path("build", file.spec.name) if output is None else Path(output)
     if tf32 and (dtype != "fp32" or device != CUDA):
@@ -109,7 +112,8 @@ def compile(
         (folder / SPEC).write_bytes(file.content)
         text = save_text(folder, file, loaded)
         dtype = dtype or default_dtype(device, loaded.is_bf16)
-        backend = TARGETS[target][dtype] if fuse else TARGETS[target][dtype].unfused()
+        choices = Choices(target, device, dtype, tf32, fuse)
+        backend = choices.backend
         parameters, quantized = loaded.rounded(dtype), None
         if wanted:
             signature = signature_for(file.spec, parameters)
@@ -129,21 +133,20 @@ def compile(
 
         save(lowered, folder, WEIGHTS, progress)
         quantization = quantized.record(file, lowered[GRAPH]) if quantized else None
-        precision = "tf32" if tf32 else "int8" if quantization and quantization.rounds_activations else dtype
-        probes = make_probes(file.spec, signature)
-        expected = expect(file, Reference(file.spec, parameters), probes, [precision], progress)
-        save_probes(folder / PROBES, expected.stored(signature, precision))
         progress("Hashing the files", 0, 1)
-        manifest = draft_manifest(folder, file, loaded, graph, lowered, target, dtype, tf32, text, comparison)
-        chosen = device if target == INDUCTOR else None
-        manifest = manifest.model_copy(update={"fuse": fuse, "quantization": quantization, "device": chosen})
+        manifest = draft_manifest(
+            folder, file, loaded, graph, lowered, choices, text, comparison, quantization
+        )
+        probes = make_probes(file.spec, signature)
+        expected = expect(file, Reference(file.spec, parameters), probes, [manifest.precision], progress)
+        manifest = _with_probes(folder, manifest, expected)
         write_manifest(folder, manifest)
 
         twins = {} if dtype == "fp32" else lower_graphs(file.spec, graph, backend, "fp32")
         check, expected = check_graph(
             open_bundle(folder), {name: twin.model for name, twin in twins.items()}, expected, progress
         )
-        check, files = check.model_copy(update={"why_not_run": machine.why_not_run}), dict(manifest.files)
+        check = check.model_copy(update={"why_not_run": machine.why_not_run})
         if quantized:
             kernels, losses = check_quantization(
                 Bundle(folder, manifest),
@@ -156,9 +159,8 @@ def compile(
             )
             check = check.model_copy(update={"kernels": kernels, "losses": losses})
         if manifest.routers:  # at a near-tie, the stored answers must take the engine's side
-            save_probes(folder / PROBES, expected.stored(signature, precision))
-            files[PROBES] = sha256(folder / PROBES)
-        manifest = manifest.model_copy(update={"check": check, "files": files})
+            manifest = _with_probes(folder, manifest, expected)
+        manifest = manifest.model_copy(update={"check": check})
         if machine.builds_plan:
             manifest = add_plan(folder, manifest, machine.architecture, progress)
         if target in GPU_TARGETS and not machine.why_not_run:
@@ -187,6 +189,11 @@ def lower_graphs(spec: Spec, graph: Graph, backend: Target, dtype: str) -> dict[
     if backend.narrows_the_last_layer and (reading := reading_graph(graph)):
         lowered[READING_GRAPH] = lower(reading, backend, dtype)
     return lowered
+
+
+def _with_probes(folder: Path, manifest: Manifest, expected: Expectation) -> Manifest:
+    save_probes(folder / PROBES, expected.stored(manifest.signature, manifest.precision))
+    return manifest.model_copy(update={"files": manifest.files | {PROBES: sha256(folder / PROBES)}})
 
 
 def _require_fused(fusions: Sequence[Fusion], file: SpecFile) -> None:

@@ -79,11 +79,7 @@ class Cache:
         Raises:
             InputError: An id is out of range, or a row would outgrow the cache. No row has changed.
         """
-        rows = each("tokens", tokens, "[[1, 5], [7]]")
-        if len(rows) != len(self._lengths):
-            cause = f"`tokens` has {len(rows)} rows, and the cache has {len(self._lengths)}"
-            raise InputError(cause, "give an empty list for a row that gets nothing")
-        logits = self._read(rows, "logits", {})
+        logits = self._read(each("tokens", tokens, "[[1, 5], [7]]"), "logits", {})
         require_finite(self._manifest.dtype, {"logits": logits})
         return logits
 
@@ -138,6 +134,9 @@ class Cache:
 
     def _read(self, rows: list[Any], output: str, by_row: Tensors) -> np.ndarray:
         """That output at each row's last new token."""
+        if len(rows) != len(self._lengths):
+            cause = f"`tokens` has {len(rows)} rows, and the cache has {len(self._lengths)}"
+            raise InputError(cause, "give an empty list for a row that gets nothing")
         if self._is_a_plain_step(rows):
             return self._advance(rows, by_row)[output].copy()
         ids = [token_ids(f"tokens[{row}]", new, self._vocab) for row, new in enumerate(rows)]

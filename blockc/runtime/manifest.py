@@ -230,7 +230,7 @@ class Manifest(Ownership):
     quantization: Quantization | None = None
     head_alone: str | None = None
     """The output that `reading.onnx` can give without computing the last layer at every token."""
-    device: Literal["cpu", "cuda"] | None = None
+    device: Annotated[str, Field(pattern=f"^({CPU}|{CUDA})$")] | None = None
     """For a target that serves either."""
 
     @property

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Callable
 from functools import partial
 
-from blockc.engines import CUDA, INDUCTOR, TENSORRT_TARGETS, GraphRunner
+from blockc.engines import INDUCTOR, TENSORRT_TARGETS, GraphRunner
 from blockc.engines.availability import require_gpu
-from blockc.engines.buckets import COARSE, FINE
+from blockc.engines.buckets import buckets_for
 from blockc.engines.plans import SYSTEM, PlanInfo
 from blockc.engines.trt_library import library
 from blockc.errors import MachineError
@@ -28,9 +28,7 @@ def served_by(bundle: Bundle, start: Callable[[str], GraphRunner]) -> GraphRunne
         if manifest.target != INDUCTOR or graph == STEP_GRAPH:
             return start(graph)
         axes = [MEMORY] * (MEMORY in manifest.signature.masks) + [SEQUENCE] * (graph != ENCODER_GRAPH)
-        return Packed(
-            start(graph), manifest.signature, axes, COARSE if manifest.device_kind == CUDA else FINE
-        )
+        return Packed(start(graph), manifest.signature, axes, buckets_for(manifest.device_kind))
 
     runners = list(map(runner, bundle.served_graphs))
     return Paired(*runners) if len(runners) > 1 else runners[0]

@@ -38,6 +38,9 @@ class State:
     """None until the bundle has loaded and passed its probe."""
     is_draining: bool = False
     admitted: int = 0
+    accepted: int = 0
+    unanswered: int = 0
+    """Of those accepted, so far. Some are still at work, or their clients have left."""
 
     @property
     def is_ready(self) -> bool:
@@ -122,12 +125,16 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status, metrics = time.perf_counter(), _CLIENT_LEFT, self._state.metrics
 
+        self._state.accepted += 1
+        self._state.unanswered += 1
+
         async def patient(message: Message) -> None:
             nonlocal status
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await send(message)
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 status = response.status_code
+                self._state.unanswered -= 1
 
         try:
             # Its deadline is never set, unless the client leaves. Then it stops whatever is awaited.

@@ -97,6 +97,10 @@ async def _run(server: _Server, listener: socket.socket, state: State, start: Ca
             flush=True,
         )
     await serving
+    print(
+        f"Stopped after {state.accepted:,} requests, of which {state.unanswered:,} went unanswered",
+        flush=True,
+    )
 
 
 def _key() -> bytes | None:

@@ -52,7 +52,7 @@ def bench(
         length: The tokens in a row, or in a decoder's prompt. Default: 128, or as many as fit.
         threads: The CPU threads. Default: one for each physical core.
         seconds: How long to time each workload.
-        profile: Also give the time of each sublayer. For the CPU targets.
+        profile: Also give the time of each sublayer. For the targets `cpu` and `onnx`.
     """
     threads = whole_number("threads", (psutil.cpu_count(logical=False) or 1) if threads is None else threads)
     if not (isinstance(seconds, int | float) and 0 < seconds <= 3600):

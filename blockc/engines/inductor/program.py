@@ -21,6 +21,8 @@ class Program(BaseModel):
     """Their types."""
     growing: tuple[str, ...]
     """The caches, which the packages update in place. Their third axis may have any length."""
+    states: tuple[str, ...]
+    """The outputs that every step must bring back."""
     weights: dict[str, StoredWeight]
     calls: tuple[Call, ...]
     outputs: tuple[str, ...]

@@ -1,7 +1,8 @@
 """Runs a plan. On a GPU, a shape that recurs is replayed as one CUDA graph, from upload to chosen token."""
 
+import logging
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from blockc.engines import CHOSEN, CUDA, DRAWS, BoundCache, Step, Tensors
-from blockc.engines.buckets import COARSE, FINE
+from blockc.engines.buckets import buckets_for
 from blockc.engines.inductor import grouped  # noqa: F401 (packages call its operator)
 from blockc.engines.inductor.choosing import Effort, choose
 from blockc.engines.inductor.machine import LIBRARY
@@ -21,6 +22,8 @@ from blockc.engines.repeats import Repeats
 from blockc.errors import MachineError
 
 _MOST_GRAPHS = 48
+# A graph keeps its arrays. A call with more than this is not bound by launches anyway.
+_MOST_RECORDED_BYTES = 2**25
 
 
 class _Recording(NamedTuple):
@@ -40,8 +43,11 @@ class Session:
         self._device = torch.device(device, 0) if on_gpu else torch.device(device)
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None  # type: ignore[no-untyped-call]
         self.device = f"{torch.cuda.get_device_name(0) if on_gpu else device} (AOTInductor, {LIBRARY})"
-        self.groups_rows, self._buckets = not on_gpu, COARSE if on_gpu else FINE
+        self.groups_rows, self._buckets = not on_gpu, buckets_for(device)
         self._records = on_gpu and not program.waits_for_the_device
+        # Nothing else runs on it, so cuBLAS's workspace for it lies in the graphs' own memory. Otherwise,
+        # dropping one graph would free that workspace under the others.
+        self._recording_stream = torch.cuda.Stream(self._device, priority=-1) if on_gpu else None  # type: ignore[no-untyped-call]
         self._recorded = Repeats[_Recording](_MOST_GRAPHS)
         # A value is freed after its last use, so that memory does not grow with depth.
         last_uses = {name: call for call in program.calls for name in (*call.outputs, *call.inputs)}
@@ -74,7 +80,7 @@ class Session:
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
         every, held = self._program.outputs, {cache.past: cache.buffer for cache in caches}
-        sampled = [CHOSEN, *(name for name in every if name.startswith("present_state."))]
+        sampled = [CHOSEN, *self._program.states]
         # A graph holds addresses as well as shapes. It suits any cache that lies where its own did.
         places = str([(x.data_ptr(), x.shape) for x in held.values()])
         return lambda inputs: self._run(inputs, sampled if DRAWS in inputs else every, held, places)
@@ -84,10 +90,11 @@ class Session:
     ) -> dict[str, np.ndarray]:
         arrays = {name: x for name, x in inputs.items() if name in self._program.inputs or name == DRAWS}
         effort = Effort.of(arrays[DRAWS]) if DRAWS in arrays else None
-        shape = effort, places, frozenset((name, x.shape) for name, x in arrays.items())
+        shape = effort, places, *wanted, frozenset((name, x.shape) for name, x in arrays.items())
 
         def compute(upload: Upload) -> dict[str, Tensor]:
-            return self._compute(upload.tensors | caches, effort)
+            values = self._compute(upload.tensors | caches, effort)
+            return {name: values[name] for name in wanted}
 
         with self._using_the_device():
             recording = self._recorded.get(shape)
@@ -96,9 +103,11 @@ class Session:
             if recording:
                 recording.graph.replay()
             results = recording.results if recording else compute(upload)
-            found = download({name: results[name] for name in wanted}, self._stream)
+            found = download(results, self._stream)
             if self._records and not recording and self._recorded.is_worth_keeping(shape):
-                self._recorded.keep(shape, self._record(upload, compute))
+                self._record(
+                    shape, upload, compute, sum(x.nbytes for x in (*arrays.values(), *found.values()))
+                )
         return found
 
     def _compute(self, inputs: dict[str, Tensor], effort: Effort | None) -> dict[str, Tensor]:
@@ -109,16 +118,27 @@ class Session:
             for name in spent:
                 del values[name]
         chosen = {CHOSEN: choose(values["logits"], inputs[DRAWS], effort)} if effort else {}
-        return {name: values[name] for name in self._program.outputs} | chosen
+        return values | chosen
 
-    def _record(self, upload: Upload, compute: Callable[[Upload], dict[str, Tensor]]) -> _Recording:
-        """Recording runs nothing. Graphs share their memory, since results leave it before the next call."""
+    def _record(
+        self, shape: Hashable, upload: Upload, compute: Callable[[Upload], dict[str, Tensor]], size: int
+    ) -> None:
+        """It runs nothing. Graphs share their memory, since results leave it before the next call."""
+        if size > _MOST_RECORDED_BYTES:
+            return
         graph, other = torch.cuda.CUDAGraph(), self._recorded.any()
-        graph.capture_begin(other.graph.pool() if other else None, capture_error_mode="thread_local")
         try:
-            return _Recording(upload, graph, compute(upload))
-        finally:
-            graph.capture_end()
+            with torch.cuda.stream(self._recording_stream):
+                graph.capture_begin(other.graph.pool() if other else None, capture_error_mode="thread_local")
+                try:
+                    results = compute(upload)
+                finally:
+                    graph.capture_end()
+        except RuntimeError as error:  # this call already has its result, which is right
+            self._records = False
+            logging.getLogger("blockc").warning("no more CUDA graphs: %s", error.__context__ or error)
+        else:
+            self._recorded.keep(shape, _Recording(upload, graph, results))
 
     @contextmanager
     def _using_the_device(self) -> Iterator[None]:
@@ -139,7 +159,9 @@ class Session:
             stack.enter_context(torch.inference_mode())
             try:
                 yield
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+                    raise
                 raise MachineError(str(error), "send smaller batches, or lower `limits`") from None
 
 

@@ -19,7 +19,7 @@ class Upload:
         *starts, size = accumulate(
             (-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in arrays.values()), initial=0
         )
-        self._host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
         self._device = torch.empty_like(self._host, device=device) if device.type == "cuda" else self._host
         self._arrays: dict[str, np.ndarray] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -38,7 +38,9 @@ def download(tensors: Mapping[str, Tensor], stream: torch.cuda.Stream | None) ->
     """It waits for the device."""
     if stream is not None:
         tensors = {
-            name: torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
+            name: torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(
+                x, non_blocking=True
+            )
             for name, x in tensors.items()
         }
         stream.synchronize()
