@@ -78,9 +78,7 @@ def main() -> None:
     print(f"{SENTENCES} sentences of {tokens / SENTENCES:.0f} tokens on average, on {engine.device}")
     print(f"engine.run, in batches of {CLIENTS}: {direct:.0f} a second")
     print(f"blockc serve, to {CLIENTS} clients: {behind:.0f} a second")
-    print(
-        f"share: {statistics.median(shares):.0%}, from {min(shares):.0%} to {max(shares):.0%} in {rounds} rounds"
-    )
+    print(f"share: {statistics.median(shares):.0%}; the rounds gave {min(shares):.0%} to {max(shares):.0%}")
     print(
         "latency: median {:.0f} ms, 99th percentile {:.0f} ms".format(*np.percentile(times, [50, 99]) * 1e3)
     )

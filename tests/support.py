@@ -64,6 +64,17 @@ def assert_within_budget(engine, found, expected):
     assert np.linalg.norm(found - expected) <= budget * np.linalg.norm(expected)
 
 
+def assert_cache_matches(engine, model, steps):
+    """Three rows of random ids go in as ragged pieces, and then a token at a time."""
+    cache, rows = engine.new_cache(3), [[], [], []]
+    for counts in [(7, 1, 3), (3, 0, 3), *[(1, 1, 1)] * steps]:
+        new = [torch.randint(50, (count,)).tolist() for count in counts]
+        for row, ids, found in zip(rows, new, cache.extend(new), strict=True):
+            if ids:
+                row += ids
+                assert_within_budget(engine, found, model(torch.tensor([row])).logits[0, -1].detach().numpy())
+
+
 def states(*shape):
     return np.random.default_rng(1).standard_normal(shape, np.float32)
 

@@ -20,6 +20,7 @@ from tests.random_specs import random_spec
 from tests.support import (
     DECODER,
     ROOT,
+    assert_cache_matches,
     assert_close,
     assert_padding_rule,
     assert_within_budget,
@@ -105,13 +106,7 @@ def test_an_encoder(write_spec, cache, monkeypatch):
 def test_a_cached_decoder():
     model = published("llama", intermediate_size=40, num_key_value_heads=2, head_dim=16, num_hidden_layers=2)
     engine = imported(**ON_CPU)
-    cache, rows = engine.new_cache(3), [[], [], []]
-    for counts in [(7, 1, 3), (3, 0, 3), *[(1, 1, 1)] * 4]:
-        new = [torch.randint(50, (count,)).tolist() for count in counts]
-        for row, ids, found in zip(rows, new, cache.extend(new), strict=True):
-            if ids:
-                row += ids
-                assert_within_budget(engine, found, model(torch.tensor([row])).logits[0, -1].detach().numpy())
+    assert_cache_matches(engine, model, steps=4)
     with pytest.raises(MachineError, match="memory"):
         engine.runner.zeros("past_key_values.0.key", (2**40, 2, 64, 16))
     oracle, prompts = imported(output="oracle"), [[1, 5, 9], [7], [3] * 30]

@@ -18,7 +18,7 @@ from tests.support import (
     MASK,
     ROOT,
     TOKENS,
-    assert_within_budget,
+    assert_cache_matches,
     cli,
     imported,
     merged,
@@ -116,14 +116,7 @@ def test_a_bad_id_raises_and_the_next_call_works(build, target):
 
 def test_a_ragged_batch_on_the_cache_matches_transformers(options):
     model = published("mistral", intermediate_size=40, num_key_value_heads=2, head_dim=16, sliding_window=5)
-    engine = imported(**options)
-    cache, rows = engine.new_cache(3), [[], [], []]
-    for counts in [(7, 1, 3), (3, 0, 3), *[(1, 1, 1)] * 12]:
-        new = [torch.randint(50, (count,)).tolist() for count in counts]
-        for row, ids, found in zip(rows, new, cache.extend(new), strict=True):
-            if ids:
-                row += ids
-                assert_within_budget(engine, found, model(torch.tensor([row])).logits[0, -1].detach().numpy())
+    assert_cache_matches(imported(**options), model, steps=12)
 
 
 def test_threads_generate_what_the_cpu_does(build, target):

@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 
 import blockc
 from blockc import InputError, MachineError
-from blockc.foreign.support import ALSO_IN_RTX, LACKING
+from blockc.graphs.support import ALSO_IN_RTX, LACKING
 from blockc.validation.formats import as_junit, as_markdown
 from tests.exports import Saved, bert, call_bert, call_decoder, export, llama, token_inputs
 from tests.support import DECODER, ROOT, TOKENS, cli, published

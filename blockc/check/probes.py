@@ -127,7 +127,7 @@ def _several_blocks(spec: Spec | None) -> int:
     lengths = [0]
     for each in (layer.attention for layer in spec.layers):
         if each.sparse:
-            lengths.append((each.sparse.seen + 2) * each.sparse.size + 1)
+            lengths.append(each.sparse.telling_length)
         elif each.kind is AttentionKind.LINEAR or (each.window and each.window < spec.limits.sequence):
             lengths.append(max(_SEVERAL_BLOCKS, 4 * (each.window or 0)))
     # Below the number of blocks that it sees, a sparse layer would pass as a dense one.

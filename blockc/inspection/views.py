@@ -14,9 +14,9 @@ from blockc.check.own_inputs import read_inputs
 from blockc.engines import CUDA, PLAN_TARGETS
 from blockc.engines.availability import best_target, device_for
 from blockc.errors import CheckError, InputError, listing, one_line, printable
-from blockc.foreign.file import constants, fed_inputs, nodes, read_graph
-from blockc.foreign.findings import find
-from blockc.foreign.precision import precision_of
+from blockc.graphs.file import constants, fed_inputs, nodes, read_graph
+from blockc.graphs.findings import find
+from blockc.graphs.precision import precision_of
 from blockc.inspection import page
 from blockc.inspection.diagram import draw
 from blockc.inspection.flow import flow_of
@@ -36,18 +36,16 @@ from blockc.runtime.summary import labelled
 from blockc.runtime.text import Tokenizer
 from blockc.spec import Settings, SpecFile, read_spec
 from blockc.spec.costs import Cost, costs
-from blockc.validation.report import describe_finding
 from blockc.weights import Weights, load_weights
 from blockc.weights.seeded import seeded_weights
 
-PathLike = str | os.PathLike[str]
 Compile = Callable[..., Bundle]
 
 
 def inspect(
-    subject: PathLike,
+    subject: str | os.PathLike[str],
     *,
-    weights: PathLike | None = None,
+    weights: str | os.PathLike[str] | None = None,
     set: Settings = (),
     target: str | None = None,
     dtype: str | None = None,
@@ -96,7 +94,9 @@ class Inspection:
     def svg(self, layer: int = 0) -> str:
         raise self._needs_a_spec("a diagram")
 
-    def html(self, layer: int = 0, *, inputs: Iterable[PathLike] = (), progress: Progress = silent) -> str:
+    def html(
+        self, layer: int = 0, *, inputs: Iterable[str | os.PathLike[str]] = (), progress: Progress = silent
+    ) -> str:
         raise self._needs_a_spec("a page")
 
     def __repr__(self) -> str:
@@ -130,7 +130,7 @@ class GraphInspection(Inspection):
             "inputs": ports(fed_inputs(model)),
             "outputs": ports(model.graph.outputs),
             "operators": [listing((f"{count} {name}" for name, count in counts.most_common()), 40)],
-            "findings": list(map(describe_finding, self.findings)) or ["none"],
+            "findings": list(map(str, self.findings)) or ["none"],
         }
         return labelled(str(self._path), rows)
 
@@ -203,7 +203,9 @@ class ModelInspection(Inspection):
         flow = flow_of(self._graph, self._optimised, self._fusions, f"layers.{layer}")
         return draw(flow, self._file.spec.name, f"layer {layer} of {count}, on {self.target} in {self.dtype}")
 
-    def html(self, layer: int = 0, *, inputs: Iterable[PathLike] = (), progress: Progress = silent) -> str:
+    def html(
+        self, layer: int = 0, *, inputs: Iterable[str | os.PathLike[str]] = (), progress: Progress = silent
+    ) -> str:
         """A self-contained page. It runs the `inputs`, or else the probes. A spec is compiled first."""
         diagram, file, weights = self.svg(layer), self._file, self._weights()
         signature = signature_of(file.spec, self._graph)

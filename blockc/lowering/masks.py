@@ -5,35 +5,24 @@ import math
 from blockc.ir import ops
 from blockc.lowering.arrangement import MaskedArrangement
 from blockc.lowering.emitter import FLOAT, Value
-from blockc.lowering.pairing import Pairing
-from blockc.weights import Weight
+from blockc.lowering.pairing import OnRows
 
 # This far below a query's highest offset a key has no weight, and fp16 still holds the number.
 _LOWEST_OFFSET = -3e4
 
 
-class _Rows(Pairing):
+class _Rows(OnRows[MaskedArrangement]):
     """A query that sees no key is shown some, since runtimes disagree on that case, and then gets zeros."""
 
     _sees: Value
     """It broadcasts to [batch, queries, 1]."""
     _visible: Value
 
-    def __init__(self, rows: MaskedArrangement) -> None:
-        super().__init__(rows.emit)
-        self._rows = rows
-
-    def to_rows(self, x: Value, width: int) -> Value:
-        return self._rows.to_rows(x, width)
-
     def from_rows(self, x: Value, width: int) -> Value:
-        return self._rows.from_rows(self.emit("Where", self._sees, x, 0.0), width)
+        return self.rows.from_rows(self.emit("Where", self._sees, x, 0.0), width)
 
     def visible(self, causal: bool, window: int | None) -> Value:
         return self._visible
-
-    def by_position(self, table: Weight) -> Value:
-        return self._rows.by_position(table)
 
 
 class Crossed(_Rows):
@@ -77,7 +66,7 @@ class Masked(_Rows):
         self._visible, self._sees = emit("Or", visible, emit("Not", sees)), emit("Gather", sees, 0, axis=1)
 
     def offsets(self, op: ops.Attention) -> Value:
-        alibi = self._rows.offsets(op)
+        alibi = self.rows.offsets(op)
         return (
             self._offsets
             if alibi is None

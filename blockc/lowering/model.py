@@ -15,6 +15,7 @@ from blockc.lowering.outlining import outline_layer
 from blockc.lowering.rules import Choice, Lowering
 from blockc.lowering.targets import Target
 from blockc.progress import Progress
+from blockc.runtime.bundle import SMALLEST_EXTERNAL_BYTES
 from blockc.runtime.manifest import CacheSpec, Fusion, StoredMatrix
 from blockc.version import __version__
 from blockc.weights import Weight
@@ -30,7 +31,6 @@ _FUSIBLE: dict[type[ops.Op], str] = {
     ops.AddNorm: "add+norm",
     ops.LinearActivate: "bias+activation",
 }
-_SMALLEST_EXTERNAL_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def save(graphs: Mapping[str, Lowered], folder: Path, data_file: str, progress: 
         for key, value in lowered.weights.items()
         if value.const_value is not None
         # A plan reads all its weights from that file, without the graph.
-        and (lowered.model.functions or value.const_value.nbytes >= _SMALLEST_EXTERNAL_BYTES)
+        and (lowered.model.functions or value.const_value.nbytes >= SMALLEST_EXTERNAL_BYTES)
     }
     written = ir.external_data.convert_tensors_to_external(
         list(tensors.values()),

@@ -6,7 +6,7 @@ A group is a whole row, or one block of it. Every rule for attention works on an
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from blockc.ir import ops
 from blockc.lowering.emitter import Emitter, Value
@@ -67,3 +67,23 @@ class Pairing(ABC):
     @cached_property
     def spans(self) -> Value:
         return self.emit("Abs", self.distances)
+
+
+R = TypeVar("R", bound=Pairing)
+
+
+class OnRows(Pairing, Generic[R]):
+    """The queries of whole rows, with other keys or another mask than those rows have themselves."""
+
+    def __init__(self, rows: R) -> None:
+        super().__init__(rows.emit)
+        self.rows = rows
+
+    def to_rows(self, x: Value, width: int) -> Value:
+        return self.rows.to_rows(x, width)
+
+    def from_rows(self, x: Value, width: int) -> Value:
+        return self.rows.from_rows(x, width)
+
+    def by_position(self, table: Weight) -> Value:
+        return self.rows.by_position(table)

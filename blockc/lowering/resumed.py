@@ -7,8 +7,7 @@ import onnx_ir as ir
 from blockc.ir import ops
 from blockc.lowering.arrangement import Arrangement
 from blockc.lowering.emitter import FLOAT, INT32, Emitter, Value
-from blockc.lowering.pairing import Pairing
-from blockc.weights import Weight
+from blockc.lowering.pairing import OnRows
 
 _PARTS = ("key", "value")
 
@@ -114,24 +113,7 @@ class ResumedArrangement(Arrangement):
         return emit("Add", emit("Unsqueeze", self.past_lengths, [1, 2, 3]), steps)
 
 
-class _OnStep(Pairing):
-    """The step's own queries, with other keys than its whole cache."""
-
-    def __init__(self, rows: ResumedArrangement) -> None:
-        super().__init__(rows.emit)
-        self.rows = rows
-
-    def to_rows(self, x: Value, width: int) -> Value:
-        return self.rows.to_rows(x, width)
-
-    def from_rows(self, x: Value, width: int) -> Value:
-        return self.rows.from_rows(x, width)
-
-    def by_position(self, table: Weight) -> Value:
-        return self.rows.by_position(table)
-
-
-class Recent(_OnStep):
+class Recent(OnRows[ResumedArrangement]):
     """The part of the cache that a window reaches, so that a step costs the same however long the row."""
 
     def __init__(self, rows: ResumedArrangement, window: int) -> None:
@@ -170,7 +152,7 @@ class Recent(_OnStep):
         return emit("Add", emit("Reshape", emit("Mul", every, rows.capacity), [-1, heads, 1]), self._keys)
 
 
-class Remembered(_OnStep):
+class Remembered(OnRows[ResumedArrangement]):
     """A memory's keys and values, which were computed once and come as inputs."""
 
     def __init__(self, rows: ResumedArrangement, lengths: Value) -> None:

@@ -29,7 +29,7 @@ def require_capacity(file: SpecFile, destination: Path) -> None:
     ]
     # Likewise an image's tokens, and more blocks than a sparse layer sees.
     for each in attentions:
-        length = min(spec.limits.sequence, each.sparse.size * (each.sparse.seen + 2)) if each.sparse else 0
+        length = min(spec.limits.sequence, each.sparse.telling_length) if each.sparse else 0
         windows.append((16 + 8 * each.heads) * (spec.patches.tokens if spec.patches else length) ** 2)
     # The reference holds one stage in fp32 and float64 at once, and is done before the engine starts.
     memory = max(engine + max(windows, default=0), 12 * max(sizes + tables))

@@ -15,6 +15,8 @@ MANIFEST, GRAPH, PLAN, PROBES = "manifest.json", "model.onnx", "model.plan", "pr
 STEP_GRAPH, READING_GRAPH, WEIGHTS = "step.onnx", "reading.onnx", "model.onnx.data"
 ENCODER_GRAPH, ENCODER_PLAN, PACKED_GRAPH = "encoder.onnx", "encoder.plan", "packed.onnx"
 TOKENIZER, CHAT_TEMPLATE, SPEC = "tokenizer.json", "chat_template.jinja", "spec.yaml"
+SMALLEST_EXTERNAL_BYTES = 1024
+"""Smaller tensors stay in a graph's own file, where shape inference can read them."""
 
 _REMEDY = "copy the whole bundle again, or delete it and recompile"
 

@@ -27,7 +27,7 @@ from blockc.runtime.arguments import each, require_finite, token_ids, whole_numb
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.memory import Memory
 from blockc.runtime.sampling import Draw
-from blockc.runtime.signature import ADAPTER_IDS, MEMORY, SEQUENCE
+from blockc.runtime.signature import ADAPTER_IDS, MEMORY, SEQUENCE, sized
 
 Results = dict[str, np.ndarray]
 
@@ -50,18 +50,14 @@ class Cache:
         self.capacity = capacity
         """The most tokens that a row can hold."""
         self._lengths, self._adapters = np.zeros(len(adapters), np.int64), adapters
-        sizes: dict[int | str, int] = {"batch": len(adapters), "capacity": capacity}
-
-        def sized(shape: tuple[int | str, ...]) -> tuple[int, ...]:
-            return tuple(int(sizes.get(axis, axis)) for axis in shape)
-
+        sizes = {"batch": len(adapters), "capacity": capacity}
         self._caches = [
-            BoundCache(each.past, each.present, runner.zeros(each.past, sized(each.shape)))
+            BoundCache(each.past, each.present, runner.zeros(each.past, sized(each.shape, sizes)))
             for each in self._decoding.caches
         ] + (memory.caches if memory else [])
         self._states = self._decoding.states
         by_row: Results = {PAST_LENGTHS: self._lengths, ADAPTER_IDS: adapters}
-        by_row |= {each.past: np.zeros(sized(each.shape), np.float32) for each in self._states}
+        by_row |= {each.past: np.zeros(sized(each.shape, sizes), np.float32) for each in self._states}
         by_row |= {MEMORY_LENGTHS: memory.lengths} if memory else {}
         self._by_row = {name: x for name, x in by_row.items() if name in self._decoding.inputs}
         self._bound: tuple[slice, Step] | None = None

@@ -6,7 +6,7 @@ from blockc.engines import Tensors
 from blockc.errors import InputError
 from blockc.runtime.arguments import whole_number
 from blockc.runtime.inputs import prepare_inputs
-from blockc.runtime.signature import MEMORY, Signature
+from blockc.runtime.signature import MEMORY, SEQUENCE, Signature, sized
 
 _USUAL_LENGTH, _MOST_TOKENS = 128, 2**20
 
@@ -26,11 +26,9 @@ def sample_inputs(signature: Signature, batch: int, length: int | None, generate
     random, given = np.random.default_rng(0), {}
     for name in signature.mains.values() or ["pixel_values"]:
         spec = signature.inputs[name]
-        sizes: dict[int | str, int] = {MEMORY: min(length, signature.limit(MEMORY))}
-        shape = [
-            batch,
-            *(axis if isinstance(axis, int) else sizes.get(axis, length) for axis in spec.shape[1:]),
-        ]
+        shape = sized(
+            spec.shape, {"batch": batch, SEQUENCE: length, MEMORY: min(length, signature.limit(MEMORY))}
+        )
         given[name] = (
             random.integers(spec.below, size=shape)
             if spec.below

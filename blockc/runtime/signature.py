@@ -13,6 +13,10 @@ MASK, PAIR_MASK, GLOBAL_MASK = "attention_mask", "attn_mask", "global_attention_
 ADAPTER_IDS, EXPERT_IDS = "adapter_ids", "expert_ids"
 
 
+def sized(shape: tuple[int | str, ...], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(axis if isinstance(axis, int) else sizes[axis] for axis in shape)
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -33,8 +37,7 @@ class TensorSpec(Record):
         return [axis if isinstance(axis, int) else -1 for axis in self.shape]
 
     def sized(self, batch: int, sequence: int) -> tuple[int, ...]:
-        sizes: dict[int | str, int] = {"batch": batch, "sequence": sequence}
-        return tuple(int(sizes.get(axis, axis)) for axis in self.shape)
+        return sized(self.shape, {"batch": batch, SEQUENCE: sequence})
 
 
 class Signature(Record):

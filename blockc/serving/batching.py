@@ -12,7 +12,7 @@ import numpy as np
 from blockc.engines import Tensors
 from blockc.errors import CheckError
 from blockc.runtime import Engine
-from blockc.runtime.signature import SEQUENCE
+from blockc.runtime.signature import SEQUENCE, sized
 from blockc.serving.metrics import Metrics
 
 # Padding costs no arithmetic, but the arrays around a call hold it.
@@ -69,7 +69,7 @@ class Batcher:
         """The oldest job, and those behind it that ask for the same and fit."""
         waiting, batch = [job for job in self._waiting if not job.answer.cancelled()], list[_Job]()
         self._waiting.clear()
-        rows, sizes = 0, dict[int | str, int]()
+        rows, sizes = 0, dict[str, int]()
         for job in waiting:
             wider = {axis: max(size, sizes.get(axis, 0)) for axis, size in self._sizes(job).items()}
             more = rows + job.shape[0]
@@ -84,13 +84,13 @@ class Batcher:
                 self._waiting.append(job)
         return batch
 
-    def _sizes(self, job: _Job) -> dict[int | str, int]:
+    def _sizes(self, job: _Job) -> dict[str, int]:
         masks = self._signature.masks.items()
         return dict([(SEQUENCE, job.shape[1]), *((axis, job.inputs[mask].shape[1]) for axis, mask in masks)])
 
-    def _bytes_per_row(self, outputs: Sequence[str], sizes: dict[int | str, int]) -> int:
+    def _bytes_per_row(self, outputs: Sequence[str], sizes: dict[str, int]) -> int:
         specs = [*self._signature.inputs.values(), *(self._signature.outputs[name] for name in outputs)]
-        return 4 * sum(math.prod(int(sizes.get(axis, axis)) for axis in spec.shape[1:]) for spec in specs)
+        return 4 * sum(math.prod(sized(spec.shape[1:], sizes)) for spec in specs)
 
     def _compute(self, jobs: list[_Job]) -> list[Tensors | Exception]:
         try:

@@ -171,6 +171,11 @@ class Sparse:
         """The most blocks that one sees, unless it is global."""
         return 2 * self.window_blocks + 1 + self.global_blocks + self.random_blocks
 
+    @property
+    def telling_length(self) -> int:
+        """A row this long has blocks that do not see each other. On fewer, dense attention may pass."""
+        return (self.seen + 2) * self.size + 1
+
     def draws(self, block: int) -> list[int]:
         """Modulo the number of blocks in its row, these are the random ones that the block sees."""
         texts = (f"{self.seed},{block},{draw}".encode() for draw in range(self.random_blocks))

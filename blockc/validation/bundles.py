@@ -8,11 +8,11 @@ from blockc.check.setups import device_setup, graph_setups
 from blockc.engines import CUDA, GPU_TARGETS, PLAN_TARGETS
 from blockc.engines.availability import require_gpu
 from blockc.errors import InputError, MachineError
-from blockc.foreign.constants import restore_constants
-from blockc.foreign.file import read_graph
-from blockc.foreign.findings import find
-from blockc.foreign.precision import widen
-from blockc.foreign.promises import Promises
+from blockc.graphs.constants import restore_constants
+from blockc.graphs.file import read_graph
+from blockc.graphs.findings import find
+from blockc.graphs.precision import widen
+from blockc.graphs.promises import Promises
 from blockc.pipeline.describe import signature_for
 from blockc.pipeline.pinned import pinned_weights
 from blockc.pipeline.quantizing import check_quantization, stored_matrices

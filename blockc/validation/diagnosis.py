@@ -12,8 +12,8 @@ from blockc.check.judge import Outcome, Setup, judge_outputs, place_of
 from blockc.check.rows import Probe, Row, rows_of
 from blockc.check.sublayers import Judged
 from blockc.errors import listing
-from blockc.foreign.file import read_graph
-from blockc.foreign.holdings import find_holdings
+from blockc.graphs.file import read_graph
+from blockc.graphs.holdings import find_holdings
 from blockc.progress import Progress, silent, track
 from blockc.runtime.summary import describe
 from blockc.spec import Spec

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from blockc.errors import BlockcError, listing, one_line, printable
 from blockc.runtime.summary import quantization_lines
-from blockc.validation.report import Report, describe_finding
+from blockc.validation.report import Report
 
 Result = Report | BaseException
 """An error is written too, so that no earlier run's report can stand for this one."""
@@ -38,7 +38,7 @@ def as_junit(result: Result) -> str:
             for probe in run.probes:
                 case(f"{result.subject} {run.name}", probe.name, probe.fault)
         for finding in result.findings:
-            text = describe_finding(finding)
+            text = str(finding)
             case(
                 f"{result.subject} findings",
                 f"{finding.kind}: {finding.message}",

@@ -14,16 +14,16 @@ from blockc.check.probes import LEFT, STEPPED
 from blockc.check.rows import Probe
 from blockc.engines import Runner, Tensors
 from blockc.errors import InputError, listing
-from blockc.foreign.caller import Caller
-from blockc.foreign.constants import perturb, restore_constants
-from blockc.foreign.file import nodes, read_graph
-from blockc.foreign.findings import KINDS, Finding, find
-from blockc.foreign.holdings import find_holdings
-from blockc.foreign.interface import FORMS, Interface, Names, understand
-from blockc.foreign.matching import Doubts, match_sublayers
-from blockc.foreign.precision import PEAK, precision_of, round_values
-from blockc.foreign.promises import promises_of
-from blockc.foreign.variants import Edit, Variants, expose
+from blockc.graphs.caller import Caller
+from blockc.graphs.constants import perturb, restore_constants
+from blockc.graphs.file import nodes, read_graph
+from blockc.graphs.findings import KINDS, Finding, find
+from blockc.graphs.holdings import find_holdings
+from blockc.graphs.interface import FORMS, Interface, Names, understand
+from blockc.graphs.matching import Doubts, match_sublayers
+from blockc.graphs.precision import PEAK, precision_of, round_values
+from blockc.graphs.promises import promises_of
+from blockc.graphs.variants import Edit, Variants, expose
 from blockc.ir import build_graph
 from blockc.pipeline.describe import routers_of, signature_of
 from blockc.pipeline.text import save_text

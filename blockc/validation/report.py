@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from blockc.errors import Place, Problem, listing, one_line, printable
-from blockc.foreign.findings import Finding
+from blockc.graphs.findings import Finding
 from blockc.runtime.manifest import Comparison, Loss, Measure
 from blockc.runtime.signature import Record
 from blockc.runtime.summary import describe, labelled, quantization_lines
@@ -125,7 +125,7 @@ class Report(Record):
             "quantised": list(quantization_lines(self.kernels, self.losses)),
             "against": [f"the spec matches {self.against.subject}"] if self.against else [],
             "your inputs": list(map(str, self.effects)),
-            "findings": [describe_finding(each) for each in self.findings],
+            "findings": list(map(str, self.findings)),
             "sensitivity": list(map(str, self.sensitivity)),
             "limits": [f"inputs of up to {self.longest:,} tokens were tried", *self.limits],
         }
@@ -139,11 +139,6 @@ class Report(Record):
 
     def __bool__(self) -> bool:
         return self.passed
-
-
-def describe_finding(finding: Finding) -> str:
-    sites = f" ({listing(finding.sites, 2)})" if finding.sites else ""
-    return f"{'FAILED ' if finding.fails else ''}{finding.kind}: {finding.message}{sites}"
 
 
 def _run(run: Run) -> Iterator[str]:

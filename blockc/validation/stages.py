@@ -14,8 +14,8 @@ from blockc.check.routing import unreached_experts
 from blockc.check.rows import Probe
 from blockc.check.verdict import require_checkable_on_device
 from blockc.errors import CheckError, InputError, listing, suggest
-from blockc.foreign.findings import KINDS, NEED_A_TARGET
-from blockc.foreign.interface import Names
+from blockc.graphs.findings import KINDS, NEED_A_TARGET
+from blockc.graphs.interface import Names
 from blockc.lowering import require_supported
 from blockc.pipeline.capacity import require_capacity
 from blockc.pipeline.describe import signature_for
@@ -34,25 +34,24 @@ from blockc.validation.sensitivity import measure_sensitivity
 from blockc.validation.subject import Subject
 from blockc.weights.quantized import Quantized
 
-PathLike = str | os.PathLike[str]
 _DTYPES = ("fp32", "fp16", "bf16", "int8")
 
 
 def validate(
-    subject: PathLike,
-    spec: PathLike | None = None,
+    subject: str | os.PathLike[str],
+    spec: str | os.PathLike[str] | None = None,
     *,
-    weights: PathLike | None = None,
+    weights: str | os.PathLike[str] | None = None,
     set: Settings = (),
     map: Names = (),
-    inputs: PathLike | Iterable[PathLike] = (),
+    inputs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
     against: check.Subject | None = None,
     dtype: str | None = None,
     target: str | None = None,
     fail_on: str | Iterable[str] = (),
     sensitivity: bool = False,
     require_device: bool = False,
-    failures: PathLike = "build/failures",
+    failures: str | os.PathLike[str] = "build/failures",
     progress: Progress = silent,
 ) -> Report:
     """Check a bundle, or any ONNX graph of a spec, against the PyTorch reference.
@@ -110,7 +109,9 @@ def validate(
     return report.model_copy(update={"subject": str(path), "findings": findings, "passed": passed})
 
 
-def assert_valid(subject: PathLike, spec: PathLike | None = None, **options: Any) -> Report:
+def assert_valid(
+    subject: str | os.PathLike[str], spec: str | os.PathLike[str] | None = None, **options: Any
+) -> Report:
     """`validate` for a test: raises `AssertionError` with the report unless it passes."""
     __tracebackhide__ = True
     if not (report := validate(subject, spec, **options)).passed:
@@ -134,8 +135,8 @@ def _failing_kinds(fail_on: str | Iterable[str], has_target: bool) -> frozenset[
 
 def _open(
     path: Path,
-    spec: PathLike | None,
-    weights: PathLike | None,
+    spec: str | os.PathLike[str] | None,
+    weights: str | os.PathLike[str] | None,
     settings: Settings,
     names: Names,
     target: str | None,

@@ -8,8 +8,8 @@ from blockc.check.judge import Setup
 from blockc.check.rows import Probe
 from blockc.check.truth import Reference
 from blockc.engines import Tensors
-from blockc.foreign.findings import Finding
-from blockc.foreign.promises import Promises
+from blockc.graphs.findings import Finding
+from blockc.graphs.promises import Promises
 from blockc.progress import Progress
 from blockc.runtime.manifest import Loss
 from blockc.runtime.text import Tokenizer

@@ -7,7 +7,7 @@ The lists for ONNX Runtime are from the kernels in version 1.32, and those for T
 import onnx
 import onnx_ir as ir
 
-from blockc.foreign.precision import schemas
+from blockc.graphs.precision import schemas
 
 _NOT_ON_CPU = """
 BiasAdd BiasDropout BiasSoftmax BiasSplitGelu DecoderAttention DecoderMaskedSelfAttention

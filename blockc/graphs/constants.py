@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from blockc.foreign.file import float32, float_constants
-from blockc.foreign.precision import HALVES
+from blockc.graphs.file import float32, float_constants
+from blockc.graphs.precision import HALVES
 from blockc.runtime.budget import MANTISSA_BITS
 from blockc.spec import Spec
 from blockc.spec.model import Waves

@@ -8,7 +8,7 @@ import numpy as np
 
 from blockc.check.judge import SHOWN, RunFailure
 from blockc.engines import Runner, Tensors
-from blockc.foreign.interface import (
+from blockc.graphs.interface import (
     CACHE_POSITIONS,
     CAUSAL_MASK,
     POSITIONS,

@@ -8,7 +8,7 @@ from functools import cache, partial
 import onnx_ir as ir
 
 from blockc.engines.ort_library import onnxruntime
-from blockc.foreign.file import constants, float32, label, nodes
+from blockc.graphs.file import constants, float32, label, nodes
 
 FLOAT = ir.DataType.FLOAT
 HALVES = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}

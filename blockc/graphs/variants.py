@@ -18,15 +18,15 @@ from blockc.engines.ort_cpu import Session
 from blockc.engines.ort_library import NAME, new_options, onnxruntime
 from blockc.errors import InputError, MachineError, listing
 from blockc.executor import Executor, Unmodelled
-from blockc.foreign.file import constants, nodes, read_graph, varying
-from blockc.foreign.precision import widen
-from blockc.foreign.support import LACKING
+from blockc.graphs.file import constants, nodes, read_graph, varying
+from blockc.graphs.precision import widen
+from blockc.graphs.support import LACKING
+from blockc.runtime.bundle import SMALLEST_EXTERNAL_BYTES
 
 SUM = ":sum"
 """After a fused norm's result, the name of the sum that it was made from."""
 Edit = Callable[[ir.Model], object]
 
-_SMALLEST_EXTERNAL_BYTES = 1024
 _FATAL_ONLY = 4
 _LACKING = (
     "NOT_IMPLEMENTED",
@@ -84,7 +84,7 @@ class Variants:
             value: tensor
             for value in constants(model)
             if (tensor := value.const_value) is not None
-            and tensor.nbytes >= _SMALLEST_EXTERNAL_BYTES
+            and tensor.nbytes >= SMALLEST_EXTERNAL_BYTES
             and not (isinstance(tensor, ir.ExternalTensor) and Path(tensor.base_dir) == self._folder)
         }
         try:
@@ -97,7 +97,7 @@ class Variants:
                 if (
                     value not in new
                     and isinstance(small := value.const_value, ir.ExternalTensor)
-                    and small.nbytes < _SMALLEST_EXTERNAL_BYTES
+                    and small.nbytes < SMALLEST_EXTERNAL_BYTES
                 ):
                     value.const_value = ir.tensor(small.numpy().copy(), name=value.name)
             ir.save(model, path)

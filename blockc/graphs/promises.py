@@ -10,7 +10,7 @@ from blockc.check.drawing import ProbeMaker
 from blockc.check.probes import GAPS, LEFT, LONG_ROWS, RIGHT, make_probes
 from blockc.check.rows import Probe, Row, rows_of, with_defaults
 from blockc.errors import InputError
-from blockc.foreign.interface import POSITIONS, SIDES, Interface
+from blockc.graphs.interface import POSITIONS, SIDES, Interface
 from blockc.runtime.signature import MEMORY, SEQUENCE, Signature
 from blockc.spec import Spec
 from blockc.spec.model import LearnedPositions, Pooling

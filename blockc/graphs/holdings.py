@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from blockc.foreign.file import float32, float_constants
+from blockc.graphs.file import float32, float_constants
 from blockc.spec import Spec
 from blockc.spec.model import LearnedPositions
 from blockc.weights import Parameters, Weight

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from blockc.errors import InputError, Problem, listing, suggest
-from blockc.foreign.file import fed_inputs, nodes
-from blockc.foreign.precision import HALVES
+from blockc.graphs.file import fed_inputs, nodes
+from blockc.graphs.precision import HALVES
 from blockc.runtime.signature import EXPERT_IDS, MASK, SEQUENCE, Signature
 
 Names = Mapping[str, str] | Iterable[str]

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from blockc.foreign.file import fed_inputs, float32, float_constants, label, nodes, varying
-from blockc.foreign.holdings import fingerprint
-from blockc.foreign.precision import half_values
-from blockc.foreign.support import ignores, lacks
+from blockc.errors import listing
+from blockc.graphs.file import fed_inputs, float32, float_constants, label, nodes, varying
+from blockc.graphs.holdings import fingerprint
+from blockc.graphs.precision import half_values
+from blockc.graphs.support import ignores, lacks
 from blockc.runtime.signature import Record
 
 KINDS = {
@@ -50,6 +51,10 @@ class Finding(Record):
     """The graph's nodes, inputs or weights."""
     fails: bool = False
     """Whether it was named in `fail_on`."""
+
+    def __str__(self) -> str:
+        sites = f" ({listing(self.sites, 2)})" if self.sites else ""
+        return f"{'FAILED ' if self.fails else ''}{self.kind}: {self.message}{sites}"
 
 
 def find(model: ir.Model, target: str | None) -> list[Finding]:

@@ -14,7 +14,7 @@ from blockc.check.rows import Probe
 from blockc.check.sublayers import Judged
 from blockc.check.truth import MEMORY, Answers, Values, first_states, joined, marked, updated
 from blockc.engines import Runner, Tensors
-from blockc.foreign.variants import SUM
+from blockc.graphs.variants import SUM
 from blockc.runtime import signature
 from blockc.runtime.budget import token_errors
 from blockc.runtime.manifest import Measure, Router
