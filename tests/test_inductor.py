@@ -104,7 +104,8 @@ def test_an_encoder(write_spec, cache, monkeypatch):
 
 
 def test_a_cached_decoder():
-    model = published("llama", intermediate_size=40, num_key_value_heads=2, head_dim=16, num_hidden_layers=2)
+    """Qwen3, because Inductor has miscompiled the reshapes around a norm of each head."""
+    model = published("qwen3", intermediate_size=40, num_key_value_heads=2, head_dim=16, num_hidden_layers=2)
     engine = imported(**ON_CPU)
     assert_cache_matches(engine, model, steps=4)
     with pytest.raises(MachineError, match="memory"):

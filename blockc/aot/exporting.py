@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from random import Random
 from typing import Any
 
 import onnx_ir as ir
@@ -11,14 +10,12 @@ from torch import Tensor
 
 from blockc.aot.pieces import Piece
 from blockc.engines.buckets import SHORTEST
-from blockc.errors import CompilerBug
 from blockc.executor.kernels import reshaped
 from blockc.executor.table import DTYPES
 from blockc.executor.tracer import Tracer
 
 # Inductor tunes its kernels for these. They differ, so that no two axes can be taken for one.
 _USUAL_SIZES = {"batch": 6, "sequence": 112, "memory": 80, "capacity": 320, "reads": 5}
-_TRIALS = 100
 _USUAL_TOKENS = {"sequence_tokens": 640, "memory_tokens": 448}
 
 
@@ -45,43 +42,11 @@ def export(
     dynamic = tuple(
         {at: dims[axis] for at, axis in enumerate(shape) if isinstance(axis, str)} for shape in shapes
     )
-    program = torch.export.export(
-        _Traced(piece, tracer, in_place),
-        examples,
-        dynamic_shapes=(dynamic,),
-        strict=False,
-        # What holds for every size, but is beyond PyTorch's algebra, is checked at each call.
-        prefer_deferred_runtime_asserts_over_guards=True,
+    # With named sizes, a program that holds only for some of them is refused. Deferring such conditions to
+    # run time is no way out: Inductor 2.13 then takes false ones for true, and miscompiles reshapes.
+    return torch.export.export(
+        _Traced(piece, tracer, in_place), examples, dynamic_shapes=(dynamic,), strict=False
     )
-    _require_general(program, shapes, {name: (least[name], limits[name]) for name in sorted(names)})
-    return program
-
-
-def _require_general(
-    program: torch.export.ExportedProgram,
-    shapes: list[list[int | str]],
-    ranges: Mapping[str, tuple[int, int]],
-) -> None:
-    """A condition on sizes that can fail must stop the compile, and not some later call."""
-    nodes, random = program.graph.nodes, Random(0)
-    inputs = [node.meta["val"] for node in nodes if node.op == "placeholder"][-len(shapes) :]
-    axes = {
-        size.node.expr: axis
-        for x, shape in zip(inputs, shapes, strict=True)
-        for size, axis in zip(x.shape, shape, strict=True)
-        if isinstance(axis, str)
-    }
-    asserted = (
-        node.args[0].meta["val"] for node in nodes if node.target is torch.ops.aten._assert_scalar.default
-    )
-    for condition in {each.node.expr for each in asserted if isinstance(each, torch.SymBool)}:
-        for _ in range(_TRIALS):
-            sizes = {
-                name: random.choice([low, max(low, high), min(low + random.randrange(200), max(low, high))])
-                for name, (low, high) in ranges.items()
-            }
-            if not condition.subs({symbol: sizes[axis] for symbol, axis in axes.items()}):
-                raise CompilerBug(f"an exported program needs {condition}, which fails for the sizes {sizes}")
 
 
 def dtype_of(value: ir.Value) -> torch.dtype:
