@@ -18,7 +18,7 @@ import blockc
 from benchmarks.harness import run_python
 from benchmarks.text import sentences
 
-CLIENTS, SENTENCES = 32, 1024
+CLIENTS, SENTENCES = 32, 512
 SPEC = Path(__file__).parents[1] / "specs" / "minilm.yaml"
 
 
@@ -50,8 +50,12 @@ async def served(port: int, texts: list[str]) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    rounds, texts = parser.parse_args().rounds, random.Random(0).sample(sentences(), SENTENCES)
+    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--words", type=int, help="Cut each sentence to this many.")
+    options = parser.parse_args()
+    texts = [
+        " ".join(each.split()[: options.words]) for each in random.Random(0).sample(sentences(), SENTENCES)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         run_python("blockc", "compile", SPEC, "--target", "cpu", "-o", bundle := Path(folder, "minilm"))
         engine, command = (
@@ -62,7 +66,7 @@ def main() -> None:
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
                 port, rates, times = int(server.stdout.readline().rpartition(":")[2]), [], []
-                for _ in range(1 + rounds):
+                for _ in range(1 + options.rounds):
                     began = time.perf_counter()
                     for batch in batches:
                         engine.run(**batch, outputs=["sentence_embedding"])

@@ -81,9 +81,9 @@ def test_the_slim_requirements_agree_with_the_packages_own():
     slim = {
         line
         for path in ROOT.glob("requirements/*.txt")
-        for line in re.findall(r"(?m)^\w.*", path.read_text())
+        for line in re.findall(r"(?m)^\w[^;\n]*", path.read_text())
     }
-    assert set(project["optional-dependencies"]["serve"]) < slim < own
+    assert {each.partition(";")[0] for each in project["optional-dependencies"]["serve"]} < slim < own
 
 
 def config_of(folder):

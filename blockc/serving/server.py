@@ -62,8 +62,8 @@ def serve(
         engine.warm_up()
         return Service(engine, named or engine.bundle.manifest.name, state.metrics)
 
-    with _listen(host, port) as listener:
-        asyncio.run(_run(_Server(config, state), listener, state, start))
+    with _listen(host, port) as listener, asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        runner.run(_run(_Server(config, state), listener, state, start))
 
 
 class _Server(uvicorn.Server):

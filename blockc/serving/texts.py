@@ -153,7 +153,13 @@ def _batches(
         tokenizer = require_tokenizer(engine.tokenizer)
         encodings = tokenizer.encode(items, prompt, request.truncate, name, to_fit=True)
         batches = [tokenizer.padded(encodings[start : start + size]) for start in starts]
-    return [prepare_inputs(engine.signature, batch | {"adapter": adapter}) for batch in batches]
+    # Only defaults can be missing, since the ids are the tokenizer's own or have been checked.
+    return [
+        batch
+        if batch.keys() == engine.signature.inputs.keys()
+        else prepare_inputs(engine.signature, batch | {"adapter": adapter})
+        for batch in batches
+    ]
 
 
 def _ids(call: Call, name: str, row: list[int], truncate: bool) -> np.ndarray:
