@@ -8,7 +8,7 @@ outputs = engine.run(input_ids=ids, attention_mask=mask)
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from blockc.errors import BlockcError, CheckError, InputError, MachineError
+from blockc.errors import BlockcError, CheckError, InputError, MachineError, not_installed
 from blockc.runtime import Bundle, Cache, Engine, Token, load
 from blockc.version import __version__
 
@@ -62,5 +62,8 @@ else:
             "export_triton": "triton_repository",
         }
         if name in homes:
-            return getattr(import_module(f"blockc.{homes[name]}"), name)
+            try:
+                return getattr(import_module(f"blockc.{homes[name]}"), name)
+            except ModuleNotFoundError as error:
+                raise not_installed(error) from None
         raise AttributeError(f"module 'blockc' has no attribute {name!r}")

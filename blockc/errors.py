@@ -103,5 +103,13 @@ class MachineError(BlockcError):
     exit_status = 3
 
 
+def not_installed(error: ModuleNotFoundError) -> MachineError:
+    """What a slim install lacks."""
+    remedy = (
+        "in a clone of blockc, run `pip install '.[serve]'`; for a service, requirements/serve.txt is enough"
+    )
+    return MachineError(f"this needs `{error.name}`, which is not installed", remedy)
+
+
 class CompilerBug(Exception):
     """blockc broke one of its own invariants."""

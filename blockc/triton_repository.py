@@ -3,6 +3,7 @@
 import filecmp
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,6 @@ from typing import Any
 
 from blockc.engines import CUDA
 from blockc.errors import InputError
-from blockc.runtime.arguments import model_name
 from blockc.runtime.bundle import GRAPH, PLAN, WEIGHTS, Bundle, open_bundle
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.publish import writing
@@ -36,7 +36,7 @@ def export_triton(
     """
     source = open_bundle(Path(bundle))
     source.passed_check()
-    files, name = _files(source), model_name(source.manifest.name if name is None else name)
+    files, name = _files(source), _model_name(source.manifest.name if name is None else name)
     destination = Path(repository, name)
     with writing(f"the model {destination}"):
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -56,6 +56,15 @@ def export_triton(
                     f"{destination} holds another model, or was edited", "delete it, or give a --name"
                 )
     return destination
+
+
+def _model_name(name: str) -> str:
+    """It goes into URLs and is a folder's name."""
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,127}", name, re.ASCII)):
+        raise InputError(
+            f"`{name}` cannot be a model's name", "give a --name of letters, digits, `_`, `.` and `-`"
+        )
+    return name
 
 
 def _files(bundle: Bundle) -> dict[str, str]:

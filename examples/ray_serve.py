@@ -35,8 +35,11 @@ class Embedder:
         if not 0 < int(request.headers.get("content-length", 0)) <= MOST_BYTES:
             return JSONResponse({"error": f"send a JSON string of up to {MOST_BYTES} bytes"}, 413)
         try:
-            text = await request.json()
-            self.engine.tokenize([text], truncate=False)  # so that a bad text cannot fail a whole batch
+            if not isinstance(text := await request.json(), str):
+                raise ValueError("send a JSON string")
+            await to_thread(
+                self.engine.tokenize, [text], truncate=False
+            )  # so that it cannot fail a whole batch
         except (ValueError, RecursionError) as error:
             return JSONResponse({"error": str(error)}, 400)
         return JSONResponse((await self.embed(text)).tolist())

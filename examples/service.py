@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import blockc
 
-MOST_BYTES = 2**20
+MOST_BYTES, MOST_TEXTS = 2**20, 256
 
 
 class Embed(BaseHTTPRequestHandler):
@@ -23,6 +23,8 @@ class Embed(BaseHTTPRequestHandler):
             if not 0 < (size := int(self.headers.get("Content-Length", 0))) <= MOST_BYTES:
                 raise ValueError(f"send a JSON list of texts, of up to {MOST_BYTES} bytes")
             texts = json.loads(self.rfile.read(size))
+            if not isinstance(texts, list) or len(texts) > MOST_TEXTS:
+                raise ValueError(f"send a list of up to {MOST_TEXTS} texts")
             status, answer = 200, self.server.engine.embed(texts, truncate=False).tolist()
         except (ValueError, RecursionError) as error:  # blockc.InputError is a ValueError
             status, answer = 400, {"error": str(error)}

@@ -209,7 +209,7 @@ def test_only_tokens_that_are_read_pass_the_last_attention(write_spec):
     types = step_graph(build_graph(file.spec, load_weights(file).parameters), None).verify()
     assert [
         types[name].shape[0] for name in ("layers.1.attention.key", "layers.1.ffn.up", "head.output")
-    ] == ["tokens", "reads", "reads"]
+    ] == ["batch*sequence", "reads", "reads"]
 
 
 @pytest.mark.parametrize("options", TARGETS.values(), ids=TARGETS)

@@ -116,7 +116,7 @@ def test_a_dropped_mask_fails(write_spec, monkeypatch, options):
 
     visible = arrangement.Arrangement.visible
     monkeypatch.setattr(arrangement.Arrangement, "visible", every_key_counts)
-    monkeypatch.setattr(arrangement.MaskedArrangement, "flat_lengths", property(every_key_counts))
+    monkeypatch.setattr(arrangement.FromMask, "flat_lengths", property(every_key_counts))
     with pytest.raises(CheckError, match=r"wrong is `layers.0.attention`, most on the probe \"padd"):
         blockc.compile(write_spec(), **options)
 
@@ -125,8 +125,8 @@ def test_padding_that_is_not_cleared_fails(write_spec, monkeypatch):
     def leaky(self, x, width):
         return self.emit("Add", unpack(self, x, width), 1e-30)
 
-    unpack = arrangement.MaskedArrangement.unpack
-    monkeypatch.setattr(arrangement.MaskedArrangement, "unpack", leaky)
+    unpack = arrangement.FromMask.unpack
+    monkeypatch.setattr(arrangement.FromMask, "unpack", leaky)
     with pytest.raises(CheckError, match="not zero at the padding"):
         blockc.compile(write_spec())
 

@@ -53,9 +53,11 @@ def test_a_stream_gives_the_same_tokens_and_says_why_each_row_ended(engine):
 
 
 def test_a_stream_computes_only_what_is_read(engine, monkeypatch):
-    calls, extend = [], blockc.Cache.extend
+    calls, choose = [], blockc.Cache.choose
     monkeypatch.setattr(
-        blockc.Cache, "extend", lambda self, tokens: calls.append(tokens[:]) or extend(self, tokens)
+        blockc.Cache,
+        "choose",
+        lambda self, tokens, draws: calls.append(tokens[:]) or choose(self, tokens, draws),
     )
     stream = engine.stream([[1, 2, 3]], 40)
     first, _ = next(stream), next(stream)
@@ -81,7 +83,7 @@ def test_sampling_draws_from_the_distribution_of_transformers(settings):
     expected = transformers.TopPLogitsWarper(settings.get("top_p", 1.0))(None, scores).softmax(1)[0].numpy()
     sampling = Sampling(0.8, seed=0, **settings)
     generator = sampling.generator(0)
-    drawn = Counter(sampling.choose(logits[0].numpy(), generator) for _ in range(8000))
+    drawn = Counter(sampling.draw(generator).choose(logits[0].numpy()) for _ in range(8000))
     assert set(drawn) <= set(np.flatnonzero(expected))
     np.testing.assert_allclose([drawn[token] / 8000 for token in range(20)], expected, atol=0.02)
 

@@ -83,7 +83,7 @@ def test_a_missing_library_is_named(write_spec, monkeypatch):
 def test_a_bundle_without_its_plan_names_the_command(write_spec):
     bundle = blockc.compile(write_spec(), "my bundle", target="tensorrt", graph_only=True)
     assert "model.plan" not in contents(bundle)
-    with pytest.raises(MachineError, match=r"(?s)needs a tensorrt plan.*`blockc build 'my bundle'`"):
+    with pytest.raises(MachineError, match=r"(?s)needs a plan for tensorrt.*`blockc build 'my bundle'`"):
         blockc.load(bundle)
 
 

@@ -101,7 +101,7 @@ def test_the_slim_install_runs_bundles_with_neither_torch_nor_onnx(embedder, cha
     result = subprocess.run(
         ["env/bin/blockc", "compile", ROOT / "specs/classic.yaml"], capture_output=True, text=True
     )
-    assert (result.returncode, "pip install ." in result.stderr, "Traceback" in result.stderr) == (
+    assert (result.returncode, "pip install" in result.stderr, "Traceback" in result.stderr) == (
         3,
         True,
         False,

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import blockc
 from blockc import CheckError, InputError
-from blockc.executor import Executor, interpreter
+from blockc.executor import Executor, runner
 from blockc.ir import ops
 from blockc.spec import read_spec
 from tests.support import (
@@ -92,7 +92,7 @@ def test_no_value_grows_with_the_square_of_the_length(write_spec, monkeypatch, k
     spec = write_spec(layers=1, block={"attention": KINDS[kind]}, limits={"sequence": 4000})
     monkeypatch.setattr("blockc.check.probes._MOST_FLOPS", 1)
     graph, sizes = onnx_ir.load(blockc.compile(spec, **target).path / "model.onnx"), []
-    monkeypatch.setattr(interpreter, "_overflowed", lambda _, results: sizes.append(results[0].numel()))
+    monkeypatch.setattr(runner, "_overflowed", lambda _, results: sizes.append(results[0].numel()))
 
     def total(length):
         sizes.clear()

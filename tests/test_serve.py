@@ -104,13 +104,26 @@ def test_tritons_client_infers(embedder, embedding, binary):
 
 def test_reranking(reranker):
     scores = blockc.load(reranker).score([("the cat", text) for text in TEXTS])
-    with serving(reranker, "--name", "mine") as server:
-        body = {"model": "mine", "query": "the cat", "documents": [*TEXTS[:3], {"text": TEXTS[3]}]}
+    with serving(reranker, "--name", "owner/mine") as server:
+        body = {"model": "owner/mine", "query": "the cat", "documents": [*TEXTS[:3], {"text": TEXTS[3]}]}
         results = server.request("/v1/rerank", body | {"top_n": 3, "return_documents": True})[1]["results"]
         best = np.argsort(-scores)[:3]
         assert [(x["index"], x["document"]["text"]) for x in results] == [(at, TEXTS[at]) for at in best]
         assert_close([each["relevance_score"] for each in results], scores[best])
-        assert server.request("/v1/rerank", body | {"query": LONG})[0] == 400
+        assert server.triton().is_model_ready("owner/mine", "1")
+        assert (
+            server.triton()
+            .infer("owner/mine", triton_inputs({"input_ids": np.array([[1]])}))
+            .as_numpy("logits")
+        )
+        for change, cause in [
+            ({"query": LONG}, "`documents[0]`, as a pair,"),
+            ({"documents": [1] * 10**6}, "`documents.0`: Input should be"),
+            ({"documents": [{"text": "a", "id": 1}]}, "`documents.0.id`"),
+            (dict.fromkeys(map(str, range(1000))), "1,000 fields"),
+        ]:
+            status, answer = server.request("/v1/rerank", body | change)
+            assert (status, cause in answer["error"]["message"]) == (400, True)
         assert server.request("/v1/rerank", body | {"query": LONG, "truncate": True})[0] == 200
 
 
@@ -144,10 +157,22 @@ def test_openais_client_generates(chatter, chatting, sampling):
 def test_a_chat_fills_the_context_and_a_long_prompt_is_cut_only_on_request(chatter, chatting):
     answer = chatting.request("/v1/chat/completions", {"messages": CHAT, "ignore_eos": True})[1]
     assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (129, "length")
-    body = {"prompt": "x" * 200 + "abc", "max_tokens": 9, "temperature": 0}
-    assert chatting.request("/v1/completions", body)[0] == 400
-    (choice,) = chatting.request("/v1/completions", body | {"truncate": True})[1]["choices"]
-    assert [choice["text"]] == blockc.load(chatter).generate([body["prompt"][-120:]], 9)
+    engine, long = blockc.load(chatter), "x" * 200 + "abc"
+
+    def cut(path, **body):
+        assert chatting.request(path, body)[0] == 400
+        return chatting.request(path, body | {"temperature": 0, "ignore_eos": True, "truncate": True})[1]
+
+    for prompt, most, kept, made in [(long, 9, 120, 9), (long, 500, 65, 64), ("abc", 500, 3, 126)]:
+        (choice,) = cut("/v1/completions", prompt=prompt, max_tokens=most)["choices"]
+        assert [choice["text"]] == engine.generate([prompt[-kept:]], made, ignore_eos=True)
+    system, turn = {"role": "system", "content": "S"}, [*CHAT, {"role": "assistant", "content": "A"}]
+    (choice,) = cut("/v1/chat/completions", messages=[system, *turn * 20, *CHAT], max_tokens=40)["choices"]
+    assert [choice["message"]["content"]] == engine.generate([[system, *turn, *CHAT]], 40, ignore_eos=True)
+    assert (
+        "`messages` has"
+        in cut("/v1/chat/completions", messages=[{"role": "user", "content": long}])["error"]["message"]
+    )
 
 
 def binary(body, length):
@@ -226,7 +251,7 @@ BAD_GENERATION = [
         "/v1/chat/completions",
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
         400,
-        "content",
+        "`messages.0.content.0.type`",
     ),
     ("/v1/chat/completions", {"messages": [CHAT[0] | {"tool_calls": [{}]}]}, 400, "tool_calls"),
     ("/v1/embeddings", {"input": "a"}, 400, "no embeddings"),
@@ -290,6 +315,16 @@ def test_sigterm_finishes_what_was_accepted(long_decoder):
         assert server.process.wait(60) == 0
 
 
+def test_a_second_interrupt_stops_at_once(long_decoder):
+    with serving(long_decoder) as server, closing(server.connect()) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(ENDLESS))
+        server.wait_for("blockc_generating_rows", 1)
+        server.process.send_signal(signal.SIGINT)
+        server.wait_for("blockc_ready", 0)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 130
+
+
 def test_what_keeps_a_server_from_starting(embedder, monkeypatch):
     weights = shutil.copytree(embedder.path, "damaged") + "/model.onnx.data"
     with open(weights, "r+b") as file:  # noqa: PTH123
@@ -298,7 +333,7 @@ def test_what_keeps_a_server_from_starting(embedder, monkeypatch):
     assert (result.returncode, result.stdout, "is damaged" in result.stderr) == (2, "", True)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(blockc.MachineError, match="--port"):
         blockc.serve(embedder, port=taken.getsockname()[1])
-    for options in ({"port": 70000}, {"host": ""}, {"name": "a/b"}, {"max_queue": 0}):
+    for options in ({"port": 70000}, {"host": ""}, {"name": "a\nb"}, {"max_queue": 0}):
         with pytest.raises(blockc.InputError):
             blockc.serve(embedder, **options)
     monkeypatch.setenv("BLOCKC_API_KEY", " ")

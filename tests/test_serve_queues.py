@@ -1,6 +1,7 @@
 """The server's batches and shared caches, in this process, where the order of arrival is ours to choose."""
 
 import asyncio
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -129,6 +130,35 @@ def test_a_row_that_overflows_harms_neither_its_neighbours_nor_its_successors(bu
     found = generated(Service(engine, "", Metrics()), requests)
     assert isinstance(found.pop(1), CheckError)
     assert found == [expected[0], *expected[2:]]
+
+
+def test_a_request_with_many_rows_leaves_room_for_others(build):
+    engine = build(**DECODER)
+    service, manifest = Service(engine, "", Metrics()), engine.bundle.manifest
+    large, small = (
+        Generation(manifest, None, [[1]] * rows, most, Sampling(), (), True, None).rows
+        for rows, most in [(64, 40), (1, 2)]
+    )
+
+    async def run():
+        with service.decoder.generating(large) as tokens:
+            await anext(tokens)
+            with service.decoder.generating(small) as others:
+                return [token async for token in others], max(row.made for row in large)
+
+    answer, meanwhile = asyncio.run(run())
+    assert len(answer) == 2
+    assert meanwhile < 40
+
+
+def test_a_decoder_allocates_no_logits_that_were_not_asked_for(build):
+    engine, ids = build(**merged(DECODER, {"embeddings": {"vocab": 5000}})), np.ones((64, 48), int)
+    tracemalloc.start()
+    try:
+        engine.run(input_ids=ids, outputs=["last_hidden_state"])
+        assert tracemalloc.get_traced_memory()[1] < 4 * 8 * 48 * 5000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_server_that_is_loading_is_live_and_not_ready():

@@ -33,7 +33,7 @@ def test_a_head_alone_matches_transformers(model_type):
 def test_the_last_layer_is_computed_only_where_it_is_read(build, switch, tokens):
     engine = build(head={"kind": "pooling", "pool": "last"})
     inputs = {"hidden_states": np.ones((6, 9, 32), "f"), "attention_mask": MASK, READ_ALL: np.array([switch])}
-    assert engine._graph.run(inputs)["last_hidden_state"].any(axis=-1).sum() == tokens
+    assert engine.runner.run(inputs)["last_hidden_state"].any(axis=-1).sum() == tokens
 
 
 def test_the_check_covers_that_shortcut(write_spec, monkeypatch):

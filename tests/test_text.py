@@ -1,6 +1,7 @@
 """Text in and out, against transformers' tokenizers and sentence-transformers."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from tokenizers import Tokenizer, models, normalizers, processors
 
 import blockc
 from blockc import InputError
+from blockc.runtime.shortening import Shortener
 from tests.support import assert_close, cli, edit_json, imported, published
 from tests.text_models import WORDS, bert, chat_model
 
@@ -170,7 +172,7 @@ def test_text_and_conversations_generate_what_transformers_does(chatty):
 
 def test_a_stream_holds_a_character_back_until_it_is_whole(chatty, monkeypatch):
     engine, script = imported(), iter(chatty[1]("é🌍!\n").input_ids)
-    monkeypatch.setattr("blockc.runtime.sampling.Sampling.choose", lambda *_: next(script))
+    monkeypatch.setattr("blockc.runtime.sampling.Draw.choose", lambda *_: next(script))
     assert [token.text for token in engine.stream(["a"], 20, stop=["\n"])] == [
         "",
         "é",
@@ -195,7 +197,7 @@ def test_a_stream_holds_a_character_back_until_it_is_whole(chatty, monkeypatch):
 def test_a_stop_string_ends_the_text_wherever_tokens_part_it(chatty, monkeypatch, stop, text, count):
     engine, ids = imported(), chatty[1]("a aab aab;z</s>more").input_ids
     script = iter([*ids[:count], *ids])
-    monkeypatch.setattr("blockc.runtime.sampling.Sampling.choose", lambda *_: next(script))
+    monkeypatch.setattr("blockc.runtime.sampling.Draw.choose", lambda *_: next(script))
     options = {"stop": stop, "ignore_eos": stop == ["</s>"]}
     assert engine.generate(["x"], 16, **options) == [text]
     assert engine.generate([[5]], 16, **options) == [ids[:count]]
@@ -277,3 +279,26 @@ def test_run_embeds():
     path = imported("sentences").bundle.path
     assert f"cosine {np.dot(*vectors):6.3f}  a" in cli("run", path, "the cat", "a").stdout
     assert "--seed has no effect" in cli("run", path, "a", "--seed", 1).stderr
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("limit", [12, 33])
+def test_a_long_text_is_shortened_without_changing_its_tokens(embedder, chatter, side, limit):
+    draw = random.Random(0)
+
+    def text():
+        return "".join(
+            draw.choices(["the", "cats", " ", " ", "é", "q", " " * 40], k=draw.choice([3, 40, 200, 900]))
+        )
+
+    for bundle in (embedder, chatter):
+        tokenizer = Tokenizer.from_file(str(bundle.path / "tokenizer.json"))
+        tokenizer.enable_truncation(limit, direction=side)
+        shortener, whole = Shortener(tokenizer, 64), Tokenizer.from_str(tokenizer.to_str())
+        for item in [*(text() for _ in range(20)), *((text(), text()) for _ in range(20))]:
+            (found,), (expected,) = (
+                whole.encode_batch_fast([each]) for each in (shortener.shortened(item), item)
+            )
+            assert (found.ids, found.type_ids) == (expected.ids, expected.type_ids)
+            assert bool(found.overflowing) == bool(expected.overflowing)
+        assert len(whole.encode(*shortener.shortened(("a " * 10**5, "b " * 10**5))).overflowing) < 100

@@ -4,7 +4,7 @@ import signal
 import sys
 import traceback
 
-from blockc.errors import BlockcError, MachineError
+from blockc.errors import BlockcError, MachineError, not_installed
 
 # Python's own status for a crash is 1, which here means that a check failed.
 _INTERNAL_FAULT = 70
@@ -20,11 +20,8 @@ def main() -> None:
         print(error.render("error: "), file=sys.stderr)
         sys.exit(error.exit_status)
     except ModuleNotFoundError as error:
-        missing = MachineError(
-            f"this command needs `{error.name}`", "in a clone of blockc, run `pip install .`"
-        )
-        print(missing.render("error: "), file=sys.stderr)
-        sys.exit(missing.exit_status)
+        print(not_installed(error).render("error: "), file=sys.stderr)
+        sys.exit(MachineError.exit_status)
     except MemoryError:
         print("error: this machine ran out of memory", file=sys.stderr)
         sys.exit(MachineError.exit_status)

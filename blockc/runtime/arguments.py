@@ -1,6 +1,5 @@
 """Checks on plain arguments and on token ids."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -31,15 +30,6 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise InputError(f"`{name}` is {value!r}", f"give a whole number from {least}")
     return int(value)
-
-
-def model_name(name: str) -> str:
-    """It goes into URLs and is a folder's name."""
-    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,127}", name, re.ASCII)):
-        raise InputError(
-            f"`{name}` cannot be a model's name", "give a --name of letters, digits, `_`, `.` and `-`"
-        )
-    return name
 
 
 def require_finite(dtype: str, outputs: Mapping[str, np.ndarray]) -> None:

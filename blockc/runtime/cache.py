@@ -4,7 +4,7 @@ No call holds padding. Each takes neighbouring rows, whose caches are one piece 
 rows if they get one token each or start together, and otherwise one row, a chunk at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -204,10 +204,17 @@ class Stepped:
         self.graph, self.device, self._manifest, self._in_pieces = graph, graph.device, manifest, in_pieces
 
     def run(self, inputs: Tensors) -> Results:
+        return self.run_for(inputs, self._manifest.signature.outputs)
+
+    def run_for(self, inputs: Tensors, wanted: Collection[str]) -> Results:
         manifest, signature, memory = self._manifest, self._manifest.signature, None
         places, rows = self._unpadded(inputs, SEQUENCE)
         shape, done = signature.mask(inputs).shape, [0] * len(rows)
-        outputs = {name: np.zeros(spec.sized(*shape), np.float32) for name, spec in signature.outputs.items()}
+        outputs = {
+            name: np.zeros(spec.sized(*shape), np.float32)
+            for name, spec in signature.outputs.items()
+            if name in wanted
+        }
         adapters = inputs.get(ADAPTER_IDS, np.zeros(len(rows), np.int64))
         if MEMORY in signature.masks:
             memory = Memory(self.graph, manifest, self._unpadded(inputs, MEMORY)[1], adapters)
@@ -217,6 +224,8 @@ class Stepped:
             for row, results in cache.feed(piece, everywhere=True):
                 start, done[row] = done[row], done[row] + len(results["logits"])
                 for name, tokens in results.items():
+                    if name in signature.outputs and name not in wanted:
+                        continue
                     if name not in outputs:  # an inner value that the check reads
                         outputs[name] = np.zeros((*shape, tokens.shape[1]), np.float32)
                     outputs[name][row, places[row][start : done[row]]] = tokens

@@ -1,6 +1,7 @@
 """From prompts to new tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from blockc.runtime.cache import Cache
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.memory import Memory
 from blockc.runtime.sampling import Draw, Sampling
-from blockc.runtime.signature import MEMORY, Signature
+from blockc.runtime.signature import MEMORY, SEQUENCE, Signature
 from blockc.runtime.spelling import Speller
 from blockc.runtime.text import Tokenizer, require_tokenizer
 
@@ -82,6 +83,21 @@ def source_ids(name: str, source: object, signature: Signature) -> np.ndarray:
     return ids
 
 
+@dataclass(frozen=True)
+class Front:
+    """What differs between `Engine.generate` and a server's request."""
+
+    prompt_name: Callable[[int], str] = "prompts[{}]".format
+    length_name: str = "max_new_tokens"
+    as_text: bool = False
+    """Whether the answer to ids is spelt too."""
+    truncate: bool = False
+    """Whether what does not fit is cut: the answer, and the prompt only if that is too long by itself."""
+
+
+_PYTHON = Front()
+
+
 class Generation:
     """One request. Every argument is checked before any token is computed."""
 
@@ -95,15 +111,13 @@ class Generation:
         stop: Sequence[int | str],
         ignore_eos: bool,
         adapter: object,
-        *,
-        as_text: bool = False,
-        truncate: bool = False,
+        front: Front = _PYTHON,
     ) -> None:
-        """With no `max_new_tokens`, a row may fill the model's limit. `as_text` spells answers to ids too."""
+        """With no `max_new_tokens`, a row may fill the model's limit."""
         assert manifest.decoding
         self._manifest, self._tokenizer, self._sampling = manifest, tokenizer, sampling
         self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
-        self._most, self._as_text, self._truncate = max_new_tokens, as_text, truncate
+        self._most, self._front = max_new_tokens, front
         stop_ids, self._stop_strings = self._stops(stop)
         self._stop_ids = {*stop_ids, *(() if ignore_eos else manifest.decoding.stop)}
         given = each("prompts", prompts, '["Once upon"] or [[1, 5, 9], [7]]')
@@ -134,37 +148,58 @@ class Generation:
                         yield token
 
     def _row(self, index: int, prompt: Any, adapter: int) -> Continuation:
-        name, signature = f"prompts[{index}]", self._manifest.signature
+        name, signature = self._front.prompt_name(index), self._manifest.signature
         if isinstance(prompt, Mapping):
             raise InputError(f"`{name}` is one message", "a conversation is a list of them: [[{...}, {...}]]")
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
         is_text = is_chat or isinstance(prompt, str)
+        messages, start, limit = prompt if is_chat else None, signature.decoder_start, signature.max_sequence
         if is_text:
             tokenizer = require_tokenizer(self._tokenizer)
             prompt = tokenizer.chat_ids(name, prompt) if is_chat else tokenizer.ids(name, prompt)
-        start, limit = signature.decoder_start, signature.max_sequence
-        if self._truncate:  # a prompt that is continued keeps its end
-            room = max(1, limit + 1 - (self._most or 1))
-            prompt = prompt[: signature.limit(MEMORY)] if start else prompt[-room:]
+        prompt = self._cut(name, prompt, messages) if self._front.truncate else prompt
         ids = source_ids(name, prompt, signature) if start else token_ids(name, prompt, self._vocab)
         if not len(ids):
             raise InputError(f"`{name}` is empty", "give at least one token to continue from")
         held = len(start or ids)
-        most = max(1, limit + 1 - held) if self._most is None else self._most
+        room = max(1, limit + 1 - held)
+        most = room if self._most is None else min(room, self._most) if self._front.truncate else self._most
         if held + max(most - 1, 0) > limit:
-            fix = f"lower `max_new_tokens` to {limit + 1 - held}" if held <= limit else "shorten it"
+            fix = (
+                f"lower `{self._front.length_name}` to {limit + 1 - held}" if held <= limit else "shorten it"
+            )
             raise InputError(
                 f"the cache would be full: {'the decoder' if start else f'`{name}`'} has {held} tokens, "
                 f"{most} more are asked for, and this model holds {limit}",
                 f"{fix}, or compile with a higher `limits.sequence`",
             )
-        is_text, speller = is_text or self._as_text, None
+        is_text, speller = is_text or self._front.as_text, None
         if is_text or self._stop_strings:
             context = [] if is_chat or start else ids.tolist()
             speller = Speller(require_tokenizer(self._tokenizer), context, self._stop_strings)
         return Continuation(
             index, ids, start, most, adapter, self._sampling, self._stop_ids, is_text, speller
         )
+
+    def _cut(self, name: str, ids: Any, messages: Sequence[Mapping[str, Any]] | None) -> Any:
+        """An encoder keeps the start. A decoder keeps the end, and leaves up to half for the answer."""
+        signature = self._manifest.signature
+        limit = signature.limit(MEMORY if signature.decoder_start else SEQUENCE)
+        if len(ids) <= limit or (signature.decoder_start and messages is None):
+            return ids[:limit]
+        room = limit if signature.decoder_start else limit + 1 - max(1, min(self._most or limit, limit // 2))
+        if messages is None:
+            return ids[-room:]
+        turns = [at for at, message in enumerate(messages) if message["role"] == "user"]
+
+        def since(turn: int) -> list[int]:
+            """The oldest turns go whole, and what comes before the first stays."""
+            return require_tokenizer(self._tokenizer).chat_ids(
+                name, [*messages[: turns[0]], *messages[turn:]]
+            )
+
+        first = bisect_left(turns, True, key=lambda turn: len(since(turn)) <= room)
+        return since(turns[min(first, len(turns) - 1)]) if turns else ids
 
     def _stops(self, stop: object) -> tuple[list[int], list[str]]:
         ids, strings = [], []

@@ -1,6 +1,6 @@
 """Whatever a caller passes, as the exact tensors that the graph takes, or an error that says why not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,16 @@ def accepted_names(signature: Signature) -> list[str]:
     return [*signature.inputs, *map(_pytorch_name, signature.masks.values())]
 
 
+def require_known(signature: Signature, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in signature.inputs and name not in (known := accepted_names(signature)):
+            raise InputError(f"this model has no input `{name}`", _TAKES.get(name) or suggest(name, known))
+
+
 def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[str, np.ndarray]:
     """Values are checked at real tokens only: padding may hold anything."""
     arrays = {name: _array(name, x) for name, x in given.items() if x is not None and name != "adapter"}
-    for name in arrays:
-        if name not in signature.inputs and name not in (known := accepted_names(signature)):
-            raise InputError(f"this model has no input `{name}`", _TAKES.get(name) or suggest(name, known))
+    require_known(signature, arrays)
     tensors = {"pixel_values": _pixels(signature, arrays)} if "pixel_values" in signature.inputs else {}
     for axis in signature.masks:
         if axis == SEQUENCE and signature.decoder_start and signature.mains[axis] not in arrays:
@@ -76,7 +80,7 @@ def _array(name: str, value: object) -> Any:
 
 def _required(name: str, spec: TensorSpec, arrays: Mapping[str, Any]) -> Any:
     if name not in arrays:
-        raise InputError(f"the input `{name}` is missing", f"pass it by name: run({name}=...)")
+        raise InputError(f"the input `{name}` is missing", "pass it under that name")
     found, fixed = arrays[name].shape, 1 + isinstance(spec.shape[1], str)
     if len(found) != len(spec.shape) or found[fixed:] != spec.shape[fixed:]:
         raise InputError(

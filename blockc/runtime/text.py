@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,21 @@ from blockc.runtime.arguments import each
 from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER
 from blockc.runtime.chat import ChatTemplate
 from blockc.runtime.manifest import Text
+from blockc.runtime.shortening import Shortener
 from blockc.runtime.signature import MASK, Signature
+
+_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Without the library's record of all that was cut off."""
+
+    ids: list[int]
+    type_ids: list[int]
+
+    def __len__(self) -> int:
+        return len(self.ids)
 
 
 class Tokenizer:
@@ -51,28 +66,41 @@ class Tokenizer:
 
     def encode(
         self, texts: object, prompt: str | None, truncate: bool, name: str = "texts", to_fit: bool = False
-    ) -> list[tokenizers.Encoding]:
+    ) -> list[Encoded]:
         """Each item is a string or a pair. `truncate` allows the model's own cut, and `to_fit` any."""
-        prefix, limit = self._prefix(prompt), self.limit
+        prefix, limit, tokenizer = (
+            self._prefix(prompt),
+            self.limit,
+            self._fitting if to_fit else self._tokenizer,
+        )
         items = [
             _item(f"{name}[{row}]", item, prefix) for row, item in enumerate(each(name, texts, '["a text"]'))
         ]
-        tokenizer = self._fitting if to_fit else self._tokenizer
-        encodings: list[tokenizers.Encoding] = tokenizer.encode_batch_fast(items)
-        for row, encoding in enumerate(encodings):
-            if len(encoding) > limit:
-                cause = f"`{name}[{row}]` is {len(encoding)} tokens long, and this model takes {limit}"
-                raise InputError(
-                    cause, "shorten it, or compile with `text.truncate` or a higher `limits.sequence`"
-                )
-            if not truncate and encoding.overflowing:
-                cause = f"`{name}[{row}]` is longer than the {len(encoding)} tokens that this model reads"
-                raise InputError(cause, "shorten it, or set `truncate` to true")
-        return encodings
+        encoded: list[Encoded] = []
+        for start in range(0, len(items), _AT_ONCE):
+            given = items[start : start + _AT_ONCE]
+            short = list(map(self._shortener.shortened, given))
+            for item, kept, encoding in zip(given, short, tokenizer.encode_batch_fast(short), strict=True):
+                which = f"`{name}[{len(encoded)}]`" + ("" if isinstance(item, str) else ", as a pair,")
+                if len(encoding) > limit:
+                    length = f"{len(encoding)}" if kept == item else f"over {len(encoding) - 1}"
+                    cause = f"{which} is {length} tokens long, and this model takes {limit}"
+                    raise InputError(
+                        cause, "shorten it, or compile with `text.truncate` or a higher `limits.sequence`"
+                    )
+                if not truncate and encoding.overflowing:
+                    cause = f"{which} is longer than the {len(encoding)} tokens that this model reads"
+                    raise InputError(cause, "shorten it, or set `truncate` to true")
+                encoded.append(Encoded(encoding.ids, encoding.type_ids))
+        return encoded
 
     @property
     def limit(self) -> int:
         return self._signature.limit(self._signature.inputs["input_ids"].shape[1])
+
+    @cached_property
+    def _shortener(self) -> Shortener:
+        return Shortener(self._tokenizer, self.limit)
 
     @cached_property
     def _fitting(self) -> tokenizers.Tokenizer:
@@ -83,7 +111,7 @@ class Tokenizer:
         fitting.enable_truncation(self.limit, direction=own.get("direction", "right"))
         return fitting
 
-    def padded(self, encodings: Sequence[tokenizers.Encoding]) -> dict[str, np.ndarray]:
+    def padded(self, encodings: Sequence[Encoded]) -> dict[str, np.ndarray]:
         shape = len(encodings), max([1, *map(len, encodings)])
         names = [name for name in ("input_ids", MASK, "token_type_ids") if name in self._signature.inputs]
         inputs = {name: np.zeros(shape, np.int64) for name in names}

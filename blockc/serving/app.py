@@ -74,17 +74,18 @@ def create_app(state: State) -> Starlette:
         route("POST", "/v1/completions", completions.completions),
         route("POST", "/v1/chat/completions", completions.chat_completions),
         route("GET", "/v1/models", models),
-        route("GET", "/v1/models/{model}", models),
+        route("GET", "/v1/models/{model:path}", models),
         route("GET", "/v2", inference.server_metadata),
         Route("/v2/health/live", live),
         Route("/v2/health/ready", ready),
         Route("/metrics", metrics),
     ]
-    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+    # A name may hold slashes, as a Hugging Face id does, so the longer patterns go first.
+    for model in ("/v2/models/{model:path}/versions/{version}", "/v2/models/{model:path}"):
         routes += [
             route("POST", f"{model}/infer", inference.infer),
-            route("GET", model, inference.model_metadata),
             route("GET", f"{model}/ready", inference.model_ready),
+            route("GET", model, inference.model_metadata),
         ]
     return Starlette(routes=routes, exception_handlers={HTTPException: refused, Refusal: refused})
 

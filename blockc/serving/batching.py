@@ -18,6 +18,8 @@ from blockc.serving.metrics import Metrics
 # Padding costs no arithmetic, but the arrays around a call hold it.
 _MOST_PADDED_BYTES = 2**26
 _MOST_ROWS = 128
+# A call cannot be interrupted, so this bounds how long others wait, unless one row is longer.
+_MOST_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,15 @@ class Batcher:
 
     def __init__(self, engine: Engine, thread: Executor, metrics: Metrics) -> None:
         self._engine, self._signature, self._thread, self._metrics = engine, engine.signature, thread, metrics
+        decoding = engine.bundle.manifest.decoding
+        self._most_tokens = decoding.most_tokens if decoding else _MOST_TOKENS
         self._waiting: deque[_Job] = deque()
         self._working: asyncio.Task[None] | None = None
 
     async def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         """On checked inputs. A large request goes a part at a time, so that others get their turns."""
         rows, length = self._signature.mask(inputs).shape
-        parts, size = [], min(self._signature.max_batch, _MOST_ROWS)
+        parts, size = [], min(self._signature.max_batch, _MOST_ROWS, max(1, self._most_tokens // length))
         for start in range(0, rows, size):
             part = {name: x[start : start + size] for name, x in inputs.items()}
             job = _Job(part, tuple(outputs), (min(size, rows - start), length), asyncio.Future())
@@ -69,17 +73,18 @@ class Batcher:
         """The oldest job, and those behind it that ask for the same and fit."""
         waiting, batch = [job for job in self._waiting if not job.answer.cancelled()], list[_Job]()
         self._waiting.clear()
-        rows, sizes = 0, dict[str, int]()
+        rows, tokens, sizes = 0, 0, dict[str, int]()
         for job in waiting:
             wider = {axis: max(size, sizes.get(axis, 0)) for axis, size in self._sizes(job).items()}
             more = rows + job.shape[0]
             if not batch or (
                 job.outputs == batch[0].outputs
                 and more <= _MOST_ROWS
+                and tokens + math.prod(job.shape) <= self._most_tokens
                 and more * self._bytes_per_row(job.outputs, wider) <= _MOST_PADDED_BYTES
             ):
                 batch.append(job)
-                rows, sizes = more, wider
+                rows, tokens, sizes = more, tokens + math.prod(job.shape), wider
             else:
                 self._waiting.append(job)
         return batch

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 
 from blockc.runtime import Token
-from blockc.runtime.generation import Continuation, Generation
+from blockc.runtime.generation import Continuation, Front, Generation
 from blockc.runtime.sampling import Sampling
 from blockc.serving.failures import error_body, explain
 from blockc.serving.service import LONGEST_TEXT, Body, Call, Refusal, json_response, parsed, require_at_most
@@ -33,6 +33,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "response_format": ({"type": "text"},),
     "store": (False,),
+    "parallel_tool_calls": (False, True),
 }
 
 
@@ -47,8 +48,9 @@ class _Request(TextRequest, extra="allow"):
     top_k: _Count | None = None
     seed: int | None = None
     n: _Count | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16, fail_fast=True)] | None = None
     ignore_eos: bool = False
+    metadata: dict[str, Any] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
 
@@ -64,7 +66,7 @@ class _Part(Body):
 
 class _Message(Body, extra="allow"):
     role: str
-    content: str | list[_Part]
+    content: str | Annotated[list[_Part], Field(fail_fast=True)]
     name: str | None = None
 
     def plain(self) -> dict[str, str]:
@@ -73,7 +75,7 @@ class _Message(Body, extra="allow"):
 
 
 class _Chat(_Request):
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=2048)]
+    messages: Annotated[list[_Message], Field(min_length=1, max_length=2048, fail_fast=True)]
     max_completion_tokens: _Count | None = None
 
 
@@ -113,9 +115,13 @@ def _rows(call: Call, request: _Request, prompts: Sequence[Any], most: int | Non
     ):  # 0 equals False, and asks for some
         raise Refusal(400, "`logprobs`: this server does not support it")
     require_at_most(len(prompts) * copies, _MOST_CHOICES, "choices")
-    require_at_most(len(call.body) * copies, 16 * LONGEST_TEXT, "bytes of prompts in all choices")
+    require_at_most(len(call.body) * copies, 4 * LONGEST_TEXT, "bytes of prompts in all choices")
     temperature = 1.0 if request.temperature is None else request.temperature
     filters = (request.top_k, request.top_p) if temperature else (None, None)
+
+    def name_of(row: int) -> str:
+        return "messages" if isinstance(request, _Chat) else f"prompt[{row // copies}]"
+
     return Generation(
         engine.bundle.manifest,
         engine.tokenizer,
@@ -125,8 +131,7 @@ def _rows(call: Call, request: _Request, prompts: Sequence[Any], most: int | Non
         [request.stop] if isinstance(request.stop, str) else request.stop or [],
         request.ignore_eos,
         call.service.adapter_for(request.model),
-        as_text=engine.tokenizer is not None,
-        truncate=request.truncate,
+        Front(name_of, "max_tokens", as_text=engine.tokenizer is not None, truncate=request.truncate),
     ).rows
 
 

@@ -1,6 +1,7 @@
 """Generates for many requests at once. Rows join and leave a running cache between its steps."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -19,10 +20,11 @@ _SMALLEST_CAPACITY, _CAPACITY_STEP = 512, 4
 _TOKENS_IN_A_CACHE = 2**15
 
 
-@dataclass
+@dataclass(eq=False)
 class _Row:
     continuation: Continuation
     tokens: asyncio.Queue[Token | Exception]
+    """Its request's."""
     is_over: bool = False
 
 
@@ -30,7 +32,7 @@ class _Lane:
     """A cache, and the rows that hold its places."""
 
     def __init__(self, capacity: int, places: int) -> None:
-        self.capacity, self.rows = capacity, dict[int, _Row]()
+        self.capacity, self.places, self.rows = capacity, places, dict[int, _Row]()
         self.free = list(range(places))
         self.cache: Cache | None = None
 
@@ -96,9 +98,15 @@ class Decoder:
             if not lane.rows:
                 del self._lanes[capacity]
         waiting, self._waiting = [row for row in self._waiting if not row.is_over], []
+        held = Counter((lane, row.tokens) for lane in self._lanes.values() for row in lane.rows.values())
+        # Requests take turns, those that hold the fewest places first, and none fills a cache by itself.
+        lanes, ranks = {row: self._lane_for(row.continuation) for row in waiting}, dict[_Row, int]()
         for row in waiting:
-            lane = self._lane_for(row.continuation)
-            if lane.free:
+            ranks[row] = held[lanes[row], row.tokens]
+            held[lanes[row], row.tokens] += 1
+        for row in sorted(waiting, key=ranks.__getitem__):
+            lane = lanes[row]
+            if lane.free and ranks[row] < max(1, lane.places - 1):
                 lane.free.remove(place := min(lane.free))  # the lowest, since a step takes neighbouring rows
                 lane.rows[place] = row
                 self._metrics.input_tokens.inc(len(row.continuation.prompt))
@@ -154,6 +162,6 @@ class Decoder:
         if rows[0].start:
             lane.cache, lane.free = cache_for(runner, self._manifest, rows), []
         else:
-            adapters = np.zeros(len(rows) + len(lane.free), np.int64)
+            adapters = np.zeros(lane.places, np.int64)
             lane.cache = Cache(runner, self._manifest, lane.capacity, adapters, None)
         return lane.cache

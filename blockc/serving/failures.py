@@ -15,7 +15,7 @@ def explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, InputError | CheckError):
         cause, remedy = (
             error.problems[0].cause,
-            error.problems[0].remedy.replace("max_new_tokens", "max_tokens"),
+            error.problems[0].remedy,
         )
         return 400 if isinstance(error, InputError) else 422, f"{cause}; {remedy}"
     logging.getLogger("blockc").error("a request failed", exc_info=error)

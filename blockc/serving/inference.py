@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from blockc.engines import Tensors
 from blockc.errors import listing
-from blockc.runtime.inputs import prepare_inputs
+from blockc.runtime.inputs import prepare_inputs, require_known
 from blockc.runtime.signature import MEMORY, PAIR_MASK, SEQUENCE, TensorSpec
 from blockc.serving.service import (
     MOST_RESULT_BYTES,
@@ -44,7 +44,7 @@ class _InputParameters(Body):
 
 class _Input(Body):
     name: str
-    shape: Annotated[list[_Size], Field(max_length=4)]
+    shape: Annotated[list[_Size], Field(max_length=4, fail_fast=True)]
     datatype: str
     data: list[Any] | None = None
     parameters: _InputParameters = _InputParameters()
@@ -66,8 +66,8 @@ class _Parameters(Body):
 
 class _Request(Body):
     id: str | None = None
-    inputs: list[_Input]
-    outputs: list[_Output] | None = None
+    inputs: Annotated[list[_Input], Field(max_length=32, fail_fast=True)]
+    outputs: Annotated[list[_Output], Field(max_length=32, fail_fast=True)] | None = None
     parameters: _Parameters = _Parameters()
 
 
@@ -127,8 +127,9 @@ def _read(call: Call) -> tuple[_Request, Tensors, dict[str, bool]]:
         arrays[each.name], rest = _array(each, rest[:size]), rest[size:]
     if len(rest):
         raise Refusal(400, f"the body ends with {len(rest)} bytes that belong to no input")
-    if "adapter" in arrays:
-        raise Refusal(400, "`adapter` is one of the request's `parameters`, not an input")
+    require_known(service.signature, arrays)
+    if adapter and request.parameters.adapter not in (None, adapter):
+        raise Refusal(400, f"the model is the adapter `{adapter}`, and `parameters.adapter` names another")
     wanted, by_default = request.outputs or [], request.parameters.binary_data_output
     own = {each.name: each.parameters.binary_data for each in wanted}
     is_binary = {

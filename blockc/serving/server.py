@@ -15,7 +15,7 @@ import uvicorn
 
 from blockc.errors import InputError, MachineError, one_line
 from blockc.runtime import load
-from blockc.runtime.arguments import model_name, whole_number
+from blockc.runtime.arguments import whole_number
 from blockc.serving.app import State, create_app
 from blockc.serving.service import Service
 
@@ -54,13 +54,14 @@ def serve(
         timeout_keep_alive=75,  # longer than a load balancer's, so that it is the one to close
         timeout_lame_duck=whole_number("drain_delay", drain_delay, least=0),
     )
-    named = None if name is None else model_name(name)
+    if name is not None and not (isinstance(name, str) and name.strip("/") and name.isprintable()):
+        raise InputError(f"{name!r} cannot be a model's name", "give another --name")
 
     def start() -> Service:
         # Threads that spin would take the cores from reading and answering requests.
         engine = load(Path(bundle), threads=threads, spin=False)
         engine.warm_up()
-        return Service(engine, named or engine.bundle.manifest.name, state.metrics)
+        return Service(engine, name or engine.bundle.manifest.name, state.metrics)
 
     with _listen(host, port) as listener, asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(_run(_Server(config, state), listener, state, start))
@@ -73,7 +74,8 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A drain is a success, so the signal is not raised again. A second Ctrl-C stops at once."""
-        self.force_exit = self.should_exit and sig == signal.SIGINT
+        if self.should_exit and sig == signal.SIGINT:
+            os._exit(128 + sig)  # a usual exit would wait for the engine's call
         self.should_exit = self._state.is_draining = True
 
 
@@ -97,6 +99,7 @@ async def _run(server: _Server, listener: socket.socket, state: State, start: Ca
             flush=True,
         )
     await serving
+    state.service.close()
     print(
         f"Stopped after {state.accepted:,} requests, of which {state.unanswered:,} went unanswered",
         flush=True,

@@ -1,6 +1,7 @@
 """What all routes share: the engine and its queues, and how a request is refused."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ B = TypeVar("B", bound="Body")
 MOST_ROWS, MOST_RESULT_BYTES, LONGEST_TEXT = 2048, 2**28, 2**20
 # Less is read in under a millisecond, which is not worth a thread.
 _QUICK_BYTES = 4096
+_MOST_FAULTS, _NAMES_A_FORM = 100, re.compile(r"(constrained-)?str|list\[.*|_[A-Z]\w+")
 
 
 class Refusal(Exception):
@@ -42,9 +44,14 @@ class Service:
     def __init__(self, engine: Engine, name: str, metrics: Metrics) -> None:
         self.engine, self.name, self.signature = engine, name, engine.signature
         # One call uses all the cores, so batches and steps take turns.
-        thread = ThreadPoolExecutor(1, "blockc-engine")
+        self._thread = thread = ThreadPoolExecutor(1, "blockc-engine")
         self.batcher, self.decoder = Batcher(engine, thread, metrics), Decoder(engine, thread, metrics)
-        self.reading = ThreadPoolExecutor(1, "blockc-reader")
+        self.reading = ThreadPoolExecutor(4, "blockc-reader")
+
+    def close(self) -> None:
+        for threads in (self._thread, self.reading):
+            threads.shutdown(cancel_futures=True)
+        self.engine.close()
 
     def adapter_for(self, model: str | None) -> str | None:
         """Each switchable adapter is a model of its own name."""
@@ -76,8 +83,13 @@ def parsed(kind: type[B], content: bytes) -> B:
     try:
         return kind.model_validate_json(content)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        place = ".".join(map(str, first["loc"]))
+        if error.error_count() > _MOST_FAULTS:
+            raise Refusal(
+                400, f"the body has {error.error_count():,} fields that are wrong or unknown"
+            ) from None
+        # Of a field's several forms, the one that came furthest is the one that was meant.
+        first = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+        place = ".".join(str(part) for part in first["loc"] if not _NAMES_A_FORM.fullmatch(str(part)))
         cause = "this server does not support it" if first["type"] == "extra_forbidden" else first["msg"]
         raise Refusal(400, f"`{place}`: {cause}" if place else f"the body: {cause}") from None
 

@@ -45,7 +45,7 @@ class _Document(Body):
 
 class _Rerank(TextRequest):
     query: str
-    documents: Annotated[list[str | _Document], Field(min_length=1)]
+    documents: Annotated[list[str | _Document], Field(min_length=1, fail_fast=True)]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = False
 
@@ -107,8 +107,9 @@ async def rerank(call: Call) -> Response:
         request = parsed(_Rerank, call.body)
         documents = [each if isinstance(each, str) else each.text for each in request.documents]
         texts_or_ids("documents", documents)
+        texts_or_ids("query", request.query)
         require_at_most(
-            len(request.query) * len(documents), 16 * LONGEST_TEXT, "characters of `query` in all pairs"
+            len(request.query) * len(documents), 4 * LONGEST_TEXT, "characters of `query` in all pairs"
         )
         return (
             request,
