@@ -24,7 +24,7 @@ from blockc.serving.service import Call, Refusal, Service, json_response
 Handler = Callable[[Call], Awaitable[Response]]
 
 # For a whole body to arrive, or for a client to take a part of its answer.
-_PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 60
 _CLIENT_LEFT = 499
 
 
@@ -125,13 +125,12 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status, metrics = time.perf_counter(), _CLIENT_LEFT, self._state.metrics
-
         self._state.accepted += 1
         self._state.unanswered += 1
 
         async def patient(message: Message) -> None:
             nonlocal status
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(PATIENCE_SECONDS):
                 await send(message)
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 status = response.status_code
@@ -186,11 +185,11 @@ async def _body(request: Request, most: int) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(PATIENCE_SECONDS):
             async for part in request.stream():
                 body += part
                 if len(body) > most:
                     raise too_large
     except TimeoutError:
-        raise Refusal(408, f"the body did not arrive within {_PATIENCE_SECONDS} seconds") from None
+        raise Refusal(408, f"the body did not arrive within {PATIENCE_SECONDS} seconds") from None
     return bytes(body)

@@ -41,12 +41,8 @@ class Decoder:
     """`_step` runs on the engine's thread, and all else on the event loop while no step does."""
 
     def __init__(self, engine: Engine, thread: Executor, metrics: Metrics) -> None:
-        self._engine, self._manifest, self._thread, self._metrics = (
-            engine,
-            engine.bundle.manifest,
-            thread,
-            metrics,
-        )
+        self._engine, self._manifest = engine, engine.bundle.manifest
+        self._thread, self._metrics = thread, metrics
         self._waiting: list[_Row] = []
         self._lanes: dict[int, _Lane] = {}
         self._working: asyncio.Task[None] | None = None

@@ -16,7 +16,7 @@ import uvicorn
 from blockc.errors import InputError, MachineError, one_line
 from blockc.runtime import load
 from blockc.runtime.arguments import whole_number
-from blockc.serving.app import State, create_app
+from blockc.serving.app import PATIENCE_SECONDS, State, create_app
 from blockc.serving.service import Service
 
 _KEY_VARIABLE = "BLOCKC_API_KEY"
@@ -127,4 +127,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise kind(f"cannot listen on {host}:{port}: {error}", "choose another --host or --port") from None
     # asyncio sets this only on sockets of its own making. Without it, each answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that stops reading could keep a drain from ending
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * PATIENCE_SECONDS)
     return listener
