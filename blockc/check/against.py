@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from blockc.check.alternatives import Change, alternatives, spell
+from blockc.check.amplification import model_rerun, refine_noise
 from blockc.check.budget import conclusive, measure
 from blockc.check.probes import longest_probes, short_probes, variant_probes
 from blockc.check.recordings import Recording, read_recording, record
@@ -103,8 +104,8 @@ def _judge(
     spec: Spec, parameters: Parameters, recordings: list[Recording]
 ) -> tuple[Recording, _Measures, bool]:
     """The nearest recording, its measures, and whether every row holds a near-tie."""
-    rows = recordings[0].rows
-    answers = answer(Reference(spec, parameters), rows)
+    reference, rows = Reference(spec, parameters), recordings[0].rows
+    answers = answer(reference, rows)
     # Your model may take either side of a router's near-tie, and does not say which.
     ties = near_ties(answers, "fp32")
     untied = [at for at, close in enumerate(ties) if not close.any()]
@@ -113,6 +114,7 @@ def _judge(
     results = []
     for recording in recordings:
         outputs = {name: [each[at] for at in kept] for name, each in recording.outputs.items()}
+        refine_noise(outputs, answers, "fp32", model_rerun(reference, rows, answers))
         results.append((recording, measure(outputs, answers, rows)))
     return *min(results, key=lambda result: _error(result[1])), bool(ties) and not untied
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from blockc.check.amplification import model_rerun, refine_noise
 from blockc.check.budget import conclusive, errors_by_row, loosest, measure, tight
 from blockc.check.expectation import CHECK_THE_SCALES, Expectation
 from blockc.check.routing import choices, measure_routing, unaffected_by_ties
@@ -130,9 +131,13 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
             return outcome
         expected = expected.following(chosen, progress)
         outcome.expected = outcome.expected if outcome.refused else expected
-    answers, rows = allowed_noise(setup, expected, found), expected.rows
+    rows, ties = expected.rows, None if setup.routers else precision
+    rerun = model_rerun(expected.reference, rows, expected.answers)
+    compared = _compared(found, expected.answers, ties, expected.file)
+    refine_noise(found, expected.answers, precision, rerun, compared)
+    answers = allowed_noise(setup, expected, found)
     routing = measure_routing(answers, rows, precision) if setup.routers else {}
-    found, answers = comparable(found, answers, None if setup.routers else precision, expected.file)
+    found, answers = comparable(found, answers, ties, expected.file)
     if empty := [name for name, each in found.items() if not sum(map(len, each))]:
         cause = f"the check is inconclusive: near-ties in a router leave no token of `{empty[0]}` to compare"
         outcome.problems.append(Problem(cause, "check the graph in fp32, or give short inputs of your own"))
@@ -157,15 +162,23 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
 
 def comparable(found: Values, answers: Answers, ties: str | None, file: SpecFile) -> tuple[Values, Answers]:
     """The tokens that the engine shows, less those that a near-tie in the precision `ties` can affect."""
+    kept = _compared(found, answers, ties, file)
+    return marked(_outputs(found), kept), answers.of_tokens(kept)
+
+
+def _outputs(found: Values) -> Values:
+    return {name: rows for name, rows in found.items() if not name.startswith(SHOWN)}
+
+
+def _compared(found: Values, answers: Answers, ties: str | None, file: SpecFile) -> Values:
     kept = {name.removeprefix(SHOWN): rows for name, rows in found.items() if name.startswith(SHOWN)}
-    found = {name: rows for name, rows in found.items() if not name.startswith(SHOWN)}
     if ties and answers.routers:
         is_causal = all(layer.attention.causal for layer in file.spec.layers)
         safe = unaffected_by_ties(answers, ties, is_causal)
-        for name, rows in found.items():
+        for name, rows in _outputs(found).items():
             own = [marks[-len(row) :] for row, marks in zip(rows, safe, strict=True)]
             kept[name] = list(map(np.logical_and, own, kept.get(name, own)))
-    return marked(found, kept), answers.of_tokens(kept)
+    return kept
 
 
 def overflow(file: SpecFile, node: str) -> Problem:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from blockc.check.amplification import refine_noise, stage_rerun
 from blockc.check.budget import measure
 from blockc.check.expectation import Expectation
 from blockc.check.hosts import Host
@@ -40,6 +41,7 @@ def judge_sublayers(
         stream, answers = {stage.stream: traced[tap]}, stage.answer(states, {precision: states})
         for result in measure_routing(answers, rows, precision).values():
             yield Judged(f"{answers.routers[0]}.router", result)
+        refine_noise(stream, answers, precision, stage_rerun(stage, states))
         yield Judged(stage.name, measure(stream, answers, rows, precision)[stage.stream], tap, states, stream)
         states = updated(states, stream)
     answers = last.answer(states, {precision: states})

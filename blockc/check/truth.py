@@ -220,14 +220,24 @@ def answer(
     precisions: Iterable[str] = ("fp32",),
     progress: Progress = silent,
     chosen: Values | None = None,
+    nudge: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Answers:
-    """The model's outputs for each row, and what its routers did."""
+    """The model's outputs for each row, and what its routers did.
+
+    `nudge` gives what to add to the first value of each residual stream, in the truth and the rest alike.
+    """
     exact = first_states(reference.spec, rows, chosen or {})
     rounded = dict.fromkeys(sorted(precisions, key=lambda name: name != "fp32"), exact)
     kept = Answers({}, {name: {} for name in rounded})
+    begun = set[str]()
     for stage in track(reference.stages(), "Running the reference", progress):
         found = stage.answer(exact, rounded)
         if stage.stream in found.truth:
+            if nudge and stage.stream not in begun:
+                begun.add(stage.stream)
+                steps = list(map(nudge, found.truth[stage.stream]))
+                for values in (found.truth, *found.rounded.values()):
+                    values[stage.stream] = list(map(np.add, values[stage.stream], steps))
             exact = updated(exact, {stage.stream: found.truth.pop(stage.stream)})
             rounded = {
                 name: updated(rounded[name], {stage.stream: values.pop(stage.stream)})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir
 
+from blockc.check.amplification import refine_noise, stage_rerun
 from blockc.check.budget import measure, token_sizes
 from blockc.check.expectation import Expectation
 from blockc.check.judge import SHOWN, comparable, rows_found
@@ -86,6 +87,7 @@ def match_sublayers(
             return
         name = _nearest(candidates, answers.truth[stream])
         found = {stream: candidates[name]}
+        refine_noise(found, answers, coarser(name) or precision, stage_rerun(stage, exact))
         result = _measure(found, answers, expected, coarser(name) or precision)
         is_its_input = all(map(np.array_equal, found[stream], (row[stream] for row in exact)))
         judged = Judged(stage.name, result, None if is_its_input else name, exact, found, coarser(name))

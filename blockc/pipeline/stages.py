@@ -158,8 +158,6 @@ def compile(
                 progress,
             )
             check = check.model_copy(update={"kernels": kernels, "losses": losses})
-        if manifest.routers:  # at a near-tie, the stored answers must take the engine's side
-            manifest = _with_probes(folder, manifest, expected)
         manifest = manifest.model_copy(update={"check": check})
         if machine.builds_plan:
             manifest = add_plan(folder, manifest, machine.architecture, progress)
@@ -167,6 +165,8 @@ def compile(
             manifest = manifest.model_copy(
                 update={"check": check_engine(Bundle(folder, manifest), expected, progress)}
             )
+        # The checks may have followed the engine at a near-tie, or refined the noise.
+        manifest = _with_probes(folder, manifest, expected)
         write_manifest(folder, manifest)
         for source in filter(None, (loaded.source, *loaded.adapters.values())):
             source.require_unchanged()
