@@ -50,13 +50,13 @@ def touchy(spec, token, seed, gain):
     return model
 
 
-@pytest.fixture
-def lucky(monkeypatch):
+def be_lucky(monkeypatch, by_sublayer=False):
     """The reference's first run happens to round the noisiest token exactly."""
 
     def answer(self, exact, rounded):
         answers = honest(self, exact, rounded)
-        if self.name == "layers.0.ffn" and len(exact) != amplification._RUNS:
+        is_first = self.name == "layers.0.ffn" and len(exact) != amplification._RUNS
+        if is_first and (exact[0][STREAM].dtype == np.float32) == by_sublayer:
             own, truth = answers.rounded["fp32"][STREAM][0], answers.truth[STREAM][0]
             token = np.abs(own - truth).max(axis=1).argmax()
             own[token] = truth[token]
@@ -73,12 +73,15 @@ def test_right_engines_pass(spec, ids, seed):
     blockc.load(blockc.compile(spec, weights=saved(touchy(spec, ids[0], seed, 300))))
 
 
-@pytest.mark.parametrize(("gain", "by_sublayer"), [(60, False), (1000, True)])
-def test_a_lucky_reference_fails_no_right_engine(spec, ids, lucky, monkeypatch, gain, by_sublayer):
-    model = touchy(spec, ids[0], 0, gain)
+@pytest.mark.parametrize("by_sublayer", [False, True])
+def test_a_lucky_reference_fails_no_right_engine(spec, ids, monkeypatch, by_sublayer):
+    be_lucky(monkeypatch, by_sublayer)
+    model = touchy(spec, ids[0], 0, 1000)
     with monkeypatch.context() as patch:
         patch.setattr(amplification, "_MOST_TOKENS", 0)
-        with pytest.raises(CheckError, match="differs from the reference"):
+        with pytest.raises(
+            CheckError, match="wrong is `layers.0.ffn`" if by_sublayer else "differs from the"
+        ):
             blockc.compile(spec, weights=saved(model))
     bundle = blockc.compile(spec, weights="model.pt", against=model)
     assert bool(bundle.manifest.check.sublayers) == by_sublayer
@@ -87,28 +90,47 @@ def test_a_lucky_reference_fails_no_right_engine(spec, ids, lucky, monkeypatch, 
     assert blockc.assert_valid(bundle.path / "model.onnx", spec, weights="model.pt").runs
 
 
-@pytest.mark.parametrize(("which", "size"), [(0, 1e-2), (1, 2e-5)], ids=["at that token", "at another"])
-def test_a_fault_at_one_token_still_fails(spec, ids, lucky, monkeypatch, which, size):
-    """The second is far smaller than the noise at the first token."""
+@pytest.mark.parametrize("runner", [ort_cpu.Session, blockc.Engine], ids=["first", "later"])
+@pytest.mark.parametrize("where", ["that token", "another", "all"])
+def test_a_fault_still_fails(spec, ids, monkeypatch, runner, where):
+    """In the comparison that finds the token or a later one. Two are far below that token's noise."""
 
-    def faulty(self, inputs):
-        found = run(self, inputs)
-        found[NAME][inputs["input_ids"] == ids[which]] *= 1 + size
+    def faulty(self, *arguments, **named):
+        found, given = run(self, *arguments, **named), np.asarray((named or arguments[0])["input_ids"])
+        at = {"that token": given == ids[0], "another": given == ids[1], "all": ...}[where]
+        found[NAME][at] *= -1 if where == "that token" else 1 + 1e-5
         return found
 
-    run = ort_cpu.Session.run
-    monkeypatch.setattr(ort_cpu.Session, "run", faulty)
+    be_lucky(monkeypatch)
+    run = runner.run
+    monkeypatch.setattr(runner, "run", faulty)
     with pytest.raises(CheckError, match="`last_hidden_state` differs from the reference"):
-        blockc.compile(spec, weights=saved(touchy(spec, ids[0], 0, 300)))
+        blockc.compile(spec, weights=saved(touchy(spec, ids[0], 0, 3000)))
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_sublayers_are_judged_when_a_batch_holds_only_padding(write_spec, ids, batch):
+    block = {"norm": {"placement": "pre"}, "attention": {"causal": True}, "ffn": {"activation": "relu"}}
+    spec = write_spec(
+        layers=1,
+        block=block,
+        embeddings={"vocab": 5000},
+        head={"kind": "language_model"},
+        limits={"batch": batch},
+    )
+    assert blockc.compile(spec, weights=saved(touchy(spec, ids[0], 0, 1000))).manifest.check.sublayers
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_reruns_round_differently_and_add_no_noise(write_spec, precision):
+def test_reruns_round_differently_and_add_no_noise(write_spec, monkeypatch, precision):
     file = read_spec(write_spec(**TOKENS, block={"ffn": {"experts": {"count": 4, "top_k": 2}}}), (), None)
     reference = Reference(file.spec, load_weights(file).rounded(precision))
     probes = make_probes(file.spec, signature_for(file.spec, reference.parameters))[:1]
     first = expect(file, reference, probes, [precision], silent)
-    runs = amplification.model_rerun(reference, first.rows, first.answers)(0, precision)
+    monkeypatch.setattr(amplification, "_TOKENS_AT_ONCE", 100)
+    parts = list(amplification.model_rerun(reference, first.rows, first.answers)(0, precision))
+    assert [len(part.truth[NAME]) for part in parts] == [5, 5, 5, 1]
+    runs = sum(parts[1:], parts[0])
     own, again = (
         np.median(errors_by_row(NAME, x.rounded[precision][NAME], x)[0]) for x in (first.answers, runs)
     )

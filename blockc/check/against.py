@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from blockc.check.alternatives import Change, alternatives, spell
-from blockc.check.amplification import model_rerun, refine_noise
+from blockc.check.amplification import model_rerun, note_amplification
 from blockc.check.budget import conclusive, measure
 from blockc.check.probes import longest_probes, short_probes, variant_probes
 from blockc.check.recordings import Recording, read_recording, record
@@ -114,7 +114,7 @@ def _judge(
     results = []
     for recording in recordings:
         outputs = {name: [each[at] for at in kept] for name, each in recording.outputs.items()}
-        refine_noise(outputs, answers, "fp32", model_rerun(reference, rows, answers))
+        note_amplification(outputs, answers, "fp32", model_rerun(reference, rows, answers))
         results.append((recording, measure(outputs, answers, rows)))
     return *min(results, key=lambda result: _error(result[1])), bool(ties) and not untied
 

@@ -5,52 +5,56 @@ amplifies rounding at a token, it does so in one direction: the noise is then on
 engine's error another, and one time in six the second is over four times the first.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from blockc.check.budget import errors_by_row
+from blockc.check.budget import errors_by_row, judged_errors, token_sizes
 from blockc.check.rows import Row
 from blockc.check.truth import CHOSEN, Answers, Reference, Stage, Values, answer, updated
 from blockc.engines import Tensors
+from blockc.progress import Progress, silent
 from blockc.runtime.budget import MANTISSA_BITS, judge
 
-Rerun = Callable[[int, str], Answers]
+Rerun = Callable[[int, str], Iterator[Answers]]
 """For a row's number and a precision: the answers for copies of that row, which each round differently."""
 
-_RUNS, _MOST_TOKENS = 16, 4
+_RUNS, _MOST_TOKENS, _TOKENS_AT_ONCE = 16, 4, 2048
 # Times the median noise. Even for an output of one number, the largest of the runs is about 3 times that.
 _AMPLIFIED = 8
 
 
-def refine_noise(
+def note_amplification(
     found: Values, answers: Answers, precision: str, rerun: Rerun, compared: Values | None = None
 ) -> None:
-    """If a few tokens alone fail, and the reference amplifies rounding at each, they get its noisiest run.
+    """If a few tokens alone fail, finds how far their noise exceeds the worst that the budget goes by.
 
-    `answers` changes in place, so that later comparisons and the bundle's stored probes see the same noise.
+    It is written into `answers`, so that later comparisons and the bundle's stored probes see it.
     `compared` marks the tokens that count, where not all do.
     """
-    rounded, runs_of = answers.rounded[precision], cache(lambda row: rerun(row, precision))
-    for name in found.keys() & answers.outputs:
-        errors, noise = (np.concatenate(errors_by_row(name, x[name], answers)) for x in (found, rounded))
+    noise, suspects = {}, list[tuple[str, int, int]]()
+    for name in filter(found.__contains__, answers.outputs):
         marks = (compared or {}).get(name, [np.ones(len(row), bool) for row in found[name]])
-        places = [(row, token) for row, own in enumerate(marks) for token in np.flatnonzero(own)]
-        errors, noise = errors[np.concatenate(marks)], noise[np.concatenate(marks)]
-        noisiest = {}
-        for at in _at_fault(errors, noise):
-            row, token = places[at]
-            runs = runs_of(row)
-            samples = [each[token] for each in errors_by_row(name, runs.rounded[precision][name], runs)]
-            run = int(np.argmax(samples))
-            if not _AMPLIFIED * np.median(noise) < samples[run] < np.inf:
-                break
-            if samples[run] > noise[at]:
-                noisiest[row, token] = (runs.rounded[precision][name][run] - runs.truth[name][run])[token]
-        else:
-            for (row, token), deviation in noisiest.items():
-                rounded[name][row][token] = answers.truth[name][row][token] + deviation
+        places = [(name, row, int(token)) for row, own in enumerate(marks) for token in np.flatnonzero(own)]
+        errors, noise[name] = (
+            np.concatenate(rows)[np.concatenate(marks)]
+            for rows in (
+                judged_errors(name, found[name], answers, precision),
+                errors_by_row(name, answers.rounded[precision][name], answers),
+            )
+        )
+        suspects += [places[at] for at in _at_fault(errors, noise[name])]
+    largest = dict.fromkeys(suspects, 0.0)
+    for number in dict.fromkeys(row for _, row, _ in suspects):
+        for runs in rerun(number, precision):
+            for name, row, token in (each for each in suspects if each[1] == number):
+                for rounded, truth in zip(runs.rounded[precision][name], runs.truth[name], strict=True):
+                    distance = float(np.linalg.norm(rounded[token] - truth[token]))
+                    largest[name, row, token] = max(largest[name, row, token], distance)
+    for (name, row, token), distance in largest.items():
+        own = distance / token_sizes(name, answers.truth[name])[row][token]
+        if 0 < _AMPLIFIED * np.median(noise[name]) < own < np.inf:
+            answers.amplification[precision][name][row][token] = max(1, own / noise[name].max())
 
 
 def _at_fault(errors: np.ndarray, noise: np.ndarray) -> list[int]:
@@ -63,21 +67,34 @@ def _at_fault(errors: np.ndarray, noise: np.ndarray) -> list[int]:
     return []
 
 
-def model_rerun(reference: Reference, rows: Sequence[Row], answers: Answers) -> Rerun:
-    def rerun(row: int, precision: str) -> Answers:
-        chosen = {CHOSEN + scope: [answers.truth[CHOSEN + scope][row]] * _RUNS for scope in answers.routers}
-        return answer(reference, [rows[row]] * _RUNS, [precision], chosen=chosen, nudge=_nudge(precision))
+def model_rerun(
+    reference: Reference, rows: Sequence[Row], answers: Answers, progress: Progress = silent
+) -> Rerun:
+    def rerun(row: int, precision: str) -> Iterator[Answers]:
+        nudge = _nudge(precision)
+        for count in _counts(max(len(each[row]) for each in answers.truth.values())):
+            chosen = {
+                CHOSEN + scope: [answers.truth[CHOSEN + scope][row]] * count for scope in answers.routers
+            }
+            yield answer(reference, [rows[row]] * count, [precision], progress, chosen, nudge)
 
     return rerun
 
 
 def stage_rerun(stage: Stage, states: Sequence[Tensors]) -> Rerun:
-    def rerun(row: int, precision: str) -> Answers:
+    def rerun(row: int, precision: str) -> Iterator[Answers]:
         x, nudge = states[row][stage.stream], _nudge(precision)
-        copies = updated([states[row]] * _RUNS, {stage.stream: [x + nudge(x) for _ in range(_RUNS)]})
-        return stage.answer(copies, {precision: copies})
+        for count in _counts(len(x)):
+            copies = updated([states[row]] * count, {stage.stream: [x + nudge(x) for _ in range(count)]})
+            yield stage.answer(copies, {precision: copies})
 
     return rerun
+
+
+def _counts(length: int) -> list[int]:
+    """The copies in each pass. Together they share the loading of weights, and long ones fill the memory."""
+    most = max(1, _TOKENS_AT_ONCE // length)
+    return [min(most, _RUNS - done) for done in range(0, _RUNS, most)]
 
 
 def _nudge(precision: str) -> Callable[[np.ndarray], np.ndarray]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from blockc.check.amplification import model_rerun, refine_noise
-from blockc.check.budget import conclusive, errors_by_row, loosest, measure, tight
+from blockc.check.amplification import model_rerun, note_amplification
+from blockc.check.budget import conclusive, errors_by_row, judged_errors, loosest, measure, tight
 from blockc.check.expectation import CHECK_THE_SCALES, Expectation
 from blockc.check.routing import choices, measure_routing, unaffected_by_ties
 from blockc.check.rows import Probe
@@ -132,9 +132,9 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
         expected = expected.following(chosen, progress)
         outcome.expected = outcome.expected if outcome.refused else expected
     rows, ties = expected.rows, None if setup.routers else precision
-    rerun = model_rerun(expected.reference, rows, expected.answers)
-    compared = _compared(found, expected.answers, ties, expected.file)
-    refine_noise(found, expected.answers, precision, rerun, compared)
+    rerun = model_rerun(expected.reference, rows, expected.answers, progress)
+    compared = compared_tokens(found, expected.answers, ties, expected.file)
+    note_amplification(found, expected.answers, precision, rerun, compared)
     answers = allowed_noise(setup, expected, found)
     routing = measure_routing(answers, rows, precision) if setup.routers else {}
     found, answers = comparable(found, answers, ties, expected.file)
@@ -162,7 +162,7 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
 
 def comparable(found: Values, answers: Answers, ties: str | None, file: SpecFile) -> tuple[Values, Answers]:
     """The tokens that the engine shows, less those that a near-tie in the precision `ties` can affect."""
-    kept = _compared(found, answers, ties, file)
+    kept = compared_tokens(found, answers, ties, file)
     return marked(_outputs(found), kept), answers.of_tokens(kept)
 
 
@@ -170,7 +170,7 @@ def _outputs(found: Values) -> Values:
     return {name: rows for name, rows in found.items() if not name.startswith(SHOWN)}
 
 
-def _compared(found: Values, answers: Answers, ties: str | None, file: SpecFile) -> Values:
+def compared_tokens(found: Values, answers: Answers, ties: str | None, file: SpecFile) -> Values:
     kept = {name.removeprefix(SHOWN): rows for name, rows in found.items() if name.startswith(SHOWN)}
     if ties and answers.routers:
         is_causal = all(layer.attention.causal for layer in file.spec.layers)
@@ -255,7 +255,8 @@ def _by_probe(
     fails: bool,
 ) -> None:
     """A probe has too few tokens to estimate the noise, so it gets no less than that of all of them."""
-    errors, noise = (errors_by_row(name, rows, answers) for rows in (found, answers.rounded[precision][name]))
+    errors = judged_errors(name, found, answers, precision)
+    noise = errors_by_row(name, answers.rounded[precision][name], answers)
     whole, probes = outcome.outputs[name], np.array([row.probe for row in expected.rows])
     for probe in dict.fromkeys(probes.tolist()):
         own = np.flatnonzero(probes == probe)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from blockc.check.amplification import refine_noise, stage_rerun
+from blockc.check.amplification import note_amplification, stage_rerun
 from blockc.check.budget import measure
 from blockc.check.expectation import Expectation
 from blockc.check.hosts import Host
@@ -41,10 +41,11 @@ def judge_sublayers(
         stream, answers = {stage.stream: traced[tap]}, stage.answer(states, {precision: states})
         for result in measure_routing(answers, rows, precision).values():
             yield Judged(f"{answers.routers[0]}.router", result)
-        refine_noise(stream, answers, precision, stage_rerun(stage, states))
+        note_amplification(stream, answers, precision, stage_rerun(stage, states))
         yield Judged(stage.name, measure(stream, answers, rows, precision)[stage.stream], tap, states, stream)
         states = updated(states, stream)
     answers = last.answer(states, {precision: states})
+    note_amplification(traced, answers, precision, stage_rerun(last, states))
     for name in answers.outputs:
         found = {name: traced[name]}
         yield Judged(name, measure(found, answers, rows, precision)[name], name, states, found)
@@ -57,6 +58,8 @@ def _trace(host: Host, manifest: Manifest, probes: Sequence[Probe], stepped: boo
     runner: Runner = Stepped(host(wanted), manifest, in_pieces=True) if stepped else host([*wanted, SLOTS])
     traced: Values = {}
     for probe in probes:
+        if not probe.real.any():  # it has no rows, and a step graph would not run at all
+            continue
         found = runner.run(probe.inputs)
         for name in taps:
             tokens = (

@@ -40,6 +40,15 @@ class Answers:
     """In float64."""
     rounded: dict[str, Values]
     """In each precision asked for. The distance from the truth is the noise."""
+    amplification: dict[str, Values]
+    """By precision, what each token's error is divided by: 1, unless reruns show more noise than any has."""
+
+    @staticmethod
+    def of(truth: Values, rounded: dict[str, Values]) -> "Answers":
+        def ones() -> Values:
+            return {name: [np.ones(len(row)) for row in rows] for name, rows in truth.items()}
+
+        return Answers(truth, rounded, {precision: ones() for precision in rounded})
 
     @property
     def outputs(self) -> list[str]:
@@ -50,23 +59,25 @@ class Answers:
         return [name.removeprefix(CHOSEN) for name in self.truth if name.startswith(CHOSEN)]
 
     def of_rows(self, rows: Sequence[int]) -> "Answers":
-        def kept(values: Values) -> Values:
-            return {name: [found[at] for at in rows] for name, found in values.items()}
-
-        return Answers(
-            kept(self.truth), {precision: kept(values) for precision, values in self.rounded.items()}
+        return self._mapped(
+            lambda values: {name: [found[at] for at in rows] for name, found in values.items()}
         )
 
     def of_tokens(self, kept: Values) -> "Answers":
         """`kept` marks, for some of the values, the tokens of each row that stay."""
-        return Answers(
-            marked(self.truth, kept), {name: marked(values, kept) for name, values in self.rounded.items()}
-        )
+        return self._mapped(lambda values: marked(values, kept))
 
     def __add__(self, other: "Answers") -> "Answers":
         """The rows of both."""
-        rounded = {name: joined([values, other.rounded[name]]) for name, values in self.rounded.items()}
-        return Answers(joined([self.truth, other.truth]), rounded)
+        return self._mapped(lambda *parts: joined(parts), other)
+
+    def _mapped(self, change: Callable[..., Values], *others: "Answers") -> "Answers":
+        every = (self, *others)
+        return Answers(
+            change(*(each.truth for each in every)),
+            {name: change(*(each.rounded[name] for each in every)) for name in self.rounded},
+            {name: change(*(each.amplification[name] for each in every)) for name in self.rounded},
+        )
 
 
 def joined(parts: Iterable[Values]) -> Values:
@@ -133,7 +144,7 @@ class Stage:
         """A row with no choice of experts in it gets that of the first run, so that all runs route alike."""
         runs = [(torch.float32, *each) for each in rounded.items()]
         *coarse, truth = self._results([*runs, (torch.float64, "fp32", exact)])
-        return Answers(truth, dict(zip(rounded, coarse, strict=True)))
+        return Answers.of(truth, dict(zip(rounded, coarse, strict=True)))
 
     def simulate(self, rows: Sequence[Tensors], precision: str) -> Values:
         """What a right engine of this precision might give."""
@@ -228,7 +239,7 @@ def answer(
     """
     exact = first_states(reference.spec, rows, chosen or {})
     rounded = dict.fromkeys(sorted(precisions, key=lambda name: name != "fp32"), exact)
-    kept = Answers({}, {name: {} for name in rounded})
+    truth, coarse = Values(), {name: Values() for name in rounded}
     begun = set[str]()
     for stage in track(reference.stages(), "Running the reference", progress):
         found = stage.answer(exact, rounded)
@@ -243,7 +254,7 @@ def answer(
                 name: updated(rounded[name], {stage.stream: values.pop(stage.stream)})
                 for name, values in found.rounded.items()
             }
-        kept.truth.update(found.truth)
+        truth.update(found.truth)
         for name, values in found.rounded.items():
-            kept.rounded[name].update(values)
-    return kept
+            coarse[name].update(values)
+    return Answers.of(truth, coarse)

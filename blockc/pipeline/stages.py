@@ -165,7 +165,7 @@ def compile(
             manifest = manifest.model_copy(
                 update={"check": check_engine(Bundle(folder, manifest), expected, progress)}
             )
-        # The checks may have followed the engine at a near-tie, or refined the noise.
+        # The checks may have followed the engine at a near-tie, or found a token that amplifies rounding.
         manifest = _with_probes(folder, manifest, expected)
         write_manifest(folder, manifest)
         for source in filter(None, (loaded.source, *loaded.adapters.values())):
