@@ -154,6 +154,18 @@ def test_searching_scales_and_compensating_each_lower_the_error():
     assert compensated < 0.6 * searched < 0.6 * 0.93 * plain
 
 
+@pytest.mark.parametrize("kind", [None, pytest.param("int8", marks=pytest.mark.slow), "int4"])
+@pytest.mark.parametrize(
+    "model", [pytest.param(TOKENS, marks=pytest.mark.slow), TIED], ids=["encoder", "decoder"]
+)
+def test_long_sums_stay_within_the_fp32_budget(write_spec, model, kind):
+    """At the FFN width of Llama 3 8B, adding in order is 7 times as noisy as the reference."""
+    spec = write_spec(**merged(model, {"width": 128, "layers": 1, "block": {"ffn": {"hidden": 14336}}}))
+    check = blockc.compile(spec, quantize=kind).manifest.check
+    results = (check.structure if kind else check.outputs).values()
+    assert max(each.overall.error / each.overall.noise for each in results) < 2
+
+
 @pytest.mark.parametrize("columns", [7, 64])
 def test_no_pair_of_codes_can_saturate(columns):
     x = correlated(500, columns)

@@ -51,7 +51,10 @@ def _own_engine(bundle: Bundle, name: str, extra_outputs: Sequence[str], unround
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra_outputs)
     if unrounded:
         _stop_rounding(model.graph)
-    return ort_cpu.Session(graph, edited=model.SerializeToString(), is_quantized=is_quantized)
+    # Prepacked and unrounded, a 4-bit product adds its terms in order, so its error grows with their number.
+    return ort_cpu.Session(
+        graph, edited=model.SerializeToString(), is_quantized=is_quantized, prepack=not unrounded
+    )
 
 
 def _stop_rounding(graph: onnx.GraphProto) -> None:

@@ -25,6 +25,7 @@ class Session:
         trace: Path | None = None,
         is_quantized: bool = False,
         spin: bool = True,
+        prepack: bool = True,
     ) -> None:
         """`edited` stands in for the graph file's own content, and uses the weights beside it.
 
@@ -34,6 +35,8 @@ class Session:
         options.intra_op_num_threads = threads or 0
         if not spin:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not prepack:
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if is_quantized:  # these would round activations where the graph does not, or in another way
             options.add_session_config_entry("session.disable_quant_qdq", "1")
             options.add_session_config_entry("mlas.disable_kleidiai", "1")
