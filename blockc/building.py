@@ -6,7 +6,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from blockc.engines import DEVICE_PASSES, INDUCTOR, PLAN_TARGETS
-from blockc.engines.availability import require_builder
+from blockc.engines.availability import require_builder, require_dtype
 from blockc.engines.plans import PlanInfo
 from blockc.engines.trt_builder import build_plan
 from blockc.progress import Progress, silent
@@ -37,6 +37,7 @@ def build(
     source = open_bundle(Path(bundle))
     manifest, check = source.manifest, source.passed_check()
     architecture = require_builder(manifest.target, manifest.device_kind)
+    require_dtype(manifest.target, architecture, manifest.dtype)
     destination = source.path if output is None else Path(output)
     with staged(destination) as folder:
         for name in filterfalse(is_built, manifest.files):

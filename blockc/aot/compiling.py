@@ -2,19 +2,22 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import psutil
 import torch
 from torch._inductor import aoti_compile_and_package
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch.fx.experimental import _config as symbolic
 
+from blockc.engines import CPU
 from blockc.engines.plans import PlanInfo, cache_folder
 from blockc.errors import MachineError
 
@@ -39,7 +42,8 @@ def package(program: torch.export.ExportedProgram, machine: PlanInfo, folder: Pa
     name = f"kernels-{_digest(program, machine)}.pt2"
     path, cached = folder / name, cache_folder() / "inductor" / name
     if not (path.exists() or _restored(cached, path)):
-        _compile(program, path)
+        with nullcontext() if machine.architectures == (CPU,) else _linkable_driver():
+            _compile(program, path)
         with suppress(OSError):  # the cache only saves time
             cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=cached.parent) as work:
@@ -73,9 +77,33 @@ def _compile(program: torch.export.ExportedProgram, path: Path) -> None:
         cause = getattr(error, "inner_exception", error)
         if not isinstance(cause, CppCompileError | InvalidCxxCompiler):
             raise
-        said = [line for line in getattr(cause, "output", str(cause)).splitlines() if line.strip()]
+        output = getattr(cause, "output", str(cause))
+        if linker_line := re.search(r"^\S*\bld(\.\w+)?: (?!warning).*", output, re.MULTILINE):
+            raise MachineError(
+                f"the linker cannot build the engine: {linker_line[0]}",
+                "if it lacks a library, name that library's folder in the variable LIBRARY_PATH",
+            ) from error
+        said = [line for line in output.splitlines() if line.strip()]
         first = next((line for line in said if "error" in line), said[-1] if said else "it gives no reason")
         raise MachineError(
             f"the C++ compiler cannot build the engine: {first}",
             "install g++ 11 or later and Python's headers, or name another compiler in the variable CXX",
         ) from error
+
+
+@contextmanager
+def _linkable_driver() -> Iterator[None]:
+    """A package for CUDA is linked with `-lcuda`, but many machines have only `libcuda.so.1`."""
+    loaded = (Path(each.path) for each in psutil.Process().memory_maps())
+    driver = next(path for path in loaded if path.name.startswith("libcuda.so"))  # PyTorch has loaded it
+    folders = os.environ.get("LIBRARY_PATH")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "libcuda.so").symlink_to(driver)
+        os.environ["LIBRARY_PATH"] = f"{folders}:{folder}" if folders else folder
+        try:
+            yield
+        finally:
+            if folders is None:
+                del os.environ["LIBRARY_PATH"]
+            else:
+                os.environ["LIBRARY_PATH"] = folders

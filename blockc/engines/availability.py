@@ -50,6 +50,14 @@ def require_builder(target: str, device: str) -> str | None:
     return architecture
 
 
+def require_dtype(target: str, architecture: str | None, dtype: str) -> None:
+    if target == INDUCTOR and dtype == "bf16" and architecture and int(architecture.removeprefix("SM")) < 80:
+        raise MachineError(
+            f"Inductor compiles bf16 only for GPUs from SM80 on, and this one is {architecture}",
+            "compile with --dtype fp16, or with --dtype fp32 if the model overflows that",
+        )
+
+
 def best_target(require_device: bool, candidates: Iterable[str] = GPU_TARGETS) -> str:
     problems: list[Problem] = []
     try:

@@ -6,6 +6,7 @@ address as if it were host memory and never reads it; only the capsule's device 
 
 import ctypes
 from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -67,6 +68,10 @@ class DeviceArray:
     def nbytes(self) -> int:
         return self._view.nbytes
 
+    @cached_property
+    def address(self) -> int:
+        return self._view.ctypes.data
+
     @property
     def is_contiguous(self) -> bool:
         return self._view.flags.c_contiguous
@@ -92,7 +97,7 @@ class DeviceArray:
 
 
 def address_of(array: np.ndarray | DeviceArray) -> int:
-    return (array._view if isinstance(array, DeviceArray) else array).ctypes.data
+    return array.address if isinstance(array, DeviceArray) else array.ctypes.data
 
 
 def is_on_gpu(value: object) -> bool:

@@ -1,5 +1,7 @@
 """ONNX Runtime's CUDA provider."""
 
+import ctypes
+import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 PROVIDER = "CUDAExecutionProvider"
 _INSTALL = "run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, with no `onnxruntime` installed beside it"
+_CUDNN = "cudnn64_9.dll" if sys.platform == "win32" else "libcudnn.so.9"
 
 
 @cache
@@ -28,6 +31,11 @@ def require_provider() -> None:
     onnxruntime.preload_dlls()
     sample = Path(onnxruntime.__file__).with_name("datasets") / "sigmoid.onnx"
     open_session(sample, new_options(), PROVIDER, {}, _INSTALL)
+    # The provider starts without cuDNN, and fails only at the first kernel that needs it.
+    try:
+        ctypes.CDLL(_CUDNN)
+    except OSError as error:
+        raise MachineError(f"{NAME}'s CUDA provider needs cuDNN: {error}", _INSTALL) from None
 
 
 def cuda_options() -> Any:

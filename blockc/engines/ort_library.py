@@ -1,6 +1,7 @@
 """ONNX Runtime itself."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ __all__ = ["NAME", "new_options", "onnxruntime", "open_session", "run_binding"]
 
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 _ERRORS_ONLY = 3
+_OUT_OF_MEMORY = re.compile("Failed to allocate|out of memory|bad.alloc|ALLOC_FAILED")
 
 
 def new_options() -> Any:
@@ -45,7 +47,6 @@ def run_binding(session: Any, binding: Any) -> None:
     try:
         session.run_with_iobinding(binding)
     except Exception as error:  # its exception types share no other base
-        raise MachineError(
-            f"{NAME} could not run the graph: {error}", "if memory ran out, lower `limits`"
-        ) from error
+        remedy = "send smaller batches, or lower `limits`" if _OUT_OF_MEMORY.search(str(error)) else ""
+        raise MachineError(f"{NAME} could not run the graph: {error}", remedy) from error
     binding.synchronize_outputs()

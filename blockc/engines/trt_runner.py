@@ -16,6 +16,8 @@ from blockc.engines.trt_library import Library, library
 from blockc.errors import MachineError
 
 _SCRATCH = ""
+_ALIGNMENT = 256
+"""In bytes: what TensorRT requires of every address."""
 
 
 class Session:
@@ -103,51 +105,61 @@ class _Lane:
         self._recorded = Repeats[tuple[Any, Recording]]()
 
     def run(self, inputs: Arrays, outputs: Arrays, caches: Sequence[BoundCache]) -> None:
+        # A cache that starts at a later row is misaligned if rows are of an odd size. It goes through a
+        # buffer like any other array, and comes back from there if the plan writes to it.
+        staged = [cache for cache in caches if cache.buffer.address % _ALIGNMENT]
+        inputs = {**inputs, **{cache.past: cache.buffer for cache in staged}}
+        outputs = {**outputs, **{cache.past: cache.buffer for cache in staged if cache.present}}
         for name, array in {**inputs, **outputs}.items():
             self._reserve(name, array.nbytes)
         try:
             for name, array in inputs.items():
                 self._stream.copy(self._buffers[name].address, address_of(array), array.nbytes)
-            self._launch(inputs, caches)
+            self._launch(*self._bindings(inputs, outputs, caches))
             for name, array in outputs.items():
                 self._stream.copy(address_of(array), self._buffers[name].address, array.nbytes)
         finally:
             self._stream.wait()
 
-    def _launch(self, inputs: Arrays, caches: Sequence[BoundCache]) -> None:
-        # A CUDA graph holds addresses as well as shapes.
-        shape = (
-            *(array.shape for array in inputs.values()),
-            *((address_of(cache.buffer), cache.buffer.shape) for cache in caches),
-        )
-        if recorded := self._recorded.get(shape):
+    def _bindings(
+        self, inputs: Arrays, outputs: Arrays, caches: Sequence[BoundCache]
+    ) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
+        """The shape of every input, and the address of every tensor."""
+        shapes = {name: array.shape for name, array in inputs.items()}
+        addresses = {name: self._buffers[name].address for name in (*inputs, *outputs)}
+        for past, present, buffer in caches:
+            if past not in inputs:
+                shapes[past] = buffer.shape
+                addresses[past] = buffer.address
+            if present:
+                addresses[present] = addresses[past]
+        return shapes, addresses
+
+    def _launch(self, shapes: dict[str, tuple[int, ...]], addresses: dict[str, int]) -> None:
+        key = (*shapes.items(), *addresses.values())  # a CUDA graph holds both
+        if recorded := self._recorded.get(key):
             recorded[1].launch()
             return
-        capture = self._captures and self._recorded.is_worth_keeping(shape)
+        capture = self._captures and self._recorded.is_worth_keeping(key)
         context = self._new_context() if capture else self._context
-        self._bind(context, inputs, caches)
+        self._bind(context, shapes, addresses)
         self._enqueue(context)  # also what TensorRT requires between a change of shape and a capture
         if not capture:
             return
         try:
-            self._recorded.keep(shape, (context, self._stream.capture(lambda: self._enqueue(context))))
+            self._recorded.keep(key, (context, self._stream.capture(lambda: self._enqueue(context))))
         except MachineError as error:  # this call's result is already on its way, and is right
             self._captures = False
             self._stream.wait()  # before its context is dropped
             logging.getLogger("blockc").warning("CUDA graphs are off for one stream: %s", error)
 
-    def _bind(self, context: Any, inputs: Arrays, caches: Sequence[BoundCache]) -> None:
-        for past, present, buffer in caches:
-            for name in filter(None, (past, present)):
-                self._library.require(context.set_tensor_address(name, address_of(buffer)), f"bind `{name}`")
-        for name, array in [*inputs.items(), *((cache.past, cache.buffer) for cache in caches)]:
-            self._library.require(context.set_input_shape(name, array.shape), f"take `{name}` {array.shape}")
+    def _bind(self, context: Any, shapes: dict[str, tuple[int, ...]], addresses: dict[str, int]) -> None:
+        for name, shape in shapes.items():
+            self._library.require(context.set_input_shape(name, shape), f"take `{name}` {shape}")
+        for name, address in addresses.items():
+            self._library.require(context.set_tensor_address(name, address), f"bind `{name}`")
         self._reserve(_SCRATCH, context.update_device_memory_size_for_shapes())
-        for name, memory in self._buffers.items():
-            if name == _SCRATCH:
-                context.set_device_memory(memory.address, memory.size)
-            else:
-                self._library.require(context.set_tensor_address(name, memory.address), f"bind `{name}`")
+        context.set_device_memory(self._buffers[_SCRATCH].address, self._buffers[_SCRATCH].size)
 
     def _enqueue(self, context: Any) -> None:
         self._library.require(context.execute_async_v3(self._stream.handle), "run the plan")

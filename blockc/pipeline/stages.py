@@ -8,7 +8,7 @@ from blockc.building import add_plan
 from blockc.check import Reference, Subject, check_engine, check_graph, compare, expect, make_probes
 from blockc.check.expectation import Expectation
 from blockc.engines import CPU, CUDA, GPU_TARGETS
-from blockc.engines.availability import device_for
+from blockc.engines.availability import device_for, require_dtype
 from blockc.errors import InputError, Problem, listing
 from blockc.ir import Graph, build_graph, encoder_graph, packed_graph, reading_graph, run_passes, step_graph
 from blockc.lowering import Lowered, Target, default_dtype, lower, require_supported, save
@@ -112,6 +112,7 @@ def compile(
         (folder / SPEC).write_bytes(file.content)
         text = save_text(folder, file, loaded)
         dtype = dtype or default_dtype(device, loaded.is_bf16)
+        require_dtype(target, machine.architecture, dtype)
         choices = Choices(target, device, dtype, tf32, fuse)
         backend = choices.backend
         parameters, quantized = loaded.rounded(dtype), None

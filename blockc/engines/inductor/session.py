@@ -1,54 +1,44 @@
 """Runs a plan. On a GPU, a shape that recurs is replayed as one CUDA graph, from upload to chosen token."""
 
-import logging
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from blockc.engines import CHOSEN, CUDA, DRAWS, BoundCache, Step, Tensors
+from blockc.engines import CHOSEN, CPU, CUDA, DRAWS, BoundCache, Step, Tensors
 from blockc.engines.buckets import buckets_for
 from blockc.engines.inductor import grouped  # noqa: F401 (packages call its operator)
 from blockc.engines.inductor.choosing import Effort, choose
+from blockc.engines.inductor.cuda_graphs import MAX_TRANSFER_BYTES, CudaGraphCache, MemoryMeter
 from blockc.engines.inductor.machine import LIBRARY
 from blockc.engines.inductor.program import Program, StoredWeight
 from blockc.engines.inductor.transfer import Upload, download
-from blockc.engines.repeats import Repeats
 from blockc.errors import MachineError
 
-_MOST_GRAPHS = 48
-# A graph keeps its arrays. A call with more than this is not bound by launches anyway.
-_MOST_RECORDED_BYTES = 2**25
-
-
-class _Recording(NamedTuple):
-    upload: Upload
-    graph: torch.cuda.CUDAGraph
-    results: dict[str, Tensor]
+# PyTorch has one precision of fp32 products for the whole process, so all engines on a device take turns.
+_TURNS = {CPU: threading.Lock(), CUDA: threading.Lock()}
+_LESS_MEMORY = "send smaller batches, or lower `limits`"
 
 
 class Session:
-    """Calls take turns: each uses the whole device."""
-
     samples = True
 
     def __init__(self, plan: Path, weights: Path, device: str, tf32: bool, threads: int | None) -> None:
         self._program = program = Program.model_validate_json(plan.read_bytes())
-        self._tf32, self._threads, self._turn, on_gpu = tf32, threads, threading.Lock(), device == CUDA
+        self._tf32 = tf32
+        self._threads = threads
+        on_gpu = device == CUDA
         self._device = torch.device(device, 0) if on_gpu else torch.device(device)
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None  # type: ignore[no-untyped-call]
         self.device = f"{torch.cuda.get_device_name(0) if on_gpu else device} (AOTInductor, {LIBRARY})"
-        self.groups_rows, self._buckets = not on_gpu, buckets_for(device)
-        self._records = on_gpu and not program.waits_for_the_device
-        # Nothing else runs on it, so cuBLAS's workspace for it lies in the graphs' own memory. Otherwise,
-        # dropping one graph would free that workspace under the others.
-        self._recording_stream = torch.cuda.Stream(self._device, priority=-1) if on_gpu else None  # type: ignore[no-untyped-call]
-        self._recorded = Repeats[_Recording](_MOST_GRAPHS)
+        self.groups_rows = not on_gpu
+        self._buckets = buckets_for(device)
+        self._graphs = CudaGraphCache(self._device) if on_gpu and not program.waits_for_the_device else None
         # A value is freed after its last use, so that memory does not grow with depth.
         last_uses = {name: call for call in program.calls for name in (*call.outputs, *call.inputs)}
         self._spent = [
@@ -90,62 +80,49 @@ class Session:
     ) -> dict[str, np.ndarray]:
         arrays = {name: x for name, x in inputs.items() if name in self._program.inputs or name == DRAWS}
         effort = Effort.of(arrays[DRAWS]) if DRAWS in arrays else None
-        shape = effort, places, *wanted, frozenset((name, x.shape) for name, x in arrays.items())
+        key = effort, places, *wanted, frozenset((name, x.shape) for name, x in arrays.items())
 
-        def compute(upload: Upload) -> dict[str, Tensor]:
-            values = self._compute(upload.tensors | caches, effort)
+        def compute(after_each: Callable[[], None] = lambda: None) -> dict[str, Tensor]:
+            values = self._compute(upload.tensors | caches, effort, after_each)
             return {name: values[name] for name in wanted}
 
         with self._using_the_device():
-            recording = self._recorded.get(shape)
-            upload = recording.upload if recording else Upload(arrays, self._device)
+            graphs = self._graphs
+            if graphs and (captured := graphs.get(key)):
+                captured.upload.send(arrays)
+                captured.graph.replay()
+                return download(captured.results, self._stream)
+            upload = Upload(arrays, self._device)
             upload.send(arrays)
-            if recording:
-                recording.graph.replay()
-            results = recording.results if recording else compute(upload)
-            found = download(results, self._stream)
-            if self._records and not recording and self._recorded.is_worth_keeping(shape):
-                self._record(
-                    shape, upload, compute, sum(x.nbytes for x in (*arrays.values(), *found.values()))
-                )
-        return found
+            if not (graphs and graphs.wants(key)):
+                return download(compute(), self._stream)
+            meter = MemoryMeter()
+            found = download(compute(meter.mark), self._stream)
+            if sum(x.nbytes for x in (*arrays.values(), *found.values())) <= MAX_TRANSFER_BYTES:
+                graphs.capture(key, upload, compute, meter.peak)
+            return found
 
-    def _compute(self, inputs: dict[str, Tensor], effort: Effort | None) -> dict[str, Tensor]:
+    def _compute(
+        self, inputs: dict[str, Tensor], effort: Effort | None, after_each: Callable[[], None]
+    ) -> dict[str, Tensor]:
         values = self._weights | inputs
         for call, spent in zip(self._program.calls, self._spent, strict=True):
             results = self._packages[call.package].run([values[name] for name in call.inputs])
             values.update(zip(call.outputs, results, strict=True))
             for name in spent:
                 del values[name]
-        chosen = {CHOSEN: choose(values["logits"], inputs[DRAWS], effort)} if effort else {}
-        return values | chosen
-
-    def _record(
-        self, shape: Hashable, upload: Upload, compute: Callable[[Upload], dict[str, Tensor]], size: int
-    ) -> None:
-        """It runs nothing. Graphs share their memory, since results leave it before the next call."""
-        if size > _MOST_RECORDED_BYTES:
-            return
-        graph, other = torch.cuda.CUDAGraph(), self._recorded.any()
-        try:
-            with torch.cuda.stream(self._recording_stream):
-                graph.capture_begin(other.graph.pool() if other else None, capture_error_mode="thread_local")
-                try:
-                    results = compute(upload)
-                finally:
-                    graph.capture_end()
-        except RuntimeError as error:  # this call already has its result, which is right
-            self._records = False
-            logging.getLogger("blockc").warning("no more CUDA graphs: %s", error.__context__ or error)
-        else:
-            self._recorded.keep(shape, _Recording(upload, graph, results))
+            after_each()
+        if effort:
+            values[CHOSEN] = choose(values["logits"], inputs[DRAWS], effort)
+            after_each()
+        return values
 
     @contextmanager
     def _using_the_device(self) -> Iterator[None]:
         """The process's own settings for PyTorch must not change the results, and are put back."""
         products = (torch.backends.cuda if self._stream else torch.backends.mkldnn).matmul
         precision, kind = "tf32" if self._tf32 else "ieee", self._device.type
-        with self._turn, ExitStack() as stack:
+        with _TURNS[kind], ExitStack() as stack:
             if (theirs := products.fp32_precision) != precision and (self._tf32 or theirs != "none"):
                 stack.callback(setattr, products, "fp32_precision", theirs)
                 products.fp32_precision = precision
@@ -160,9 +137,18 @@ class Session:
             try:
                 yield
             except RuntimeError as error:
-                if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
-                    raise
-                raise MachineError(str(error), "send smaller batches, or lower `limits`") from None
+                _raise_if_out_of_memory(error)
+                raise
+
+
+def _raise_if_out_of_memory(error: RuntimeError) -> None:
+    """An exception loses its type on the way out of a package, and in PyTorch 2.11 its message too."""
+    message = str(error).partition("\n")[0]  # a C++ backtrace follows
+    if "out of memory" in message or "can't allocate memory" in message:
+        raise MachineError(message, _LESS_MEMORY) from None
+    if message.startswith("run_func_(") and "API call failed" in message:
+        cause = f"a compiled package failed, most likely for lack of memory; {LIBRARY} tells only stderr why"
+        raise MachineError(cause, _LESS_MEMORY) from error
 
 
 def _load(path: Path) -> Any:
