@@ -1,19 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Most tests are too small to gain from a second thread, so two processes take one each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+ON_STAND_INS := $(PYTEST) -p tests.stand_ins.plugin tests/stand_ins tests/test_on_gpu.py
+# Elsewhere the stand-ins cannot be built, and their tests skip.
+COVERAGE := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),--cov)
+# The targets for a GPU machine install nothing, so that they need no network.
+GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+# The stand-in for an H100 patches the internals of this version.
+CUDA_TORCH := torch==2.14.1
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-tools test-slow test-gpu lint bench bench-encoder bench-decoder bench-scaling bench-serving bench-gpu schema
+.PHONY: demo test test-stand-ins test-tools test-slow test-sm90 check-gpu test-gpu lint bench bench-encoder bench-decoder bench-scaling bench-serving bench-gpu schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
 	$(BIN)/python examples/rank_sentences.py build/minilm
 
-test: lint
+test: lint test-stand-ins
 	$(PYTEST)
+
+test-stand-ins: .venv/installed
+	$(ON_STAND_INS) -m 'stand_in and not slow' $(COVERAGE)
 
 # These need chromium, chromedriver and actionlint on the PATH.
 test-tools: .venv/installed
@@ -21,11 +31,19 @@ test-tools: .venv/installed
 
 test-slow: .venv/installed .venv-optimum/installed .venv-ray/installed
 	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt onnxruntime-genai
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not stand_in'
+	$(ON_STAND_INS) -m 'slow and stand_in'
 
-# Install the extras for the targets to test: .venv/bin/pip install -e '.[cuda,tensorrt]'
-test-gpu: .venv/installed
-	$(BIN)/pytest -m gpu -rs
+# PyTorch's CUDA build takes 6 GB. No GPU is needed.
+test-sm90: .venv-cuda/installed
+	CUDA_HOME=$$(echo $$PWD/$(<D)/lib/*/site-packages/nvidia/cu13) $(<D)/bin/python -m pytest -m sm90 tests/stand_ins/test_sm90.py
+
+check-gpu:
+	$(GPU_PYTHON) -m tests.check_gpu $(ARGS)
+
+test-gpu:
+	@$(GPU_PYTHON) -m tests.check_gpu.packages transformers pytest
+	$(GPU_PYTHON) -m pytest tests/test_on_gpu.py -rs $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -53,9 +71,9 @@ bench-scaling: .venv-bench/installed
 bench-serving: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.serving $(ARGS)
 
-# It installs nothing, so that it needs no network: it takes .venv, or else a Python that has blockc's dependencies and transformers.
 bench-gpu:
-	HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
+	@$(GPU_PYTHON) -m tests.check_gpu.packages transformers
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 schema: .venv/installed
 	$(BIN)/blockc schema > specs/schema.json
@@ -64,6 +82,11 @@ schema: .venv/installed
 .venv-optimum/installed: constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $$(grep '^torch=' $<) 'optimum-onnx[onnxruntime]==0.1.0' 'sentence-transformers<6'
+	touch $@
+
+.venv-cuda/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable . $(CUDA_TORCH) 'cuda-toolkit[cccl,crt]' pytest transformers
 	touch $@
 
 .venv-ray/installed: requirements/runtime.txt

@@ -18,6 +18,15 @@ from tests.support import TINY, TOKENS, merged
 from tests.text_models import bert, chat_model
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cuda", "cpu"],
+        default="cuda",
+        help="Where test_on_gpu.py runs its engines. Only `inductor` has the choice.",
+    )
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

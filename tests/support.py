@@ -5,11 +5,13 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 import torch
 import transformers
 
@@ -18,6 +20,7 @@ from blockc.check.hosts import host_for
 from blockc.engines import GPU_TARGETS
 
 ROOT = Path(__file__).parents[1]
+needs_rtx = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="tensorrt-rtx is not installed")
 TINY = {
     "width": 32,
     "layers": 2,
@@ -35,6 +38,12 @@ DECODER = {
     "block": {"attention": {"causal": True, "kv_heads": 2, "head_size": 16}},
     "head": {"kind": "language_model"},
 }
+TEXTS = [
+    "The capital of France is",
+    "Write a long story about a lighthouse keeper who finds a bottle, and do not stop early.",
+    "def fibonacci(n):\n",
+    "Über den Wolken 🌍 muss die Freiheit wohl grenzenlos sein. 你好, 12345!",
+]
 # Right padding, left padding, gaps, no padding, one token, none.
 MASK = np.array(
     [
@@ -157,11 +166,12 @@ def graph_of(bundle):
 
 def cli(*arguments, gpu=False):
     hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    paths = [str(ROOT), os.environ.get("PYTHONPATH")]  # blockc need not be installed
     return subprocess.run(
         [sys.executable, "-m", "blockc", *map(str, arguments)],
         capture_output=True,
         text=True,
-        env=os.environ | hidden,
+        env=os.environ | hidden | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
     )
 
 

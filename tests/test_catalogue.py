@@ -7,17 +7,18 @@ from torch.nn import functional
 import blockc
 from blockc import InputError
 from blockc.spec import read_spec
+from tests.stand_ins.process import assert_cuda_provider_runs
 from tests.support import (
     DECODER,
     MASK,
     ROOT,
     assert_padding_rule,
     merged,
+    needs_rtx,
     saved,
     states,
     torch_encoder,
 )
-from tests.test_gpu_graphs import assert_cuda_has_every_kernel, needs_rtx
 
 EXAMPLES = [
     path
@@ -37,7 +38,7 @@ def assert_compiles(spec, target, changes):
     check = bundle.passed_check()
     assert all(measure.passed for measure in (check.sublayers or check.outputs).values())
     if target == "cuda":
-        assert_cuda_has_every_kernel(bundle)
+        assert_cuda_provider_runs(bundle)
     if target == "tensorrt-rtx":
         assert all((bundle.path / plan).stat().st_size > 1000 for plan in bundle.served_graphs.values())
 

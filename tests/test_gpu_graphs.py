@@ -1,7 +1,6 @@
 """What a CPU can prove of the GPU targets: their graphs pass both checks, and TensorRT-RTX builds them."""
 
 from collections import Counter
-from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -12,11 +11,10 @@ import yaml
 import blockc
 from blockc import InputError
 from blockc.executor import Executor
-from tests import cuda_kernels
 from tests.random_specs import random_spec
-from tests.support import MASK, ROOT, bare_session, graph_of, saved, states, torch_encoder
+from tests.stand_ins.process import assert_cuda_provider_runs
+from tests.support import MASK, ROOT, bare_session, graph_of, needs_rtx, saved, states, torch_encoder
 
-needs_rtx = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="tensorrt-rtx is not installed")
 every_dtype = pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
 GRAPH_ONLY = {"target": "tensorrt", "graph_only": True}
 
@@ -32,19 +30,12 @@ def assert_checked(bundle, dtype):
     assert all(measure.overall.budget < 1e-4 for measure in check.structure.values())
 
 
-def assert_cuda_has_every_kernel(bundle):
-    for graph in (onnx_ir.load(path).graph for path in bundle.path.glob("*.onnx")):
-        assert graph.opset_imports[""] in cuda_kernels.OPSETS
-        used = {(node.op_type, node.inputs[node.op_type == "Where"].dtype.name) for node in graph}
-        assert not {(name, dtype) for name, dtype in used if dtype not in cuda_kernels.KERNELS[name]}
-
-
 def build_random(write_spec, seed, dtype, target):
     spec = write_spec(yaml.safe_dump(random_spec(seed, layers=24 if seed % 25 == 24 else None)))
     bundle = blockc.compile(spec, target=target, dtype=dtype, fuse=seed % 7 != 0)
     assert_checked(bundle, dtype)
     if target == "cuda":
-        assert_cuda_has_every_kernel(bundle)
+        assert_cuda_provider_runs(bundle)
     else:
         assert (bundle.path / "model.plan").stat().st_size > 1000
         for path in bundle.path.glob("*.onnx"):
@@ -87,7 +78,7 @@ def test_shipped_specs_build_into_plans(spec, dtype):
 def test_minilm_for_cuda(dtype):
     bundle = blockc.compile(ROOT / "specs/minilm.yaml", target="cuda", dtype=dtype, require_fused=True)
     assert_checked(bundle, dtype)
-    assert_cuda_has_every_kernel(bundle)
+    assert_cuda_provider_runs(bundle)
     assert Counter(node.op_type for node in nodes_of(bundle))["SkipLayerNormalization"] == 13
 
 

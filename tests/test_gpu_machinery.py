@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import weakref
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +24,8 @@ from blockc.engines.plans import PlanInfo
 from blockc.engines.repeats import Repeats
 from blockc.engines.trt_library import library
 from blockc.progress import silent
-from tests.support import MASK, cli, contents, states
+from tests.support import MASK, cli, contents, needs_rtx, states
 from tests.test_executor import one_node
-
-needs_rtx = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="tensorrt-rtx is not installed")
 
 
 def load_error(bundle):

@@ -198,14 +198,3 @@ def test_random_specs(write_spec, seed):
         ["fp32", "bf16", "fp32", "fp16", "fp32"][seed % 5],
     )
     assert blockc.compile(spec, dtype=dtype, fuse=seed != 8, **ON_CPU).manifest.check.engine_has_run
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_works_on_the_cpu(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    command = ["make", "-C", ROOT, "bench-gpu", "ARGS=--device cpu --small --minutes 20"]
-    rows = [
-        line.split() for line in subprocess.check_output(command, text=True).splitlines() if line[:2] == "  "
-    ]
-    assert [row[0] for row in rows] == ["eager", "inductor", "torch.compile"] * 6
-    assert all(float(row[1]) > 0 and 0 < float(row[-1]) < 0.05 for row in rows)

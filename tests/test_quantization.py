@@ -23,6 +23,7 @@ from blockc.weights.encoding import decode, encode
 from blockc.weights.quantized import Format
 from tests.exports import Saved
 from tests.random_specs import random_spec
+from tests.stand_ins.process import assert_cuda_provider_runs
 from tests.support import (
     DECODER,
     MASK,
@@ -37,7 +38,6 @@ from tests.support import (
     states,
     torch_encoder,
 )
-from tests.test_gpu_graphs import assert_cuda_has_every_kernel
 
 KINDS = ["int8", "int4"]
 TIED = merged(
@@ -123,7 +123,7 @@ def test_gpu_targets_hold_weights_only(write_spec, target, dtype, kind):
     if target == "tensorrt-rtx":
         assert (bundle.path / "model.plan").stat().st_size
     else:
-        assert_cuda_has_every_kernel(bundle)
+        assert_cuda_provider_runs(bundle)
 
 
 @pytest.mark.parametrize(("kind", "bytes_each"), [("int8", 1 + 4 / 64), ("int4", 0.5 + 4.5 / 32)])

@@ -11,14 +11,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from blockc.hub.repository import Folder, find_repository
 from blockc.hub.tokenizer import read_tokenization
-from tests.support import assert_close, imported
+from tests.support import TEXTS, assert_close, imported
 
-TEXTS = [
-    "The capital of France is",
-    "Write a long story about a lighthouse keeper who finds a bottle, and do not stop early.",
-    "def fibonacci(n):\n",
-    "Über den Wolken 🌍 muss die Freiheit wohl grenzenlos sein. 你好, 12345!",
-]
 LONG = "Berlin has a population of 3,520,031 registered inhabitants. " * 70
 
 

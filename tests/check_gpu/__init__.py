@@ -1,0 +1,1 @@
+"""`make check-gpu`: the GPU tests that matter most, and then the benchmark, into one report."""

@@ -1,0 +1,311 @@
+"""The real TensorRT runner and driver, on stand-ins. These test the host's logic, and no GPU's numbers."""
+
+import gc
+import inspect
+import runpy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import blockc
+from blockc import InputError, MachineError
+from blockc.engines import DEVICE_PASSES, driver, trt_runner
+from blockc.engines.dlpack import CUDA, DeviceArray
+from blockc.engines.repeats import Repeats
+from blockc.runtime.start import start_runner
+from tests.stand_ins.driver import Status, Violation
+from tests.stand_ins.machine import use_gpu
+from tests.support import DECODER, MASK, TOKENS, merged, on_this_cpu, states
+
+real = pytest.importorskip("tensorrt_rtx_bindings", reason="tensorrt-rtx is not installed")
+from tests.stand_ins import tensorrt  # noqa: E402
+
+pytestmark = [pytest.mark.stand_in, pytest.mark.usefixtures("gpu")]
+
+TENSORRT = {"target": "tensorrt", "dtype": "fp32"}
+# A row of its cache is 47 * 6 * 4 bytes, so no row but the first is aligned.
+ODD_DECODER = merged(
+    DECODER,
+    {"layers": 1, "limits": {"sequence": 47}, "block": {"attention": {"kv_heads": 1, "head_size": 6}}},
+)
+PROMPTS = [[1, 5, 9], [7], [3, 3]]
+
+
+def assert_runs_like_the_interpreter(engine):
+    """A shape recurs until it is replayed. Then others outgrow its scratch memory, and all its buffers."""
+    oracle, random = on_this_cpu(engine.bundle), np.random.default_rng(0)
+    for shape in [*[(4, 12)] * 5, (1, 48), *[(4, 12)] * 5, (8, 48), *[(4, 12)] * 5]:
+        ids = random.integers(50, size=shape)
+        np.testing.assert_equal(engine.run(input_ids=ids), oracle.run(input_ids=ids))
+
+
+def assert_generates_like_the_interpreter(engine):
+    """Two caches of one shape take turns, and the first row ends early."""
+    oracle = on_this_cpu(engine.bundle)
+    pairs = [(engine.new_cache(3), oracle.new_cache(3)) for _ in range(2)]
+    for step, tokens in enumerate([PROMPTS, *[[[4], [5], [6]]] * 5, *[[[], [2], [8]]] * 5]):
+        for number, (ours, theirs) in enumerate(pairs):
+            shifted = [[token + number + step for token in row] for row in tokens]
+            np.testing.assert_equal(ours.extend(shifted), theirs.extend(shifted))
+
+
+def on_device(array):
+    return driver.find_gpu().upload(array)
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "tensorrt-rtx"])
+def test_replayed_and_growing_shapes(build, gpu, target):
+    engine = build(TENSORRT | {"target": target}, **TOKENS)
+    gpu.calls.clear()
+    assert_runs_like_the_interpreter(engine)
+    assert bool(gpu.calls["cuGraphLaunch"]) == (target == "tensorrt")  # TensorRT-RTX captures its own
+
+
+def test_cache_rows_of_any_size_are_aligned(build):
+    assert_generates_like_the_interpreter(build(TENSORRT, **ODD_DECODER))
+
+
+def test_an_aligned_cache_is_never_copied(build, gpu):
+    cache = build(TENSORRT, **DECODER, layers=4).new_cache(2)
+    cache.extend([[1], [2]])
+    for _ in range(DEVICE_PASSES):
+        gpu.calls.clear()
+        cache.extend([[], [3]])
+    # Three inputs go in, and two outputs come back.
+    assert gpu.calls == {
+        "cuCtxPushCurrent": 1,
+        "cuMemcpyAsync": 5,
+        "cuGraphLaunch": 1,
+        "cuStreamSynchronize": 1,
+        "cuCtxPopCurrent": 1,
+    }
+
+
+def plant_an_unbound_cache(patch):
+    bind = trt_runner.Session.bind
+    patch.setattr(
+        trt_runner.Session,
+        "bind",
+        lambda self, caches: bind(self, [caches[0]._replace(present=None), *caches[1:]]),
+    )
+
+
+def plant_a_forgotten_cache(patch):
+    run = trt_runner._Lane.run
+    patch.setattr(
+        trt_runner._Lane, "run", lambda self, inputs, outputs, caches: run(self, inputs, outputs, caches[1:])
+    )
+
+
+def plant_a_misaligned_row(patch):
+    patch.setattr(trt_runner, "_ALIGNMENT", 1)
+
+
+def plant_graphs_that_outlive_their_buffers(patch):
+    patch.setattr(Repeats, "clear", lambda self: None)
+
+
+def plant_graphs_that_ignore_addresses(patch):
+    def by_shape(method):
+        return lambda self, key, *rest: method(self, tuple(x for x in key if isinstance(x, tuple)), *rest)
+
+    for name in ("get", "is_worth_keeping", "keep"):
+        patch.setattr(Repeats, name, by_shape(getattr(Repeats, name)))
+
+
+def plant_a_context_for_all_graphs(patch):
+    create = trt_runner._Lane._new_context
+    patch.setattr(trt_runner._Lane, "_new_context", lambda self: vars(self).get("_context") or create(self))
+
+
+@pytest.mark.parametrize(
+    ("plant_fault", "spec", "message"),
+    [
+        (plant_a_forgotten_cache, DECODER, "has no shape"),
+        (plant_an_unbound_cache, DECODER, "must lie where"),
+        (plant_a_misaligned_row, ODD_DECODER, "not aligned to 256 bytes"),
+        (plant_graphs_that_outlive_their_buffers, TOKENS, "used after it was freed"),
+        (plant_graphs_that_ignore_addresses, DECODER, "Arrays are not equal"),
+        (plant_a_context_for_all_graphs, DECODER, "a context changed after a graph captured it"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_fault_in_the_runner_is_caught(write_spec, gpu, monkeypatch, plant_fault, spec, message):
+    bundle = blockc.compile(write_spec(**spec), **TENSORRT)
+    scenario = assert_runs_like_the_interpreter if spec is TOKENS else assert_generates_like_the_interpreter
+    plant_fault(monkeypatch)
+    with pytest.raises((AssertionError, MachineError)) as caught:
+        scenario(blockc.Engine(bundle, start_runner(bundle)))
+    assert message in "\n".join([str(caught.value), *gpu.violations])
+    gpu.violations.clear()
+
+
+def test_a_leak_is_caught(gpu, monkeypatch):
+    monkeypatch.setattr(driver.Gpu, "release_with", lambda *_: None)
+    address = driver.find_gpu().empty((4,)).address
+    with pytest.raises(Violation, match=r"leaked: {'memory': 1}"):
+        gpu.verify()
+    gpu.free(address)
+
+
+def test_work_that_is_not_waited_for_has_not_run(gpu):
+    source, found = on_device(np.ones(4, np.float32)), np.zeros(4, np.float32)
+    with driver.find_gpu().current():
+        stream = driver.Stream(driver.find_gpu())
+        stream.copy(found.ctypes.data, source.address, found.nbytes)
+        assert not found.any()
+        stream.wait()
+    assert found.all()
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda context: context.set_input_shape("input_ids", (9, 4)), "outside the profile"),
+        (lambda context: context.execute_async_v3(1), "no address is bound"),
+        (lambda context: context.set_tensor_address("logits", 0), "neither an input nor an output"),
+        (
+            lambda context: (
+                ThreadPoolExecutor(1).submit(context.set_input_shape, "input_ids", (1, 4)).result()
+            ),
+            "two threads use one context",
+        ),
+    ],
+    ids=["profile", "binding", "name", "threads"],
+)
+def test_the_stand_in_refuses_what_tensorrt_forbids(write_spec, gpu, misuse, message):
+    runner = start_runner(blockc.compile(write_spec(**TOKENS, layers=1), **TENSORRT))
+    with driver.find_gpu().current():
+        context = runner._engine.create_execution_context(runner._configuration)
+        assert context.set_input_shape("input_ids", (1, 4))
+        assert misuse(context) is False
+    assert message in gpu.violations.pop()
+
+
+@pytest.mark.parametrize("name", ["Runtime", "IRuntimeConfig", "ICudaEngine", "IExecutionContext"])
+def test_the_stand_in_has_only_what_the_real_bindings_have(name):
+    for attribute, member in vars(getattr(tensorrt, name)).items():
+        if not attribute.startswith("_"):
+            documented = getattr(getattr(real, name), attribute).__doc__
+            parameters = list(inspect.signature(member).parameters)[1:] if callable(member) else []
+            assert all(f", {parameter}: " in documented for parameter in parameters), documented
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "tensorrt-rtx", "cuda", "inductor"])
+def test_no_stand_in_marks_a_bundle_as_run(write_spec, target):
+    bundle = blockc.compile(write_spec(layers=1), target=target, require_device=True)
+    for each in (bundle, blockc.build(bundle)):
+        assert not each.manifest.check.engine_has_run
+        assert "THE ENGINE HAS NOT RUN ON A GPU: only a stand-in has run it" in each.summary()
+
+
+def test_an_invalidated_capture_costs_only_the_graphs(build, gpu, monkeypatch, caplog):
+    bundle = build(TENSORRT, **TOKENS).bundle
+    monkeypatch.setattr(tensorrt.IExecutionContext, "_can_be_captured", False)
+    gpu.calls.clear()
+    assert_runs_like_the_interpreter(blockc.load(bundle))
+    assert (gpu.calls["cuStreamBeginCapture"], gpu.calls["cuGraphLaunch"]) == (1, 0)
+    assert "CUDA graphs are off for one stream" in caplog.text
+    caplog.clear()  # its record holds the error, and through that the engine
+
+
+def test_running_out_of_memory_is_named_and_the_next_call_works(write_spec, gpu):
+    engine = blockc.load(blockc.compile(write_spec(**TOKENS), **TENSORRT))
+    gpu.failures["cuMemAlloc"] = Status.CUDA_ERROR_OUT_OF_MEMORY
+    with pytest.raises(MachineError, match="CUDA_ERROR_OUT_OF_MEMORY"):
+        engine.run(input_ids=np.ones((8, 48), int))
+    gpu.failures.clear()
+    assert_runs_like_the_interpreter(engine)
+
+
+def test_closing_an_engine_frees_the_device(build, gpu):
+    engine = build(TENSORRT, **DECODER)
+    gc.disable()  # so that a reference cycle would show
+    try:
+        gpu.calls.clear()
+        engine.close()
+        assert gpu.calls["cuStreamDestroy"] == 1
+    finally:
+        gc.enable()
+    gpu.verify()
+
+
+def test_inputs_and_outputs_on_the_device(build):
+    engine, x = build(TENSORRT), states(*MASK.shape, 32)
+    found = engine.run_on_device(hidden_states=on_device(x), attention_mask=on_device(MASK))
+    result = np.empty_like(x)
+    with driver.find_gpu().current():
+        driver.checked(driver.cu.cuMemcpy(result.ctypes.data, found["last_hidden_state"].address, x.nbytes))
+    np.testing.assert_equal(result, engine.run(hidden_states=x, attention_mask=MASK)["last_hidden_state"])
+    assert repr(found["last_hidden_state"]) == "DeviceArray([6, 9, 32], float32)"
+
+
+def test_device_tensors_that_cannot_be_used_are_named(build):
+    class NeedsDetaching:
+        def __dlpack_device__(self):
+            return CUDA, 0
+
+        def __dlpack__(self, stream):
+            raise BufferError("it requires a gradient")
+
+    engine, x = build(TENSORRT, layers=1), on_device(states(4, 5, 32))
+    for tensor, message in [
+        (NeedsDetaching(), "cannot be read through DLPack: it requires a gradient"),
+        (x[::2], "not a contiguous tensor on GPU 0"),
+        (DeviceArray.over(x.address, x, x.shape, (CUDA, 1)), "not a contiguous tensor on GPU 0"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            engine.run(hidden_states=tensor)
+    with pytest.raises(TypeError, match="only a slice of rows"):
+        x[0]
+    with pytest.raises(BufferError, match="not copied or moved"):
+        x.__dlpack__(copy=True)
+
+
+def test_a_plan_that_does_not_load_gives_tensorrts_reason(write_spec):
+    path = blockc.compile(write_spec(layers=1), **TENSORRT).path / "model.plan"
+    path.write_bytes(b"of another version")
+    with pytest.raises(MachineError, match=r"(?s)could not load .*this is not a stand-in's plan.*rebuild"):
+        trt_runner.Session("tensorrt", path, "rebuild", None)
+
+
+def test_a_plan_is_refused_on_another_architecture(write_spec):
+    bundle = blockc.compile(write_spec(layers=1), **TENSORRT)
+    use_gpu((9, 0))
+    with pytest.raises(MachineError, match=r"(?s)built for SM89, and this GPU is SM90.*blockc build"):
+        blockc.load(bundle)
+    assert blockc.load(blockc.build(bundle)).bundle.manifest.plan.architectures == ("SM90",)
+    with pytest.raises(MachineError, match="does not support this GPU"):
+        blockc.compile(write_spec(), target="tensorrt-rtx", require_device=True)
+
+
+def test_a_missing_driver_or_binding_is_named(monkeypatch):
+    def fail_to_load(flags):
+        raise RuntimeError("Failed to dlopen libcuda.so.1")
+
+    monkeypatch.setattr(driver.cu, "cuInit", fail_to_load)
+    with pytest.raises(MachineError, match="this machine has no NVIDIA driver"):
+        driver.find_gpu()
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(MachineError, match="pip install cuda-bindings"):
+        runpy.run_path(driver.__file__)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_an_encoders_memory_of_any_size_is_aligned(build, dtype):
+    block = {"attention": {"heads": 1, "head_size": 6}}
+    encoder = {"layers": 1, "block": block, "embeddings": DECODER["embeddings"]}
+    changes = {"encoder": encoder, "embeddings": {"start": [1]}, "limits": {"memory": 9}}
+    changes["block"] = {"cross_attention": block["attention"]}
+    engine = build(TENSORRT | {"dtype": dtype}, **merged(ODD_DECODER, changes))
+    caches = [each.new_cache(3, sources=PROMPTS) for each in (engine, on_this_cpu(engine.bundle))]
+    for tokens in ([[1], [1, 4], [1]], *[[[], [2], [3]]] * DEVICE_PASSES):
+        np.testing.assert_equal(*(cache.extend(tokens) for cache in caches))
+
+
+def test_a_driver_that_finds_no_gpu_is_named(write_spec, gpu):
+    gpu.failures["cuInit"] = Status.CUDA_ERROR_NO_DEVICE
+    with pytest.raises(MachineError, match=r"no NVIDIA GPU is usable: .*CUDA_ERROR_NO_DEVICE"):
+        blockc.compile(write_spec(), target="tensorrt")

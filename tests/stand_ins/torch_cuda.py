@@ -1,0 +1,238 @@
+"""`torch.cuda` and compiled packages, for the `inductor` runner.
+
+A tensor for CUDA is a CPU tensor in the stand-in driver's memory, and a package is the traced program, run
+operator by operator. A CUDA graph holds addresses, as a real one does. Failures leave behind what they do in
+PyTorch 2.11, the oldest that blockc supports. Streams are not modelled: all work runs at once.
+"""
+
+import itertools
+import threading
+import weakref
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from blockc.aot import exporting, plan
+from blockc.engines.inductor import cuda_graphs, grouped, machine, session
+from blockc.executor.tracer import Tracer
+from tests.stand_ins import libraries
+from tests.stand_ins.driver import DRIVER, NAME, require
+from tests.stand_ins.proxy import Proxy
+
+_CPU = torch.device("cpu")
+_READS_ON_THE_HOST = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__bool__)
+
+
+class TorchCuda:
+    def __init__(self):
+        self.total_memory = libraries.TOTAL_MEMORY
+        self.before_each_package = lambda: None
+        self.calls = Counter()
+        self.pool_bytes = Counter()
+        self.pools_in_capture_mode = set()
+        self.generator_is_in_capture_mode = False
+        self.allocated = Counter()
+        self.thread = threading.local()
+        self._programs = {}
+        self._pools = itertools.count(1)
+
+    def install(self, patch):
+        """Only blockc's own modules see it. Other libraries would take it for a real device."""
+        cuda = SimpleNamespace(
+            is_available=lambda: True,
+            get_device_name=lambda index: NAME,
+            get_device_capability=lambda device: DRIVER.capability,
+            get_device_properties=lambda device: SimpleNamespace(total_memory=self.total_memory),
+            Stream=lambda device, priority=0: SimpleNamespace(synchronize=self._wait),
+            stream=self._using_stream,
+            CUDAGraph=lambda: CudaGraph(self),
+            graph_pool_handle=lambda: (0, next(self._pools)),
+            memory_stats_as_nested_dict=self._memory_stats,
+        )
+        assert all(hasattr(torch.cuda, name) for name in vars(cuda))
+        native = SimpleNamespace(
+            _cuda_endAllocateToPool=self._end_allocating,
+            _cuda_releasePool=lambda device, pool: None,
+            _aoti=SimpleNamespace(AOTIModelPackageLoader=self._load),
+        )
+        with_cuda = Proxy(torch, cuda=cuda, _C=native, version=SimpleNamespace(cuda="13.0"))
+        for module in (cuda_graphs, grouped, machine, plan, session):
+            patch.setattr(module, "torch", with_cuda)
+        for module in (machine, plan):
+            patch.setattr(module, "require_tools", lambda device: None)
+        patch.setattr(plan, "Tracer", lambda model, device, flash: Tracer(model, _CPU, flash))
+        patch.setattr(plan, "export", lambda piece, tracer, *rest: exporting._Traced(piece, tracer, rest[-1]))
+        patch.setattr(plan, "package", self._save)
+
+    @property
+    def capture(self):
+        return getattr(self.thread, "capture", None)
+
+    def on_device(self, tensor):
+        """A copy in device memory, which is freed with its last view."""
+        size = max(tensor.nbytes, tensor.itemsize)
+        address = DRIVER.allocate(size)
+        memory = DRIVER.memory(address, size, "a tensor")
+        self.allocated.update(current=size, allocated=size)
+        if self.capture:  # the worst case, in which no graph can use another's blocks
+            self.pool_bytes[self.capture.pool()] += size
+        weakref.finalize(memory, self._free, address, size).atexit = False
+        flat = torch.frombuffer(memory, dtype=tensor.dtype)
+        return flat[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+    def _free(self, address, size):
+        DRIVER.free(address)
+        self.allocated.subtract(current=size)
+
+    def _memory_stats(self):
+        reserved = {"allocated": self.pool_bytes.total()}
+        return {"allocated_bytes": {"all": Counter(self.allocated)}, "reserved_bytes": {"all": reserved}}
+
+    def _wait(self):
+        require(not self.capture, "a stream cannot be waited for during a capture")
+        self.calls["synchronize"] += 1
+
+    def _end_allocating(self, device, pool):
+        if pool not in self.pools_in_capture_mode:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        self.pools_in_capture_mode.remove(pool)
+
+    @contextmanager
+    def _using_stream(self, stream):
+        """Tensors for CUDA can be made only in here, so that no work goes to the default stream."""
+        if getattr(self.thread, "has_stream", False):
+            yield
+            return
+        self.thread.has_stream = True
+        try:
+            with _DeviceMode(self):
+                yield
+        finally:
+            self.thread.has_stream = False
+
+    def _save(self, program, _, folder):
+        name = f"stand-in-{len(self._programs)}.pt2"
+        self._programs[name] = program
+        (folder / name).write_text(name)
+        return name
+
+    def _load(self, path, *_):
+        program = self._programs[Path(path).read_text()]
+
+        def launch(inputs):
+            self.before_each_package()
+            for x in inputs:
+                DRIVER.memory(x.data_ptr(), x.nbytes, "a package's input")
+            outputs = program(*(x.clone() if self.capture else x for x in inputs))
+            return list(map(self.on_device, outputs))
+
+        return SimpleNamespace(run=lambda inputs: handle_torch_function(launch, inputs, inputs))
+
+
+class _DeviceMode(TorchFunctionMode):
+    def __init__(self, cuda):
+        super().__init__()
+        self._cuda = cuda
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        devices = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.device)]
+        capture = self._cuda.capture
+        if capture and function in _READS_ON_THE_HOST:
+            capture.invalidate()
+        args, kwargs = tree_map_only(torch.device, lambda _: _CPU, (args, kwargs))
+        result = function(*args, **kwargs)
+        if any(device.type == "cuda" for device in devices):
+            result = self._cuda.on_device(result)
+        if capture:
+            capture.note(function, (args, kwargs), result)
+        return result
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """A tensor that an earlier step of the graph computes, or else whatever lies at an address."""
+
+    step_result: int | None
+    address: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def tensor(self, computed):
+        if self.step_result is not None:
+            return computed[self.step_result]
+        memory = DRIVER.memory(self.address, self.shape.numel() * self.dtype.itemsize, "a graph's operand")
+        return torch.frombuffer(memory, dtype=self.dtype).view(self.shape)
+
+
+class CudaGraph:
+    def __init__(self, cuda):
+        self._cuda = cuda
+        self._steps, self._computed = [], []
+        self._is_valid = True
+
+    def pool(self):
+        return self._pool
+
+    def capture_begin(self, pool, capture_error_mode):
+        require(capture_error_mode != "global", "a global capture would fail other threads' calls")
+        require(not torch.is_inference_mode_enabled(), "the generator's tensors would be inference tensors")
+        require(
+            pool not in self._cuda.pools_in_capture_mode, "the allocator is already recording to this pool"
+        )
+        self._pool = pool
+        self._cuda.pools_in_capture_mode.add(pool)
+        self._cuda.generator_is_in_capture_mode = True
+        self._cuda.thread.capture = self
+
+    def invalidate(self):
+        self._is_valid = False
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    def note(self, function, arguments, result):
+        if results := _tensors(result):
+            self._steps.append((function, tree_map_only(torch.Tensor, self._operand, arguments)))
+            self._computed += results
+
+    def _operand(self, tensor):
+        index = next((at for at, x in enumerate(self._computed) if x is tensor), None)
+        require(index is not None or tensor.is_contiguous(), "only contiguous operands are modelled")
+        return _Operand(index, tensor.data_ptr(), tensor.shape, tensor.dtype)
+
+    def capture_end(self):
+        self._cuda.thread.capture = None
+        self._results = list(map(weakref.ref, self._computed))
+        self._computed = []
+        if not self._is_valid:
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+        self._cuda.pools_in_capture_mode.remove(self._pool)
+        self._cuda.generator_is_in_capture_mode = False
+        self._cuda.calls["capture"] += 1
+        for _, result in self._held_results():  # a capture computes nothing
+            result.fill_(-7)
+
+    def reset(self):
+        self._steps = []
+
+    def replay(self):
+        self._cuda.calls["replay"] += 1
+        computed = []
+        with torch._C.DisableTorchFunction():
+            for function, arguments in self._steps:
+                args, kwargs = tree_map_only(_Operand, lambda x: x.tensor(computed), arguments)
+                computed.extend(_tensors(function(*args, **kwargs)))
+            for index, result in self._held_results():
+                result.copy_(computed[index])
+
+    def _held_results(self):
+        return [(index, held()) for index, held in enumerate(self._results) if held() is not None]
+
+
+def _tensors(tree):
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
