@@ -42,8 +42,8 @@ check-gpu:
 	$(GPU_PYTHON) -m tests.check_gpu $(ARGS)
 
 test-gpu:
-	@$(GPU_PYTHON) -m tests.check_gpu.packages transformers pytest
-	$(GPU_PYTHON) -m pytest tests/test_on_gpu.py -rs $(ARGS)
+	@$(GPU_PYTHON) -m tests.check_gpu.packages pytest
+	$(GPU_PYTHON) -m pytest tests/test_on_gpu.py -rs --require-one $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -72,7 +72,7 @@ bench-serving: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.serving $(ARGS)
 
 bench-gpu:
-	@$(GPU_PYTHON) -m tests.check_gpu.packages transformers
+	@$(GPU_PYTHON) -m tests.check_gpu.packages
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 schema: .venv/installed
@@ -86,7 +86,7 @@ schema: .venv/installed
 
 .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable . $(CUDA_TORCH) 'cuda-toolkit[cccl,crt]' pytest transformers
+	$(@D)/bin/pip install --quiet --editable . $(CUDA_TORCH) 'cuda-toolkit[cccl,crt]' pytest
 	touch $@
 
 .venv-ray/installed: requirements/runtime.txt

@@ -9,6 +9,7 @@ from blockc.engines import DEVICE_PASSES, INDUCTOR, PLAN_TARGETS
 from blockc.engines.availability import require_builder, require_dtype
 from blockc.engines.plans import PlanInfo
 from blockc.engines.trt_builder import build_plan
+from blockc.errors import reporting_lack_of_memory
 from blockc.progress import Progress, silent
 from blockc.runtime.bundle import Bundle, is_built, open_bundle, sha256, write_manifest
 from blockc.runtime.engine import Engine
@@ -19,6 +20,7 @@ from blockc.runtime.replay import replay
 from blockc.runtime.start import start_runner
 
 
+@reporting_lack_of_memory
 def build(
     bundle: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,

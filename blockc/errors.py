@@ -1,11 +1,22 @@
 """What can go wrong, and how it is told: the place, the offending line, the cause, the remedy."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+import errno
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _LONGEST_EXCERPT = 120
 _MOST_PROBLEMS = 40
+_LACK_OF_MEMORY = re.compile("out of memory|can.?t allocate memory|Failed to allocate|bad.alloc|ALLOC_FAILED")
+LESS_MEMORY = "send smaller batches, or lower `limits`"
 
 
 def printable(text: str) -> str:
@@ -101,6 +112,41 @@ class MachineError(BlockcError):
     """The machine lacks something: a library, a device, the network, disk space."""
 
     exit_status = 3
+
+
+def is_lack_of_memory(error: BaseException) -> bool:
+    """PyTorch and ONNX Runtime raise errors of other types, which only their text tells apart."""
+    return isinstance(error, MemoryError) or bool(_LACK_OF_MEMORY.search(str(error)))
+
+
+def reporting_lack_of_memory(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function of the public interface."""
+
+    @wraps(function)
+    def reporting(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*arguments, **options)
+        except (MemoryError, RuntimeError) as error:
+            if not is_lack_of_memory(error):
+                raise
+            detail = str(error).partition("\n")[0]
+            raise MachineError(
+                f"this machine ran out of memory: {detail}".rstrip(": "), LESS_MEMORY
+            ) from error
+
+    return reporting
+
+
+def real_path(path: str | os.PathLike[str]) -> Path:
+    """Like `Path.resolve`, whose error for a loop of links is a bare RuntimeError."""
+    try:
+        return Path(os.path.realpath(path, strict=True))
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(
+                f"{path} is a loop of symbolic links", "remove the link, or choose another path"
+            ) from None
+        return Path(os.path.realpath(path))
 
 
 def not_installed(error: ModuleNotFoundError) -> MachineError:

@@ -37,9 +37,7 @@ class Embedder:
         try:
             if not isinstance(text := await request.json(), str):
                 raise ValueError("send a JSON string")
-            await to_thread(
-                self.engine.tokenize, [text], truncate=False
-            )  # so that it cannot fail a whole batch
+            await to_thread(self.engine.tokenize, [text])  # so that it cannot fail a whole batch
         except (ValueError, RecursionError) as error:
             return JSONResponse({"error": str(error)}, 400)
         return JSONResponse((await self.embed(text)).tolist())

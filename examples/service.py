@@ -25,7 +25,7 @@ class Embed(BaseHTTPRequestHandler):
             texts = json.loads(self.rfile.read(size))
             if not isinstance(texts, list) or len(texts) > MOST_TEXTS:
                 raise ValueError(f"send a list of up to {MOST_TEXTS} texts")
-            status, answer = 200, self.server.engine.embed(texts, truncate=False).tolist()
+            status, answer = 200, self.server.engine.embed(texts).tolist()
         except (ValueError, RecursionError) as error:  # blockc.InputError is a ValueError
             status, answer = 400, {"error": str(error)}
         self.send_response(status)

@@ -12,6 +12,7 @@ import torch
 import yaml
 
 import blockc
+from blockc import MachineError
 from blockc.ir import run_passes
 from blockc.pipeline import machine, stages
 from tests.support import TINY, TOKENS, merged
@@ -25,6 +26,20 @@ def pytest_addoption(parser):
         default="cuda",
         help="Where test_on_gpu.py runs its engines. Only `inductor` has the choice.",
     )
+    parser.addoption("--require-one", action="store_true", help="Exit with 3 if every test is skipped.")
+
+
+def pytest_sessionfinish(session):
+    """A run of the GPU tests alone, in which none could run, is no success."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if (
+        session.config.getoption("require_one")
+        and reporter
+        and session.exitstatus == 0
+        and "passed" not in reporter.stats
+    ):
+        reporter.write_line("\nerror: no test could run on this machine", red=True)
+        session.exitstatus = MachineError.exit_status
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
 from torch import nn
 from torch.nn import functional
 
@@ -28,7 +29,7 @@ from tests.support import (
     states,
     torch_encoder,
 )
-from tests.test_text import bert
+from tests.text_models import bert
 
 IDS = torch.tensor([[5, 9, 7, 30, 2, 8, 11], [4, 17, 3, 3, 40, 6, 21]])
 LLAMA = {"intermediate_size": 40, "num_key_value_heads": 2}
@@ -121,6 +122,37 @@ def test_import_finds_an_adapters_base_and_head(model_type, kind):
     assert_close(imported("a").run(input_ids=IDS)["logits"], model(IDS).logits)
     with pytest.raises(InputError, match="give the adapter's folder to `blockc import`"):
         blockc.compile(blockc.import_model("model", head="none"), set={"lora": "./a"})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [50, 51]},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@torch.no_grad()
+def test_an_adapter_that_adds_tokens_imports(settings):
+    published("llama", **LLAMA)
+    base, ids = transformers.AutoModelForCausalLM.from_pretrained("model"), torch.tensor([[3, 51, 7, 50]])
+    base.resize_token_embeddings(52)
+    model = adapted(base, "a", task_type="CAUSAL_LM", **settings)
+    assert_close(imported("a").run(input_ids=ids)["logits"], model(ids).logits)
+
+
+def test_an_adapters_own_limit_prompts_and_pooling_win():
+    bert()
+    SentenceTransformer("model").save("base", create_model_card=False)
+    tuned = SentenceTransformer("base", prompts={"query": "query: "}, default_prompt_name="query")
+    tuned.max_seq_length = 20
+    tuned.add_adapter(peft.LoraConfig(task_type="FEATURE_EXTRACTION", r=4, init_lora_weights=False))
+    tuned.save("tuned", create_model_card=False)
+    edit_json("tuned/1_Pooling/config.json", pooling_mode="lasttoken")
+    texts = ["the cat", "a b c " * 5, "a b c " * 9]
+    assert_close(imported("tuned").embed(texts, truncate=True), SentenceTransformer("tuned").encode(texts))
 
 
 @torch.no_grad()

@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from blockc.engines import GPU_TARGETS
 from tests.check_gpu import packages, processes
-from tests.check_gpu.__main__ import default_jobs, run_tests
+from tests.check_gpu.__main__ import TARGETS, default_jobs, run_tests
 from tests.check_gpu.report import Report
 from tests.support import ROOT
 
@@ -62,7 +63,7 @@ def test_a_process_that_hangs_is_ended_with_its_children_and_shows_where(monkeyp
     outcome = processes.run_python(
         ["-c", HANGS], float("inf"), on_output=lambda _: processes.interrupted.set()
     )
-    assert (outcome.verdict, "in hang" in outcome.output) == (processes.LATE, True)
+    assert (outcome.verdict, "in hang" in outcome.output) == (processes.INTERRUPTED, True)
     children = [each for each in psutil.process_iter() if each.pid == int(outcome.output.split()[0])]
     _, alive = psutil.wait_procs(children, 5)
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
@@ -70,7 +71,16 @@ def test_a_process_that_hangs_is_ended_with_its_children_and_shows_where(monkeyp
 
 def test_nothing_starts_after_the_deadline():
     outcome = processes.run_python(["-c", "open('started', 'x')"], time.monotonic())
-    assert (outcome.is_a_failure, outcome.output) == (True, "It was not started.")
+    assert (outcome.is_a_failure, outcome.verdict) == (True, processes.NOT_STARTED)
+
+
+def test_every_gpu_target_is_looked_for():
+    assert TARGETS == GPU_TARGETS
+
+
+def test_make_test_gpu_fails_if_no_test_can_run():
+    command = [sys.executable, "-m", "pytest", "tests/test_on_gpu.py", "--require-one", "-k", "tf32"]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True, env=os.environ | NO_GPU).returncode == 3
 
 
 def test_a_small_gpu_gets_fewer_tests_at_a_time():
@@ -97,9 +107,7 @@ def test_it_runs_on_the_cpu_offline_with_only_the_dependencies(tmp_path):
     subprocess.run(["git", "clone", "--quiet", ROOT, "clone"], check=True)
     venv.create("env", with_pip=True)
     pip = ["env/bin/pip", "--quiet"]
-    subprocess.run(
-        [*pip, "install", "-c", ROOT / "constraints.txt", "./clone", "transformers", "pytest"], check=True
-    )
+    subprocess.run([*pip, "install", "-c", ROOT / "constraints.txt", "./clone", "pytest"], check=True)
     subprocess.run([*pip, "uninstall", "--yes", "blockc"], check=True)
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": f"{tmp_path}/hub", "PYTHON": f"{tmp_path}/env/bin/python"}
     subprocess.run(

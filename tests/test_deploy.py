@@ -18,7 +18,7 @@ from tritonclient.grpc import model_config_pb2 as triton
 import blockc
 from blockc import InputError
 from tests.servers import started
-from tests.support import DECODER, ROOT, assert_close, cli, contents, edit_json
+from tests.support import DECODER, ROOT, assert_close, bare_session, cli, contents, edit_json
 
 
 def test_the_example_service(embedder):
@@ -124,6 +124,14 @@ def test_tritons_schema_reads_the_config_and_plain_onnx_runtime_runs_the_graph(e
     alone = engine.run(input_ids=[[2, 7]], adapter=next(iter(engine.signature.adapters), None))
     for output, expected in zip(found, alone.values(), strict=True):
         assert_close(output[0, 3:] if output.ndim == 3 else output[0], expected[0])
+
+
+@pytest.mark.parametrize("name", ["input_ids", "token_type_ids"])
+def test_the_bare_graph_gives_no_number_for_a_bad_id(token_bundle, name):
+    inputs = {name: np.ones((2, 3), np.int64) for name in token_bundle.manifest.signature.inputs}
+    inputs[name][0, 1] = -1
+    (found,) = bare_session(token_bundle).run(["sentence_embedding"], inputs)
+    assert (np.isnan(found[0]).all(), np.isfinite(found[1]).all()) == (True, True)
 
 
 def test_a_gpu_model_keeps_the_precision_that_was_checked(write_spec):

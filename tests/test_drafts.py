@@ -87,14 +87,20 @@ def test_bert():
 def test_what_cannot_be_placed_is_listed_and_never_dropped():
     spec = blockc.import_model(saved(torch_encoder().state_dict() | {"mystery\nwidth: 1": torch.ones(5, 7)}))
     assert "weights.layout.ignore.0" in blanks(spec)
-    assert "list them here: mystery width: 1" in spec.read_text()
+    assert "does not compute with: mystery width: 1" in spec.read_text()
 
 
 def test_the_names_that_a_draft_offers_can_be_ignored_as_they_stand(write_spec):
     source = saved(torch_encoder().state_dict() | {f"layers.{i}.tril": torch.ones(5, 7) for i in (0, 1)})
-    assert "list them here: layers.{i}.tril" in blockc.import_model(source).read_text()
+    assert "does not compute with: layers.{i}.tril" in blockc.import_model(source).read_text()
     layout = {"base": "torch-encoder", "ignore": ["layers.{i}.tril"]}
     assert blockc.compile(write_spec(weights={"source": source, "layout": layout})).passed_check()
+
+
+def test_a_draft_ignores_only_buffers_by_itself():
+    extra = {"position_ids": torch.arange(9)[None], "codes": torch.full((5, 7), 3, dtype=torch.uint8)}
+    text = blockc.import_model(saved(torch_encoder().state_dict() | extra)).read_text()
+    assert text.endswith("does not compute with: codes\n      - position_ids\n      - ???\n")
 
 
 def test_a_checkpoint_with_no_layers():

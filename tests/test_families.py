@@ -85,6 +85,7 @@ def test_each_head_matches_transformers(family, model_type, example):
         )
         engine = imported()
         assert ("logits" in engine.signature.outputs) == bool(head)
+        assert engine.bundle.manifest.proof
         assert_matches(engine, model)
 
 

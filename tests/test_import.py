@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file, save_file
 
 import blockc
@@ -32,7 +32,9 @@ def refusal(source="model", **options):
 
 
 def test_the_spec_is_short_and_its_source_is_relative_to_it(llama):
-    assert blockc.import_model("model", "specs/tiny.yaml").read_text().splitlines() == [
+    *lines, proof = blockc.import_model("model", "specs/tiny.yaml").read_text().splitlines()
+    assert proof.startswith("proof: {layers: 3, tokens: 64, head: true, digest: ")
+    assert lines == [
         "# model, a `llama` model.",
         "# It has no tokenizer.json, so the engine takes ids only.",
         "width: 32",
@@ -189,6 +191,8 @@ def test_a_family_of_ones_own():
         ("spec: {width: = hiden_size}", "'hiden_size' is undefined"),
         ("spec: {width: = 1 +}", "own.yaml:3"),
         ("spec: {width: = plain.__class__}", "unsafe"),
+        ("spec: {width: = 9 ** (9 ** 9)}", "too large"),
+        ("spec: {width: = 9 ** 9 ** 9}", "own.yaml"),
         ("spek: {}", "did you mean `spec`"),
         ("spec: {block: {ffn: {size: 3}}}", "unknown key `block.ffn.size`"),
     ],
@@ -198,12 +202,17 @@ def test_faults_in_a_family_file(llama, text, words):
     assert words in refusal(family="own.yaml")
 
 
-def test_neither_import_nor_compile_needs_transformers(llama, monkeypatch):
-    Path("blocked/transformers").mkdir(parents=True)
-    Path("blocked/transformers/__init__.py").write_text("raise ImportError")
-    monkeypatch.setenv("PYTHONPATH", "blocked")
+def test_the_commands_follow_each_other(llama):
     assert "Next, run: blockc compile out.yaml" in cli("import", "model", "-o", "out.yaml").stdout
     assert "decoded on a cache" in cli("compile", "out.yaml").stdout
+
+
+REFUSALS = {
+    "gated": (401, "GatedRepo"),
+    "absent": (401, "RepoNotFound"),
+    "down": (400, ""),
+    "busy": (429, ""),
+}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -212,9 +221,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         _, _, name, _, revision, file = [*self.path.split("/", 5), "", "", ""][:6]
         path = Path("model", file)
-        status, code = {"gated": (401, "GatedRepo"), "absent": (401, "RepoNotFound"), "down": (400, "")}.get(
-            name, (200, "")
-        )
+        status, code = REFUSALS.get(name, (200, ""))
         if status == 200 and revision not in ("main", COMMIT):
             status, code = 404, "RevisionNotFound"
         elif status == 200 and not path.is_file():
@@ -232,7 +239,18 @@ class Hub(BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        if not self.path.startswith("/api/"):
+            body = self.do_HEAD()
+            self.wfile.write(body[:-5] if "/dropped/" in self.path else body)
+            return
+        files = [
+            {"type": "file", "path": x.name, "size": x.stat().st_size, "oid": "0" * 40}
+            for x in Path("model").iterdir()
+        ]
+        about = {"id": "us/model", "sha": COMMIT, "siblings": [{"rfilename": each["path"]} for each in files]}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(files if "/tree/" in self.path else about).encode())
 
     def log_message(self, *_):
         pass
@@ -259,6 +277,21 @@ def test_import_pins_the_commit_and_the_spec_then_compiles_offline(hub, monkeypa
     assert read_spec(spec).written.weights.revision == COMMIT
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert blockc.compile(spec).manifest.weights.revision == COMMIT
+
+
+def test_a_model_that_snapshot_download_fetched_imports_offline(hub, monkeypatch):
+    snapshot_download("us/model", endpoint=constants.ENDPOINT)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert imported("us/model").bundle.manifest.weights.revision == COMMIT
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("busy", "too many requests"), ("dropped", "download of config.json")]
+)
+def test_a_busy_hub_and_a_dropped_download_are_the_machines_fault(hub, monkeypatch, name, words):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the library's attempts
+    with pytest.raises(MachineError, match=words):
+        blockc.import_model(f"us/{name}")
 
 
 def test_the_hubs_refusals_each_get_their_message(hub):

@@ -158,6 +158,30 @@ def test_cuda_graphs_replay_what_the_packages_compute(build, options, ffn):
     assert has_graphs or ffn
 
 
+@pytest.mark.real_gpu
+@pytest.mark.essential
+@pytest.mark.parametrize("placement", [INDUCTOR], indirect=True)
+def test_pytorch_works_on_after_an_invalidated_capture(build, placement, monkeypatch, caplog):
+    if placement["device"] == "cpu":
+        pytest.skip("CUDA graphs need a GPU")
+    engine, x = build(placement | {"dtype": "fp32"}), states(5, 41, 32)
+    compute = session.Session._compute
+
+    def waiting(*arguments):
+        torch.cuda.current_stream().synchronize()
+        return compute(*arguments)
+
+    monkeypatch.setattr(session.Session, "_compute", waiting)
+    first, *later = (engine.run(hidden_states=x)["last_hidden_state"] for _ in range(2 * DEVICE_PASSES))
+    np.testing.assert_equal(later, [first] * len(later))
+    assert "no more CUDA graphs" in caplog.text
+    assert 0 <= torch.rand(1, device="cuda").item() < 1
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        drawn = torch.rand(1, device="cuda")
+    graph.replay()
+    assert 0 <= drawn.item() < 1
+
+
 @pytest.mark.essential
 def test_an_encoder_decoder_matches_transformers(placement):
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 40, "decoder_ffn_dim": 24}
@@ -283,27 +307,6 @@ def test_cuda_graphs_outlive_those_that_are_dropped(build, monkeypatch):
     for rows in [*range(1, 8)] * 2:
         for part in [x[:rows], x] * 20:
             assert_near(engine.run(hidden_states=part)["last_hidden_state"], expected[: len(part)], "fp32")
-
-
-@pytest.mark.real_gpu
-@needs_torch_cuda
-def test_pytorch_works_on_after_an_invalidated_capture(build, monkeypatch, caplog):
-    engine, x = build(available(INDUCTOR) | {"dtype": "fp32"}), states(5, 41, 32)
-    compute = session.Session._compute
-
-    def waiting(*arguments):
-        torch.cuda.current_stream().synchronize()
-        return compute(*arguments)
-
-    monkeypatch.setattr(session.Session, "_compute", waiting)
-    first, *later = (engine.run(hidden_states=x)["last_hidden_state"] for _ in range(2 * DEVICE_PASSES))
-    np.testing.assert_equal(later, [first] * len(later))
-    assert "no more CUDA graphs" in caplog.text
-    assert 0 <= torch.rand(1, device="cuda").item() < 1
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        drawn = torch.rand(1, device="cuda")
-    graph.replay()
-    assert 0 <= drawn.item() < 1
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

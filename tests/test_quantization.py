@@ -341,6 +341,16 @@ def test_own_calibration_lowers_the_loss_on_such_inputs_and_is_not_kept(write_sp
     assert not any(own[0, 0].tobytes() in path.read_bytes() for path in bundle.path.iterdir())
 
 
+def test_the_bound_holds_on_own_inputs_too(write_spec):
+    spec = write_spec(layers=1)
+    (loss,) = blockc.compile(spec, quantize="int4").manifest.check.losses
+    bundle = blockc.compile(spec, quantize="int4", max_loss=1.2 * loss.value)
+    np.savez("usual.npz", hidden_states=states(8, 40, 32))
+    np.savez("unusual.npz", hidden_states=states(8, 40, 32) / 100)
+    assert blockc.assert_valid(bundle, inputs="usual.npz").runs
+    assert "loses too much: on unusual.npz" in blockc.validate(bundle, inputs="unusual.npz").failure.cause
+
+
 def test_effects_on_own_inputs_include_the_quantisation(write_spec):
     spec, x = write_spec(), states(4, 9, 32)
     np.savez("own.npz", hidden_states=x)

@@ -79,14 +79,14 @@ def test_encoders_match_transformers_from_text(name, kind, output):
 def test_embed_matches_sentence_transformers(name):
     texts = [*TEXTS, LONG, ""]
     np.testing.assert_allclose(
-        imported(name).embed(texts), SentenceTransformer(name).encode(texts), rtol=0, atol=1e-5
+        imported(name).embed(texts, truncate=True), SentenceTransformer(name).encode(texts), rtol=0, atol=1e-5
     )
 
 
 def test_score_matches_the_cross_encoder():
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     pairs = [("How many people live in Berlin?", text) for text in (*TEXTS, LONG, LONG[:60])]
-    assert_close(imported(name).score(pairs), CrossEncoder(name).predict(pairs))
+    assert_close(imported(name).score(pairs, truncate=True), CrossEncoder(name).predict(pairs))
 
 
 @pytest.mark.parametrize(

@@ -167,8 +167,11 @@ class TestOwnInputs:
 
     def test_they_catch_what_no_probe_reaches(self):
         model, spec = bert(vocab_size=30000)
-        model.embeddings.word_embeddings.weight.data[12345] = 0
-        path = export(model, call_bert, token_inputs())
+
+        def call(model, ids, *others):
+            return call_bert(model, ids + (ids == 12345).long(), *others)
+
+        path = export(model, call, token_inputs())
         blockc.assert_valid(path, spec)
         np.savez("own.npz", input_ids=[[5, 12345, 7]])
         assert blockc.validate(path, spec, inputs="own.npz").failure.stage == "embeddings"

@@ -74,6 +74,31 @@ def test_openais_client_embeds(embedder, embedding):
         client.embeddings.create(model="other", input="a")
 
 
+def test_ids_are_taken_only_where_they_are_evidently_the_models_own(embedder, embedding, token_bundle):
+    client, ids = embedding.openai(), [[32, 33], [2, 32, 33], [32, 33, 3]]
+    for row in ids:
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            client.embeddings.create(model="embedder", input=[row])
+    answer = client.embeddings.create(model="embedder", input=ids[:1], extra_body={"model_token_ids": True})
+    assert_close(
+        [answer.data[0].embedding], blockc.load(embedder).run(input_ids=ids[:1])["sentence_embedding"]
+    )
+    with serving(token_bundle) as server:
+        assert server.request("/v1/embeddings", {"input": ids})[0] == 200
+
+
+def test_a_server_that_truncates(embedder):
+    engine = blockc.load(embedder)
+    as_text = engine.embed([LONG], truncate=True)[0]
+    as_ids = engine.run(input_ids=[[2, *[5] * 62, 3]])["sentence_embedding"][0]
+    with serving(embedder, "--truncate") as server:
+        for given, expected in [(LONG, as_text), ([2, *[5] * 100, 3], as_ids)]:
+            assert_close(
+                server.request("/v1/embeddings", {"input": given})[1]["data"][0]["embedding"], expected
+            )
+            assert server.request("/v1/embeddings", {"input": given, "truncate": False})[0] == 400
+
+
 @pytest.mark.parametrize("binary", [True, False])
 def test_tritons_client_infers(embedder, embedding, binary):
     client, ids = embedding.triton(), np.arange(MASK.size, dtype=np.int32).reshape(MASK.shape) % 50
@@ -190,9 +215,9 @@ BAD_EMBEDDING = [
         ("/v1/embeddings", {"input": x}, 400, "`input`")
         for x in ([], None, 5, ["a", 1], [[]], [[1.5]], [True], [1, "a"])
     ),
-    ("/v1/embeddings", {"input": [1, 50]}, 400, "ids run from 0 to 49"),
-    ("/v1/embeddings", {"input": [[1], [10**30]]}, 400, "`input[1]`"),
-    ("/v1/embeddings", {"input": [1] * 65}, 400, "65 tokens long"),
+    ("/v1/embeddings", {"input": [2, 50, 3]}, 400, "ids run from 0 to 49"),
+    ("/v1/embeddings", {"input": [[2, 3], [2, 10**30, 3]]}, 400, "`input[1]`"),
+    ("/v1/embeddings", {"input": [2, *[1] * 63, 3]}, 400, "65 tokens long"),
     ("/v1/embeddings", {"input": "a", "dimensions": 8}, 400, "must be 32"),
     ("/v1/embeddings", {"input": "a", "normalize": True}, 400, "`normalize`"),
     ("/v1/embeddings", {"input": "a", "prompt_name": "query"}, 400, "no prompt named"),
@@ -301,7 +326,7 @@ def test_sigterm_finishes_what_was_accepted(long_decoder):
         slow.putrequest("POST", "/v1/completions")
         slow.putheader("Content-Length", len(content := json.dumps(body).encode()))
         slow.endheaders(content[:5])
-        server.wait_for("blockc_admitted_requests", 1)
+        assert server.request("/v2/health/ready")[0] == 200  # so the earlier request has been read
         server.process.send_signal(signal.SIGTERM)
         server.wait_for("blockc_ready", 0)
         assert [server.request(f"/v2/health/{probe}")[0] for probe in ("live", "ready")] == [200, 503]
@@ -313,6 +338,28 @@ def test_sigterm_finishes_what_was_accepted(long_decoder):
         expected = blockc.load(long_decoder).generate([[1]], 3000)
         assert [answer["choices"][0]["token_ids"] for answer in answers] == expected * 2
         assert server.process.wait(60) == 0
+
+
+def test_a_drain_ends_at_its_timeout_with_an_error_for_each_open_request(long_decoder):
+    with serving(long_decoder, "--drain-timeout", 0) as server, ThreadPoolExecutor() as pool:
+        plain, streamed = (
+            pool.submit(server.request, "/v1/completions", ENDLESS | {"stream": stream})
+            for stream in (False, True)
+        )
+        server.wait_for("blockc_admitted_requests", 2)
+        server.wait_for("blockc_generating_rows", 1)
+        server.process.send_signal(signal.SIGTERM)
+        assert (plain.result()[0], "stopped before" in plain.result()[1]["error"]["message"]) == (503, True)
+        assert b"stopped before" in streamed.result()[1].strip().splitlines()[-1]
+        assert server.process.wait(60) == 0
+
+
+def test_a_stalled_upload_takes_no_place_in_the_queue(long_decoder):
+    with serving(long_decoder, "--max-queue", 1) as server, closing(server.connect()) as stalled:
+        stalled.putrequest("POST", "/v1/completions")
+        stalled.putheader("Content-Length", 100)
+        stalled.endheaders(b"{")
+        assert [server.request("/v1/completions", {"prompt": [1]})[0] for _ in range(2)] == [200, 200]
 
 
 def test_a_second_interrupt_stops_at_once(long_decoder):

@@ -166,3 +166,37 @@ def test_a_server_that_is_loading_is_live_and_not_ready():
     paths = ["/v2/health/live", "/v2/health/ready", "/v2/models/any/ready", "/v1/models"]
     assert [client.get(path).status_code for path in paths] == [200, 503, 503, 503]
     assert client.post("/v1/embeddings", json={"input": "a"}).status_code == 503
+
+
+def ready_app(engine):
+    state = State(None, 1, 1000)
+    state.service = Service(engine, "model", state.metrics)
+    return create_app(state), state
+
+
+def test_a_stalled_upload_gets_408_and_frees_its_bytes(embedder, monkeypatch):
+    async def receive():
+        return parts.pop() if parts else await asyncio.Future()
+
+    async def send(message):
+        sent.append(message)
+
+    monkeypatch.setattr("blockc.serving.app._STALL_SECONDS", 0.01)
+    app, state = ready_app(blockc.load(embedder))
+    parts, sent = [{"type": "http.request", "body": b"{", "more_body": True}], []
+    asyncio.run(
+        app({"type": "http", "method": "POST", "path": "/v1/embeddings", "headers": []}, receive, send)
+    )
+    assert (sent[0]["status"], state.body_bytes) == (408, 0)
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), RuntimeError("Failed to allocate memory for requested buffer")]
+)
+def test_running_out_of_memory_is_a_503(embedder, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    engine = blockc.load(embedder)
+    monkeypatch.setattr(engine.runner._session, "run", fail)
+    assert TestClient(ready_app(engine)[0]).post("/v1/embeddings", json={"input": "a"}).status_code == 503

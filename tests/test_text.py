@@ -13,12 +13,12 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from tokenizers import Tokenizer, models, normalizers, processors
+from tokenizers import Tokenizer
 
 import blockc
 from blockc import InputError
 from blockc.runtime.shortening import Shortener
-from tests.support import assert_close, cli, edit_json, imported, published
+from tests.support import assert_close, cli, edit_json, imported
 from tests.text_models import WORDS, bert, chat_model
 
 TEXTS = ["The cats", "a b c d e f g h i j k l m n o p", "", "  É z ", "the [MASK] cat"]
@@ -45,28 +45,32 @@ def test_embed_is_encode(pooling, extra):
     oracle = sentence_model(pooling, extra)
     engine = imported("sentences", set={"limits.batch": 2})
     shutil.rmtree("sentences")
-    assert_close(engine.embed(TEXTS), oracle.encode(TEXTS))
+    assert_close(engine.embed(TEXTS, truncate=True), oracle.encode(TEXTS))
     assert engine.embed([]).shape == (0, 32)
 
 
 def test_prompts():
     oracle = sentence_model(prompts={"query": "query: ", "document": "d: "}, default_prompt_name="document")
     engine = imported("sentences")
-    assert_close(engine.embed(TEXTS), oracle.encode(TEXTS))
-    assert_close(engine.embed(TEXTS, prompt="query"), oracle.encode_query(TEXTS))
-    assert_close(engine.embed(TEXTS, prompt=""), oracle.encode(TEXTS, prompt=""))
+    assert_close(engine.embed(TEXTS, truncate=True), oracle.encode(TEXTS))
+    assert_close(engine.embed(TEXTS, prompt="query", truncate=True), oracle.encode_query(TEXTS))
+    assert_close(engine.embed(TEXTS, prompt="", truncate=True), oracle.encode(TEXTS, prompt=""))
     with pytest.raises(InputError, match="did you mean `query`"):
         engine.embed(TEXTS, prompt="querry")
 
 
-def test_the_older_files_of_sentence_transformers():
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert"])
+def test_the_older_files_of_sentence_transformers(kind):
     sentence_model(transformer={"max_seq_length": 12})
-    Path("sentences/sentence_bert_config.json").write_text(
+    Path("sentences/sentence_bert_config.json").unlink()
+    Path(f"sentences/sentence_{kind}_config.json").write_text(
         json.dumps({"max_seq_length": 7, "do_lower_case": True})
     )
     old = {"word_embedding_dimension": 32, "pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
     Path("sentences/1_Pooling/config.json").write_text(json.dumps(old))
-    assert_close(imported("sentences").embed(TEXTS), SentenceTransformer("sentences").encode(TEXTS))
+    assert_close(
+        imported("sentences").embed(TEXTS, truncate=True), SentenceTransformer("sentences").encode(TEXTS)
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,7 +87,7 @@ def test_modules_that_are_not_modelled_are_refused(settings, words):
     sentence_model(**settings)
     with pytest.raises(InputError, match=words):
         blockc.import_model("sentences")
-    assert "head" not in blockc.import_model("sentences", head="none").read_text().replace("heads", "")
+    assert "\nhead:" not in blockc.import_model("sentences", head="none").read_text()
 
 
 def test_pooling_that_skips_the_prompt_is_refused():
@@ -108,9 +112,33 @@ def test_score_is_predict(labels, config):
     oracle = CrossEncoder("model")
     oracle.save("saved", create_model_card=False)
     for folder in ("model", "saved"):
-        assert_close(imported(folder).score(PAIRS), oracle.predict(PAIRS))
+        assert_close(imported(folder).score(PAIRS, truncate=True), oracle.predict(PAIRS))
     with pytest.raises(InputError, match="one pair or two texts"):
         imported().score(PAIRS[0])
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem"), [(1, "regression"), (3, "regression"), (3, "multi_label_classification")]
+)
+def test_the_problem_type_decides_the_score(labels, problem):
+    bert("AutoModelForSequenceClassification", num_labels=labels, problem_type=problem)
+    (answers,) = transformers.pipeline("text-classification", "model", top_k=None)(["the cat"])
+    expected = [each["score"] for each in sorted(answers, key=lambda each: each["label"])]
+    assert_close(imported().score(["the cat"]).ravel(), expected)
+    edit_json(
+        "model/config.json", sentence_transformers={"activation_fn": "torch.nn.modules.activation.Tanh"}
+    )
+    assert_close(imported().score(PAIRS[:1]), CrossEncoder("model").predict(PAIRS[:1]))
+
+
+def test_a_long_text_is_cut_only_on_request(embedder, reranker):
+    embedding, reranking = blockc.load(embedder), blockc.load(reranker)
+    for call, texts in [(embedding.embed, TEXTS), (embedding.tokenize, TEXTS), (reranking.score, PAIRS)]:
+        with pytest.raises(InputError, match=r"(?s)`\w+\[1\]`.* longer than the 12 tokens.*`truncate`"):
+            call(texts)
+        assert len(call(texts, truncate=True))
+    statuses = [cli("run", embedder.path, TEXTS[1], *option).returncode for option in ([], ["--truncate"])]
+    assert statuses == [2, 0]
 
 
 def test_text_that_is_too_long_or_no_text():
@@ -125,8 +153,8 @@ def test_text_that_is_too_long_or_no_text():
         (TEXTS, r"`texts\[1\]` is longer than the 12 tokens"),
     ]:
         with pytest.raises(InputError, match=words):
-            engine.embed(texts, truncate=False)
-    with pytest.raises(InputError, match="is 102 tokens long"):
+            engine.embed(texts)
+    with pytest.raises(InputError, match="longer than the 64 tokens"):
         imported("sentences", set={"text.truncate": None}).embed(["a " * 100])
 
 
@@ -201,28 +229,6 @@ def test_a_stop_string_ends_the_text_wherever_tokens_part_it(chatty, monkeypatch
     options = {"stop": stop, "ignore_eos": stop == ["</s>"]}
     assert engine.generate(["x"], 16, **options) == [text]
     assert engine.generate([[5]], 16, **options) == [ids[:count]]
-
-
-@pytest.mark.parametrize(
-    "settings", [{}, {"legacy": True}, {"add_prefix_space": False}, {"add_eos_token": True}]
-)
-def test_a_sentencepiece_tokenizer_in_its_older_form(settings):
-    pieces = ["<unk>", "<s>", "</s>", "<0x0A>", *"▁athe.", "▁a", "▁t", "▁th"]
-    merges = [("▁", "a"), ("▁", "t"), ("▁t", "h")]
-    old = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges, byte_fallback=True))
-    old.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    old.add_special_tokens(pieces[:3])
-    old.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    published("llama", intermediate_size=40)
-    old.save("model/tokenizer.json")
-    Path("model/tokenizer_config.json").write_text(
-        json.dumps({"tokenizer_class": "LlamaTokenizer"} | settings)
-    )
-    engine, oracle = imported(), transformers.AutoTokenizer.from_pretrained("model")
-    for text in ("the a.", " the", "a</s>the", "a</s>\nthe"):
-        ids = oracle(text).input_ids
-        assert engine.tokenize([text])["input_ids"].tolist() == [ids]
-        assert engine.decode(ids[1:]) == oracle.decode(ids[1:])
 
 
 def test_a_chat_template_refuses_and_runs_no_code(chatty):

@@ -83,6 +83,12 @@ def main() -> None:
         flush=True,
     )
     chosen, faults = [each for each in workloads(small) if each.model in options.models], list[str]()
+
+    def fault(message: str) -> None:
+        """At once, so that a run which is cut off has said it."""
+        faults.append(message.partition("\n")[0])
+        print(message, flush=True)
+
     turns = multiprocessing.get_context("spawn").Semaphore(os.cpu_count() or 1)
     with ExitStack() as stack:
         folder, workers = Path(stack.enter_context(tempfile.TemporaryDirectory())), list[Worker]()
@@ -100,22 +106,21 @@ def main() -> None:
                     results[label][worker.name] = worker, found
             except RuntimeError as error:
                 worker.stop()
-                faults.append(f"{worker.name} did not run {', '.join(x.name for x in worker.loads)}: {error}")
+                fault(f"{worker.name} did not run {', '.join(x.name for x in worker.loads)}: {error}")
         for workload in (each for each in chosen if {ORACLE, EAGER} <= results[each.name].keys()):
             truth, ready = results[workload.name].pop(ORACLE)[1], results[workload.name]
             errors = {name: error_of(found, truth) for name, (_, found) in ready.items()}
             # As in blockc's own check, a multiple of what rounding costs a plain implementation.
             wrong = [name for name, error in errors.items() if not error <= allowance(errors[EAGER])]
-            faults += [
-                f"{name} is WRONG on {workload.name}: its error is {errors[name]:.1e}" for name in wrong
-            ]
+            for name in wrong:
+                fault(f"{name} is WRONG on {workload.name}: its error is {errors[name]:.1e}")
             seconds = {}
             for name in (name for name in ready if name not in wrong):
                 try:
                     seconds[name] = ready[name][0].time(workload, began + allowed)
                 except (RuntimeError, OSError) as error:
                     ready[name][0].stop()
-                    faults.append(f"{name} was not timed on {workload.name}: {error}")
+                    fault(f"{name} was not timed on {workload.name}: {error}")
             work = least_work(workload, config_of(workload.model, small))
             report(workload, seconds, errors, (work[0] / flops, work[1] / bandwidth))
     print(f"\n{time.monotonic() - began:.0f} s in all")

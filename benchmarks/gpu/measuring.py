@@ -89,9 +89,11 @@ class Worker:
         self._process = context.Process(target=_work, args=(name, loads, source, device, turns, theirs))
         self._process.start()
         theirs.close()
+        self._is_idle = False
 
     def receive(self, deadline: float) -> Any:
         """First the results of all its workloads. Raises `RuntimeError` if it fails or is late."""
+        self._is_idle = False
         try:
             if not self._connection.poll(max(0, deadline - time.monotonic())):
                 raise RuntimeError("it was not ready in time")
@@ -100,6 +102,7 @@ class Worker:
             raise RuntimeError("its process died") from None
         if isinstance(answer, RuntimeError):
             raise answer
+        self._is_idle = True
         return answer
 
     def time(self, workload: Workload, deadline: float) -> float:
@@ -107,7 +110,9 @@ class Worker:
         return float(self.receive(deadline))
 
     def stop(self) -> None:
-        with suppress(OSError):
-            self._connection.send(None)
-        self._process.join(2)
+        """One that is still building would not notice a request, so only an idle one is waited for."""
+        if self._is_idle:
+            with suppress(OSError):
+                self._connection.send(None)
+            self._process.join(2)
         self._process.kill()

@@ -95,10 +95,11 @@ def _compile(program: torch.export.ExportedProgram, path: Path) -> None:
 def _linkable_driver() -> Iterator[None]:
     """A package for CUDA is linked with `-lcuda`, but many machines have only `libcuda.so.1`."""
     loaded = (Path(each.path) for each in psutil.Process().memory_maps())
-    driver = next(path for path in loaded if path.name.startswith("libcuda.so"))  # PyTorch has loaded it
+    drivers = [path for path in loaded if path.name.startswith("libcuda.so")]  # PyTorch has loaded it
     folders = os.environ.get("LIBRARY_PATH")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "libcuda.so").symlink_to(driver)
+        if drivers:  # otherwise the linker looks by itself, and says so if it finds none
+            Path(folder, "libcuda.so").symlink_to(drivers[0])
         os.environ["LIBRARY_PATH"] = f"{folders}:{folder}" if folders else folder
         try:
             yield

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from blockc.check.alternatives import Change, alternatives, spell
-from blockc.check.amplification import model_rerun, note_amplification
 from blockc.check.budget import conclusive, measure
 from blockc.check.probes import longest_probes, short_probes, variant_probes
 from blockc.check.recordings import Recording, read_recording, record
@@ -27,6 +26,7 @@ from blockc.weights import Parameters
 Subject = str | os.PathLike[str] | Callable[..., Any]
 """An `.npz` file of recorded inputs and outputs, or a module or function to call."""
 
+THEY_MATCH = "they match with"
 _OTHER_CAUSES = (
     "check that both use the same weights, that the layout swaps no tensors of equal shape (gate and up, "
     "query and key, the two norms) and has `by_head` and `transpose` right, and that the model ran in fp32 "
@@ -35,34 +35,43 @@ _OTHER_CAUSES = (
 _Measures = Mapping[str, Measure]
 
 
+class Inconclusive(CheckError):
+    """The comparison shows neither a match nor a mismatch."""
+
+
 def compare(
     file: SpecFile, parameters: Parameters, signature: Signature, subject: Subject, progress: Progress
 ) -> Comparison:
     """Raises `CheckError` on a mismatch, naming any single change to the spec that removes it."""
     progress("Comparing with your model", 0, 1)
     if isinstance(subject, str | os.PathLike):
-        return _compare(file, parameters, [read_recording(Path(subject), signature)], progress)
+        return compare_recordings(file, parameters, [read_recording(Path(subject), signature)], progress)
     if isinstance(subject, type) or not callable(subject):
         raise InputError(
             f"`against` is a {type(subject).__name__}", "give a module instance, a function or an .npz file"
         )
     spec = file.spec
     # Short rows come first, because trying every alternative on a long one would take minutes.
-    short = _compare(
-        file, parameters, record(subject, _rows(spec, short_probes(spec, signature)), signature), progress
+    short = compare_recordings(
+        file,
+        parameters,
+        record(subject, comparable_rows(spec, short_probes(spec, signature)), signature),
+        progress,
     )
-    if not (longer := _rows(spec, variant_probes(spec, signature) + longest_probes(spec, signature))):
+    if not (
+        longer := comparable_rows(spec, variant_probes(spec, signature) + longest_probes(spec, signature))
+    ):
         return short
     try:
         recordings = record(subject, longer, signature)
     except InputError as error:
         remedy = "shorter inputs work, so set `limits.sequence` to the longest that your model takes"
         raise InputError(error.problems[0].cause, remedy, file.place("limits.sequence")) from error
-    long = _compare(file, parameters, recordings, progress, only="window")
+    long = compare_recordings(file, parameters, recordings, progress, only="window")
     return short.model_copy(update={"longest": max(short.longest, long.longest)})
 
 
-def _rows(spec: Spec, probes: list[Probe]) -> list[Row]:
+def comparable_rows(spec: Spec, probes: list[Probe]) -> list[Row]:
     """A position table with an offset comes from a model that takes the id before it for padding."""
     rows = rows_of(probes)
     offset = spec.positions.offset if isinstance(spec.positions, LearnedPositions) else 0
@@ -71,11 +80,16 @@ def _rows(spec: Spec, probes: list[Probe]) -> list[Row]:
     return rows
 
 
-def _compare(
-    file: SpecFile, parameters: Parameters, recordings: list[Recording], progress: Progress, only: str = ""
+def compare_recordings(
+    file: SpecFile,
+    parameters: Parameters,
+    recordings: list[Recording],
+    progress: Progress,
+    only: str = "",
+    fp32_angles: bool = False,
 ) -> Comparison:
-    """On a mismatch, tries the changes to keys that end with `only`."""
-    recording, measures, all_tied = _judge(file.spec, parameters, recordings)
+    """On a mismatch, it searches the changes to keys that end with `only` for one that removes it."""
+    recording, measures, all_tied = _judge(Reference(file.spec, parameters, fp32_angles), recordings)
     if _matches(measures):
         return Comparison(subject=recording.subject, longest=recording.longest, outputs=dict(measures))
     if not all(np.isfinite(row).all() for rows in recording.outputs.values() for row in rows):
@@ -86,7 +100,7 @@ def _compare(
             if all_tied
             else "the model amplifies rounding too much"
         )
-        raise CheckError(
+        raise Inconclusive(
             f"the comparison with {recording.subject} is inconclusive: {doubt}",
             "record inputs like those that the model was trained on, and pass them as an .npz file",
         )
@@ -94,17 +108,15 @@ def _compare(
         pair for pair in alternatives(file, recording.longest) if next(iter(pair[0])).endswith(only)
     ]
     trials = [
-        (change, _judge(other.spec, parameters, recordings)[1])
+        (change, _judge(Reference(other.spec, parameters, fp32_angles), recordings)[1])
         for change, other in track(candidates, "Looking for the cause", progress)
     ]
     raise CheckError(_explain(file, recording, measures, trials))
 
 
-def _judge(
-    spec: Spec, parameters: Parameters, recordings: list[Recording]
-) -> tuple[Recording, _Measures, bool]:
+def _judge(reference: Reference, recordings: list[Recording]) -> tuple[Recording, _Measures, bool]:
     """The nearest recording, its measures, and whether every row holds a near-tie."""
-    reference, rows = Reference(spec, parameters), recordings[0].rows
+    rows = recordings[0].rows
     answers = answer(reference, rows)
     # Your model may take either side of a router's near-tie, and does not say which.
     ties = near_ties(answers, "fp32")
@@ -114,7 +126,6 @@ def _judge(
     results = []
     for recording in recordings:
         outputs = {name: [each[at] for at in kept] for name, each in recording.outputs.items()}
-        note_amplification(outputs, answers, "fp32", model_rerun(reference, rows, answers))
         results.append((recording, measure(outputs, answers, rows)))
     return *min(results, key=lambda result: _error(result[1])), bool(ties) and not untied
 
@@ -142,7 +153,7 @@ def _explain(
             remedy += f". The nearest is {spell(trials[0][0])}, with error {_error(trials[0][1]):.1e}"
         return [Problem(cause, remedy)]
     change = trials[0][0]
-    remedy = f"they match with {spell(change)}"
+    remedy = f"{THEY_MATCH} {spell(change)}"
     if list(change.items()) == [("block.attention.causal", False)]:
         remedy += "; if your code passes the model a causal mask, give `against` a function that does so"
     return [Problem(cause, remedy, file.place(next(iter(change))))]

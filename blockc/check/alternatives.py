@@ -31,17 +31,27 @@ _EPSILONS = (1e-12, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, float(np.fin
 
 
 def unconfirmed_values(file: SpecFile, against: Comparison | None) -> dict[str, str]:
-    """The head count and the defaults that load just as cleanly when wrong, less what `against` showed."""
+    """The head count and the defaults that load just as cleanly when wrong, less those that were compared."""
     values: dict[str, object] = {}
-    for prefix, spec in ({} if against else file.spec.stacks).items():
+    proof = file.proof
+    for prefix, spec in ({} if against or proof else file.spec.stacks).items():
         block = (file.written.encoder if prefix and file.written.encoder else file.written).block
         values[f"{prefix}block.attention.heads"] = block.attention.heads
         if cross := next(filter(None, (layer.cross_attention for layer in spec.layers)), None):
             values["cross_attention.heads"] = cross.heads
         defaults = {prefix + key: value for key, value in _defaults(block, spec).items()}
         values |= {key: value for key, value in defaults.items() if not file.states(key)}
+    for spec in file.spec.stacks.values() if proof and not against else ():
+        for index, window in enumerate(layer.attention.window for layer in spec.layers):
+            if (
+                proof
+                and window
+                and window < spec.limits.sequence
+                and (window >= proof.tokens or index >= proof.layers)
+            ):
+                values["window"] = window
     head = file.spec.head
-    if head and head.pool and not (against and head.result in against.outputs):
+    if head and head.pool and not (against and head.result in against.outputs) and not (proof and proof.head):
         values |= {"head.pool": head.pool} | ({} if head.output else {"head.normalize": head.normalize})
     return {re.sub(r"\bblock\.\w+\.", "", key): str(value).lower() for key, value in values.items()}
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from blockc.check.amplification import model_rerun, note_amplification
-from blockc.check.budget import conclusive, errors_by_row, judged_errors, loosest, measure, tight
+from blockc.check.budget import conclusive, errors_by_row, loosest, measure, tight
 from blockc.check.expectation import CHECK_THE_SCALES, Expectation
 from blockc.check.routing import choices, measure_routing, unaffected_by_ties
 from blockc.check.rows import Probe
@@ -132,9 +131,6 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
         expected = expected.following(chosen, progress)
         outcome.expected = outcome.expected if outcome.refused else expected
     rows, ties = expected.rows, None if setup.routers else precision
-    rerun = model_rerun(expected.reference, rows, expected.answers, progress)
-    compared = compared_tokens(found, expected.answers, ties, expected.file)
-    note_amplification(found, expected.answers, precision, rerun, compared)
     answers = allowed_noise(setup, expected, found)
     routing = measure_routing(answers, rows, precision) if setup.routers else {}
     found, answers = comparable(found, answers, ties, expected.file)
@@ -255,7 +251,7 @@ def _by_probe(
     fails: bool,
 ) -> None:
     """A probe has too few tokens to estimate the noise, so it gets no less than that of all of them."""
-    errors = judged_errors(name, found, answers, precision)
+    errors = errors_by_row(name, found, answers)
     noise = errors_by_row(name, answers.rounded[precision][name], answers)
     whole, probes = outcome.outputs[name], np.array([row.probe for row in expected.rows])
     for probe in dict.fromkeys(probes.tolist()):

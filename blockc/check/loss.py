@@ -10,7 +10,7 @@ import torch
 from blockc.check.hosts import host_for
 from blockc.check.judge import place_of
 from blockc.check.rows import Probe, rows_of
-from blockc.check.truth import Reference, joined
+from blockc.check.truth import Reference
 from blockc.errors import CheckError
 from blockc.runtime.bundle import Bundle
 from blockc.runtime.engine import Engine
@@ -20,6 +20,7 @@ from blockc.spec import Spec, SpecFile
 
 _DIVERGENCES, _DISTANCES = {"int8": 0.05, "int4": 0.5}, {"int8": 0.15, "int4": 0.6}
 _BLAMED = 3
+_TOKENS_AT_ONCE = 1024
 
 
 def default_bound(spec: Spec, kind: str) -> float:
@@ -37,24 +38,10 @@ def check_loss(
     quantization, engine = bundle.manifest.quantization, Engine(bundle, host_for(bundle, served=True)([]))
     assert quantization
     for inputs, probes in held_out.items():
-        *_, truth = deque(replace(original, folds=False).walk(rows_of(probes)), maxlen=1).pop()
-        outputs = {
-            name: spec for name, spec in bundle.manifest.signature.outputs.items() if name != EXPERT_IDS
-        }
-        found = joined(
-            {name: probe.real_rows(result[name], spec.per_token) for name, spec in outputs.items()}
-            for probe in probes
-            for result in [engine.run(outputs=None, **probe.inputs)]
-        )
-        if file.spec.generates:
-            measure, value = "KL divergence", _divergence(found["logits"], truth["logits"])
-        else:
-            measure, value = (
-                "relative error",
-                float(np.max([_distance(found[name], truth[name]) for name in found])),
-            )
+        batches = _small_batches(probes)
+        measure, value = _loss(engine, replace(original, folds=False), batches)
         if not value <= quantization.most_loss:
-            worst = _stage_losses(original, quantized, probes, bundle.manifest.graph_precision)[:_BLAMED]
+            worst = _stage_losses(original, quantized, batches[0], bundle.manifest.graph_precision)[:_BLAMED]
             stages = ", ".join(f"`{name}` ({share:.1%})" for name, share in worst)
             raise CheckError(
                 f"{quantization.kind} loses too much: on {inputs}, the {measure} is {value:.3g}, "
@@ -63,6 +50,42 @@ def check_loss(
                 place_of(file, worst[0][0]),
             )
         yield Loss(inputs=inputs, measure=measure, value=value, bound=quantization.most_loss)
+
+
+def _small_batches(probes: Sequence[Probe]) -> list[list[Probe]]:
+    """The logits of a batch are held whole."""
+    batches, tokens = [list[Probe]()], 0
+    for probe in (row for each in probes for row in each.singly()):
+        if tokens >= _TOKENS_AT_ONCE:
+            batches.append([])
+            tokens = 0
+        batches[-1].append(probe)
+        tokens += int(probe.real.sum())
+    return batches
+
+
+def _loss(engine: Engine, original: Reference, batches: Sequence[Sequence[Probe]]) -> tuple[str, float]:
+    generates = original.spec.generates
+    names = ["logits"] if generates else [name for name in engine.signature.outputs if name != EXPERT_IDS]
+    losses, totals = np.zeros(len(names)), np.zeros(len(names))
+    for probes in batches:
+        *_, truth = deque(original.walk(rows_of(probes)), maxlen=1).pop()
+        for row, probe in enumerate(probes):
+            result = engine.run(outputs=None, **probe.inputs)
+            for at, name in enumerate(names):
+                (found,), expected = (
+                    probe.real_rows(result[name], engine.signature.outputs[name].per_token),
+                    truth[name][row],
+                )
+                losses[at] += (
+                    _divergence(found, expected)
+                    if generates
+                    else np.square(found - expected, dtype=float).sum()
+                )
+                totals[at] += len(expected) if generates else np.square(expected, dtype=float).sum()
+    if generates:
+        return "KL divergence", float(abs(losses[0]) / totals[0])
+    return "relative error", float(np.sqrt(losses / np.maximum(totals, 1e-60)).max())
 
 
 def _stage_losses(
@@ -75,22 +98,18 @@ def _stage_losses(
         name = next(name for name in (stage.stream, "logits", "last_hidden_state") if name in found)
         # A table is quantised only as the head that it is tied to.
         blamed = "head" if stage.name.endswith("embeddings") else stage.name
-        losses[blamed] = max(losses.get(blamed, 0), _distance(found[name], truth[name], by_token=True))
+        losses[blamed] = max(losses.get(blamed, 0), _distance(found[name], truth[name]))
     return sorted(losses.items(), key=lambda pair: -pair[1])
 
 
-def _distance(found: list[np.ndarray], truth: list[np.ndarray], by_token: bool = False) -> float:
-    """`by_token` keeps a few huge tokens, such as a decoder's first, from hiding the others."""
+def _distance(found: list[np.ndarray], truth: list[np.ndarray]) -> float:
+    """Token by token, so that a few huge ones, such as a decoder's first, do not hide the others."""
     ours, theirs = np.concatenate(truth), np.concatenate(found)
-    axis = 1 if by_token else None
-    sizes = np.maximum(np.linalg.norm(ours, axis=axis), 1e-30)
-    return float(np.mean(np.linalg.norm(theirs - ours, axis=axis) / sizes))
+    sizes = np.maximum(np.linalg.norm(ours, axis=1), 1e-30)
+    return float(np.mean(np.linalg.norm(theirs - ours, axis=1) / sizes))
 
 
-def _divergence(found: list[np.ndarray], truth: list[np.ndarray]) -> float:
-    """In nats for each token. Perplexity rises by about e to that power."""
-    total = 0.0
-    for theirs, ours in zip(found, truth, strict=True):
-        q, p = (torch.from_numpy(x).log_softmax(1) for x in (theirs, ours))
-        total += float((p.exp() * (p - q)).sum())
-    return abs(total) / sum(map(len, truth))
+def _divergence(found: np.ndarray, truth: np.ndarray) -> float:
+    """In nats, summed over the tokens. Perplexity rises by about e to the power of its mean."""
+    q, p = (torch.from_numpy(x).log_softmax(1) for x in (found, truth))
+    return float((p.exp() * (p - q)).sum())

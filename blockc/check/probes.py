@@ -9,8 +9,12 @@ from blockc.spec.model import AttentionKind
 # What the longest probe may cost: a few seconds of float64, and 1 GiB of attention scores.
 _MOST_FLOPS = 1e11
 _MOST_SCORES = 2**28
+# With a bias, a cap or linear attention, the reference holds several copies of the scores in float64.
+_MOST_EXPLICIT_SCORES = 2**24
+_MOST_LOGITS = 2**25
 _ALWAYS_AFFORDABLE = 64
 _SEVERAL_BLOCKS = 301
+_WIDEST_BRIEF_WINDOW = 512
 # A mask for every pair of tokens travels in the bundle: this one takes 16 MiB.
 _LONGEST_MASK = 2048
 
@@ -103,7 +107,7 @@ def longest_probes(spec: Spec, signature: Signature) -> list[Probe]:
 
 def make_probes(spec: Spec, signature: Signature) -> list[Probe]:
     # Runtimes pick other kernels for a batch like a service's than for small or single rows.
-    length = min(128, _affordable_length(spec))
+    length = min(128, _affordable_length(spec), max(16, _MOST_LOGITS // (4 * _logits_for_each_token(spec))))
     rows = ["1" * -(-length // part) for part in (1, 2, 5, 9, 16, 30, 64, 99)]
     batch = [] if spec.patches else ProbeMaker(signature, seed=3).make(LONG_ROWS, rows)
     return (
@@ -112,6 +116,16 @@ def make_probes(spec: Spec, signature: Signature) -> list[Probe]:
         + batch
         + longest_probes(spec, signature)
     )
+
+
+def brief_probes(spec: Spec, signature: Signature) -> list[Probe]:
+    """A few seconds' worth, for a model that takes one unpadded row at a time."""
+    if spec.patches:
+        return short_probes(spec, signature)
+    windows = [layer.attention.window or 0 for layer in spec.layers]
+    longest = max([_ALWAYS_AFFORDABLE, *(window + 8 for window in windows if window <= _WIDEST_BRIEF_WINDOW)])
+    lengths = [longest, 7, 1, *([2, 3, 4] * 7 if spec.head and spec.head.pool and spec.head.output else [])]
+    return ProbeMaker(signature, seed=4).make("brief", ["1" * length for length in lengths])
 
 
 def _past_the_windows(spec: Spec | None) -> int:
@@ -135,12 +149,30 @@ def _several_blocks(spec: Spec | None) -> int:
     return min(max(lengths), spec.limits.sequence if is_sparse else _affordable_length(spec))
 
 
+def affordable_tokens(spec: Spec) -> int:
+    """In short rows, all told."""
+    return int(
+        min(_MOST_FLOPS / _flops_for_each_token(spec), _MOST_LOGITS / _logits_for_each_token(spec), 2**12)
+    )
+
+
+def _flops_for_each_token(spec: Spec) -> int:
+    return 2 * (parameter_count(spec, under="layers.") + parameter_count(spec, under="head."))
+
+
+def _logits_for_each_token(spec: Spec) -> int:
+    return spec.head.output.size if spec.head and spec.head.output and not spec.head.pool else 1
+
+
 def _affordable_length(spec: Spec) -> int:
-    per_token = 2 * (parameter_count(spec, under="layers.") + parameter_count(spec, under="head."))
+    per_token = _flops_for_each_token(spec)
     per_pair = sum(4 * layer.attention.heads * layer.attention.head_size for layer in spec.layers)
     heads = max(layer.attention.heads for layer in spec.layers)
     by_flops = ((per_token**2 + 4 * per_pair * _MOST_FLOPS) ** 0.5 - per_token) / (2 * per_pair)
-    affordable = int(min(by_flops, (_MOST_SCORES / heads) ** 0.5))
+    attentions = [layer.attention for layer in spec.layers]
+    is_explicit = any(each.alibi or each.softcap or each.kind is AttentionKind.LINEAR for each in attentions)
+    by_scores = ((_MOST_EXPLICIT_SCORES if is_explicit else _MOST_SCORES) / heads) ** 0.5
+    affordable = int(min(by_flops, by_scores, _MOST_LOGITS / _logits_for_each_token(spec)))
     if any(layer.attention.mask for layer in spec.layers):
         affordable = min(affordable, _LONGEST_MASK)
     return min(spec.limits.sequence, max(_ALWAYS_AFFORDABLE, affordable))

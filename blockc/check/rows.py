@@ -7,7 +7,24 @@ import numpy as np
 
 from blockc.engines import Tensors
 from blockc.runtime.budget import folded
-from blockc.runtime.signature import EXPERT_IDS, GLOBAL_MASK, MEMORY, PAIR_MASK, Signature
+from blockc.runtime.signature import (
+    EXPERT_IDS,
+    GLOBAL_MASK,
+    MEMORY,
+    PAIR_MASK,
+    SEQUENCE,
+    Signature,
+    TensorSpec,
+)
+
+POSITION_IDS = "position_ids"
+"""A further input that a probe may hold, for someone else's graph that takes it. It counts from 0."""
+
+
+def spec_of(name: str, signature: Signature) -> TensorSpec:
+    if name == POSITION_IDS:
+        return TensorSpec(dtype="int64", shape=("batch", SEQUENCE), below=signature.max_sequence)
+    return signature.inputs[name]
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,13 @@ class Probe:
         return [
             replace(self, inputs={name: x[start : start + size] for name, x in self.inputs.items()})
             for start in range(0, len(self.real), size)
+        ]
+
+    def singly(self) -> "list[Probe]":
+        """A probe for each row that has real tokens."""
+        return [
+            replace(self, inputs={name: x[row : row + 1] for name, x in self.inputs.items()})
+            for row in np.flatnonzero(self.covered(False))
         ]
 
     def covered(self, per_token: bool) -> np.ndarray:
@@ -80,8 +104,9 @@ def with_defaults(row: Row, absent: Container[str], signature: Signature) -> Row
 
 def _unpadded(probe: Probe, row: np.intp) -> Tensors:
     masks, inputs = probe.signature.masks, {}
-    for name, spec in probe.signature.inputs.items():
+    for name in [*probe.signature.inputs, *probe.inputs.keys() & {POSITION_IDS}]:
         if name not in masks.values():
+            spec = spec_of(name, probe.signature)
             inputs[name] = np.asarray(probe.inputs[name][row])
             for at, axis in enumerate(spec.shape[1:]):
                 if axis in masks:

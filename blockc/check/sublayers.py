@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from blockc.check.amplification import note_amplification, stage_rerun
 from blockc.check.budget import measure
 from blockc.check.expectation import Expectation
 from blockc.check.hosts import Host
@@ -41,11 +40,9 @@ def judge_sublayers(
         stream, answers = {stage.stream: traced[tap]}, stage.answer(states, {precision: states})
         for result in measure_routing(answers, rows, precision).values():
             yield Judged(f"{answers.routers[0]}.router", result)
-        note_amplification(stream, answers, precision, stage_rerun(stage, states))
         yield Judged(stage.name, measure(stream, answers, rows, precision)[stage.stream], tap, states, stream)
         states = updated(states, stream)
     answers = last.answer(states, {precision: states})
-    note_amplification(traced, answers, precision, stage_rerun(last, states))
     for name in answers.outputs:
         found = {name: traced[name]}
         yield Judged(name, measure(found, answers, rows, precision)[name], name, states, found)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from blockc.check.rounding import Rounding
-from blockc.check.rows import Row
+from blockc.check.rows import POSITION_IDS, Row
 from blockc.engines import Tensors
 from blockc.progress import Progress, silent, track
 from blockc.reference import Context, Transformer
@@ -31,7 +31,7 @@ TOP_K = 5
 Values = dict[str, list[np.ndarray]]
 """By name, a [tokens, width] array for each row. Wide outputs are folded."""
 
-_CONTEXT = ("token_type_ids", PAIR_MASK, GLOBAL_MASK, MEMORY)
+_CONTEXT = ("token_type_ids", POSITION_IDS, PAIR_MASK, GLOBAL_MASK, MEMORY)
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,6 @@ class Answers:
     """In float64."""
     rounded: dict[str, Values]
     """In each precision asked for. The distance from the truth is the noise."""
-    amplification: dict[str, Values]
-    """By precision, what each token's error is divided by: 1, unless reruns show more noise than any has."""
-
-    @staticmethod
-    def of(truth: Values, rounded: dict[str, Values]) -> "Answers":
-        def ones() -> Values:
-            return {name: [np.ones(len(row)) for row in rows] for name, rows in truth.items()}
-
-        return Answers(truth, rounded, {precision: ones() for precision in rounded})
 
     @property
     def outputs(self) -> list[str]:
@@ -76,7 +67,6 @@ class Answers:
         return Answers(
             change(*(each.truth for each in every)),
             {name: change(*(each.rounded[name] for each in every)) for name in self.rounded},
-            {name: change(*(each.amplification[name] for each in every)) for name in self.rounded},
         )
 
 
@@ -144,7 +134,7 @@ class Stage:
         """A row with no choice of experts in it gets that of the first run, so that all runs route alike."""
         runs = [(torch.float32, *each) for each in rounded.items()]
         *coarse, truth = self._results([*runs, (torch.float64, "fp32", exact)])
-        return Answers.of(truth, dict(zip(rounded, coarse, strict=True)))
+        return Answers(truth, dict(zip(rounded, coarse, strict=True)))
 
     def simulate(self, rows: Sequence[Tensors], precision: str) -> Values:
         """What a right engine of this precision might give."""
@@ -231,24 +221,14 @@ def answer(
     precisions: Iterable[str] = ("fp32",),
     progress: Progress = silent,
     chosen: Values | None = None,
-    nudge: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Answers:
-    """The model's outputs for each row, and what its routers did.
-
-    `nudge` gives what to add to the first value of each residual stream, in the truth and the rest alike.
-    """
+    """The model's outputs for each row, and what its routers did."""
     exact = first_states(reference.spec, rows, chosen or {})
     rounded = dict.fromkeys(sorted(precisions, key=lambda name: name != "fp32"), exact)
     truth, coarse = Values(), {name: Values() for name in rounded}
-    begun = set[str]()
     for stage in track(reference.stages(), "Running the reference", progress):
         found = stage.answer(exact, rounded)
         if stage.stream in found.truth:
-            if nudge and stage.stream not in begun:
-                begun.add(stage.stream)
-                steps = list(map(nudge, found.truth[stage.stream]))
-                for values in (found.truth, *found.rounded.values()):
-                    values[stage.stream] = list(map(np.add, values[stage.stream], steps))
             exact = updated(exact, {stage.stream: found.truth.pop(stage.stream)})
             rounded = {
                 name: updated(rounded[name], {stage.stream: values.pop(stage.stream)})
@@ -257,4 +237,4 @@ def answer(
         truth.update(found.truth)
         for name, values in found.rounded.items():
             coarse[name].update(values)
-    return Answers.of(truth, coarse)
+    return Answers(truth, coarse)

@@ -4,7 +4,7 @@ import signal
 import sys
 import traceback
 
-from blockc.errors import BlockcError, MachineError, not_installed
+from blockc.errors import BlockcError, MachineError, is_lack_of_memory, not_installed
 
 # Python's own status for a crash is 1, which here means that a check failed.
 _INTERNAL_FAULT = 70
@@ -22,10 +22,10 @@ def main() -> None:
     except ModuleNotFoundError as error:
         print(not_installed(error).render("error: "), file=sys.stderr)
         sys.exit(MachineError.exit_status)
-    except MemoryError:
-        print("error: this machine ran out of memory", file=sys.stderr)
-        sys.exit(MachineError.exit_status)
-    except Exception:
+    except Exception as error:
+        if is_lack_of_memory(error):
+            print("error: this machine ran out of memory", file=sys.stderr)
+            sys.exit(MachineError.exit_status)
         traceback.print_exc()
         print("error: this is a fault in blockc; please report it with the lines above", file=sys.stderr)
         sys.exit(_INTERNAL_FAULT)

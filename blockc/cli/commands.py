@@ -167,6 +167,9 @@ def run(
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     adapter: Annotated[str | None, typer.Option(metavar="NAME", help="A switchable LoRA adapter.")] = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Cut long texts. Without it, they are refused.")
+    ] = False,
 ) -> None:
     """Try an engine on text: generate, embed, rerank or label, as its head allows.
 
@@ -180,7 +183,12 @@ def run(
         "seed": seed,
     }
     try_engine(
-        blockc.load(bundle), texts, raw, adapter, {name: x for name, x in given.items() if x is not None}
+        blockc.load(bundle),
+        texts,
+        raw,
+        adapter,
+        truncate,
+        {name: x for name, x in given.items() if x is not None},
     )
 
 

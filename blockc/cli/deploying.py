@@ -1,5 +1,6 @@
 """The commands that put a bundle into service."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -28,6 +29,12 @@ def serve(
     drain_delay: Annotated[
         int, typer.Option(metavar="S", help="Seconds to go on accepting requests after SIGTERM.")
     ] = 1,
+    drain_timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", help="The longest that a stop waits for running requests.")
+    ] = 30,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Cut long texts. Without it, they are refused.")
+    ] = False,
 ) -> None:
     """Serve a bundle over HTTP, with OpenAI's API and the Open Inference Protocol.
 
@@ -42,7 +49,10 @@ def serve(
         max_queue=max_queue,
         max_body=max_body,
         drain_delay=drain_delay,
+        drain_timeout=drain_timeout,
+        truncate=truncate,
     )
+    os._exit(0)  # a usual exit would wait for an engine's call that the drain has given up on
 
 
 def triton(

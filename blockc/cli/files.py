@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from blockc.errors import InputError
+from blockc.errors import InputError, real_path
 from blockc.runtime.bundle import MANIFEST
 
 _NEVER_A_REPORT = (
@@ -23,17 +23,17 @@ _NEVER_A_REPORT = (
 
 def require_writable(outputs: Iterable[Path], inputs: Iterable[Path | str | None]) -> None:
     """Before any work, so that a slip of the hand costs neither time nor a file."""
-    taken = {Path(each).resolve() for each in inputs if each is not None}
+    taken = {real_path(each) for each in inputs if each is not None}
     for path in outputs:
-        if path.resolve() in taken or path.suffix in _NEVER_A_REPORT:
+        if real_path(path) in taken or path.suffix in _NEVER_A_REPORT:
             raise InputError(
                 f"{path} would be overwritten, or is not named like a report", "choose another name"
             )
-        if (path.resolve().parent / MANIFEST).exists() and path.resolve().parent in taken:
+        if (real_path(path).parent / MANIFEST).exists() and real_path(path).parent in taken:
             raise InputError(
                 f"{path} lies in the bundle, which holds only its own files", "choose another folder"
             )
-        taken.add(path.resolve())
+        taken.add(real_path(path))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:

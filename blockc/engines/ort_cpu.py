@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from blockc.engines import BoundCache, Step, Tensors
-from blockc.engines.ort_library import NAME, new_options, open_session
+from blockc.engines.cores import usable_cores
+from blockc.engines.ort_library import NAME, new_options, open_session, run_failure, with_own_weights
 from blockc.engines.ort_steps import bind_caches
 
 _REMEDY = "use version 1.30 or later, or compile with --no-fuse for an older one"
@@ -26,14 +27,16 @@ class Session:
         is_quantized: bool = False,
         spin: bool = True,
         prepack: bool = True,
+        weights: Path | None = None,
     ) -> None:
         """`edited` stands in for the graph file's own content, and uses the weights beside it.
 
         With `trace`, every node is timed, into a file whose name starts so.
+        With `weights`, the session keeps its own copy of that file's tensors.
         """
-        options = new_options()
-        options.intra_op_num_threads = threads or 0
-        if not spin:
+        options = new_options(threads)
+        # Threads that spin while they outnumber the cores take the time of those that work.
+        if not spin or (threads and threads > (usable_cores() or threads)):
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not prepack:
             options.add_session_config_entry("session.disable_prepacking", "1")
@@ -46,11 +49,16 @@ class Session:
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(graph.parent)
             )
-        self._session = open_session(edited or graph, options, "CPUExecutionProvider", {}, _REMEDY)
+        with with_own_weights(options, weights):
+            self._session = open_session(edited or graph, options, "CPUExecutionProvider", {}, _REMEDY)
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+        try:
+            results = self._session.run(self._outputs, inputs)
+        except Exception as error:  # its exception types share no other base
+            raise run_failure(error) from error
+        return dict(zip(self._outputs, results, strict=True))
 
     def end_trace(self) -> tuple[int, Path]:
         """When it began, in nanoseconds, and its file."""

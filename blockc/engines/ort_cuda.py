@@ -11,7 +11,14 @@ import numpy as np
 
 from blockc.engines import INDEX_NODES, BoundCache, Step, Tensors
 from blockc.engines.dlpack import DeviceArray, narrowed
-from blockc.engines.ort_library import NAME, new_options, onnxruntime, open_session, run_binding
+from blockc.engines.ort_library import (
+    NAME,
+    new_options,
+    onnxruntime,
+    open_session,
+    run_binding,
+    with_own_weights,
+)
 from blockc.engines.ort_steps import bind_caches, input_dtypes
 from blockc.errors import MachineError, listing
 
@@ -39,7 +46,7 @@ def require_provider() -> None:
 
 
 def cuda_options() -> Any:
-    options = new_options()
+    options = new_options(threads=1)  # the CPU computes only indices
     # What runs is then what was checked: no pass moves a cast or renames a node.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -64,8 +71,10 @@ def require_placement(session: Any) -> None:
 class Session:
     groups_rows = samples = False
 
-    def __init__(self, graph: Path, tf32: bool, gpu: "Gpu") -> None:
-        self._session = open_session(graph, cuda_options(), PROVIDER, provider_settings(tf32), _INSTALL)
+    def __init__(self, graph: Path, tf32: bool, gpu: "Gpu", weights: Path | None = None) -> None:
+        options = cuda_options()
+        with with_own_weights(options, weights):
+            self._session = open_session(graph, options, PROVIDER, provider_settings(tf32), _INSTALL)
         require_placement(self._session)
         self._dtypes = input_dtypes(self._session)
         self._gpu, self.device = gpu, f"{gpu.name} ({NAME})"

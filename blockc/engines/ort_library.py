@@ -1,11 +1,15 @@
 """ONNX Runtime itself."""
 
+import mmap
 import os
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from blockc.errors import MachineError
+from blockc.engines.cores import usable_cores
+from blockc.engines.forks import never_free_in_a_child
+from blockc.errors import LESS_MEMORY, MachineError, is_lack_of_memory
 
 # Its official builds report usage to Microsoft unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -15,15 +19,23 @@ try:
 except ImportError as error:
     raise MachineError(f"ONNX Runtime does not import: {error}", "run `pip install onnxruntime`") from error
 
-__all__ = ["NAME", "new_options", "onnxruntime", "open_session", "run_binding"]
+__all__ = [
+    "NAME",
+    "new_options",
+    "onnxruntime",
+    "open_session",
+    "run_binding",
+    "run_failure",
+    "with_own_weights",
+]
 
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 _ERRORS_ONLY = 3
-_OUT_OF_MEMORY = re.compile("Failed to allocate|out of memory|bad.alloc|ALLOC_FAILED")
 
 
-def new_options() -> Any:
+def new_options(threads: int | None = None) -> Any:
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or usable_cores() or 0
     options.log_severity_level = _ERRORS_ONLY
     # Memory plans are keyed by input shape, but the number of real tokens changes from call to call.
     options.enable_mem_pattern = False
@@ -36,17 +48,34 @@ def open_session(
     try:
         session = onnxruntime.InferenceSession(graph, options, [provider], [settings], enable_fallback=False)
     except Exception as error:  # its exception types share no other base
+        remedy = "free some memory, or use a larger machine" if is_lack_of_memory(error) else remedy
         raise MachineError(f"{NAME} cannot load the graph with {provider}: {error}", remedy) from error
+    never_free_in_a_child(session)
     # A provider that fails to start is dropped without an error, and the CPU takes over.
     if session.get_providers()[0] != provider:
         raise MachineError(f"{NAME} could not start {provider}", remedy)
     return session
 
 
+@contextmanager
+def with_own_weights(options: Any, weights: Path | None) -> Iterator[None]:
+    """A session that is opened meanwhile copies them. Left to itself it maps the file, which may change."""
+    if weights is None or not weights.exists() or not weights.stat().st_size:
+        yield
+        return
+    with weights.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        options.add_external_initializers_from_files_in_memory([weights.name], [content], [len(content)])
+        yield
+
+
+def run_failure(error: Exception) -> MachineError:
+    remedy = LESS_MEMORY if is_lack_of_memory(error) else ""
+    return MachineError(f"{NAME} could not run the graph: {error}", remedy)
+
+
 def run_binding(session: Any, binding: Any) -> None:
     try:
         session.run_with_iobinding(binding)
     except Exception as error:  # its exception types share no other base
-        remedy = "send smaller batches, or lower `limits`" if _OUT_OF_MEMORY.search(str(error)) else ""
-        raise MachineError(f"{NAME} could not run the graph: {error}", remedy) from error
+        raise run_failure(error) from error
     binding.synchronize_outputs()

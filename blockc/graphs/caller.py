@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from blockc.check.judge import SHOWN, RunFailure
+from blockc.check.rows import POSITION_IDS
 from blockc.engines import Runner, Tensors
 from blockc.graphs.interface import (
     CACHE_POSITIONS,
@@ -116,9 +117,8 @@ class Caller:
             )
         elif role == POSITIONS:
             encoding = self._spec.positions
-            x = np.maximum(real.cumsum(axis=1) - 1, 0)[:, start:] + (
-                encoding.offset if isinstance(encoding, LearnedPositions) else 0
-            )
+            given = inputs.get(POSITION_IDS, np.maximum(real.cumsum(axis=1) - 1, 0))
+            x = given[:, start:stop] + (encoding.offset if isinstance(encoding, LearnedPositions) else 0)
             x = x[0] if len(port.shape) == 1 else x[: port.shape[0]]
         elif role == CACHE_POSITIONS:
             x = np.arange(start, stop)

@@ -79,9 +79,9 @@ def _implied(stored: np.ndarray, dtype: ir.DataType, spec: Spec) -> np.ndarray |
         if stored.size == len(waves.frequencies) and rounds_to(np.array(waves.frequencies), stored.ravel()):
             return np.reshape(waves.frequencies, stored.shape)
         rows = stored.reshape(-1, stored.shape[-1])
-        for at, start in enumerate(_tables(waves, *rows[:4].shape)):
+        for at, start in enumerate(wave_tables(waves, *rows[:4].shape)):
             if rounds_to(start, rows[:4], 2.0**-20):
-                table = list(_tables(waves, *rows.shape))[at]
+                table = list(wave_tables(waves, *rows.shape))[at]
                 if rounds_to(table, rows, len(rows) * 2.0**-22):  # an exporter's own angles are fp32
                     return table.reshape(stored.shape)
     return None
@@ -111,7 +111,7 @@ def _waves(spec: Spec) -> list[Waves]:
     return [each for each in dict.fromkeys(every) if isinstance(each, Waves)]
 
 
-def _tables(waves: Waves, count: int, width: int) -> Iterator[np.ndarray]:
+def wave_tables(waves: Waves, count: int, width: int) -> Iterator[np.ndarray]:
     """The ways in which producers lay out sines and cosines by position."""
     if width not in (waves.size // 2, waves.size):
         return

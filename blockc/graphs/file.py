@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from blockc.errors import InputError
+from blockc.errors import InputError, real_path
 from blockc.hub.repository import require_content
 
 _MOST_BYTES = 2**31
@@ -103,9 +103,9 @@ def _verified(tensor: ir.TensorProtocol | None, graph: Path) -> ir.TensorProtoco
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     location = Path(os.fspath(tensor.location))
-    real = (graph.parent / location).resolve()
+    real = real_path(graph.parent / location)
     # In the Hugging Face cache, a graph and its data are both links into one other folder.
-    folders = graph.parent.resolve(), graph.resolve().parent
+    folders = real_path(graph.parent), real_path(graph).parent
     if location.is_absolute() or ".." in location.parts or not any(map(real.is_relative_to, folders)):
         raise InputError(
             f"in {graph}, the data of `{tensor.name}` lies outside the graph's folder, at `{location}`",

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir
 
-from blockc.check.amplification import Rerun, note_amplification, stage_rerun
 from blockc.check.budget import measure, token_sizes
 from blockc.check.expectation import Expectation
-from blockc.check.judge import SHOWN, comparable, compared_tokens, rows_found
+from blockc.check.judge import SHOWN, comparable, rows_found
 from blockc.check.routing import choices, near_ties
 from blockc.check.rows import Probe
 from blockc.check.sublayers import Judged
@@ -87,7 +86,7 @@ def match_sublayers(
             return
         name = _nearest(candidates, answers.truth[stream])
         found = {stream: candidates[name]}
-        result = _measure(found, answers, expected, coarser(name) or precision, stage_rerun(stage, exact))
+        result = _measure(found, answers, expected, coarser(name) or precision)
         is_its_input = all(map(np.array_equal, found[stream], (row[stream] for row in exact)))
         judged = Judged(stage.name, result, None if is_its_input else name, exact, found, coarser(name))
         if result.passed:
@@ -102,8 +101,6 @@ def match_sublayers(
             exact = updated(exact, {stream: answers.truth[stream]})
             noisy = updated(noisy, {stream: answers.rounded[precision][stream]})
     answers = last.answer(exact, dict.fromkeys(precisions, noisy))
-    shown = compared_tokens(outputs, answers, None, expected.file)
-    note_amplification(outputs, answers, precision, stage_rerun(last, exact), shown)
     found, answers = comparable(outputs, answers, None, expected.file)
     for name in found:
         held_to = coarser(doubts.outputs[name]) if doubts else None
@@ -165,10 +162,9 @@ def _nearest(candidates: Values, truth: list[np.ndarray]) -> str:
     return min(errors, key=errors.__getitem__)
 
 
-def _measure(found: Values, answers: Answers, expected: Expectation, precision: str, rerun: Rerun) -> Measure:
+def _measure(found: Values, answers: Answers, expected: Expectation, precision: str) -> Measure:
     """Without the tokens at which a router has a near-tie, unless that is all of them."""
     clear = [~np.asarray(close.any(axis=1)) for close in near_ties(answers, precision)]
     kept = dict.fromkeys(found, clear) if any(row.any() for row in clear) else {}
-    note_amplification(found, answers, precision, rerun, kept)
     (result,) = measure(marked(found, kept), answers.of_tokens(kept), expected.rows, precision).values()
     return result

@@ -1,14 +1,14 @@
 """What a graph's signature promises, and probes that ask for no more."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import numpy as np
 
 from blockc.check.drawing import ProbeMaker
 from blockc.check.probes import GAPS, LEFT, LONG_ROWS, RIGHT, make_probes
-from blockc.check.rows import Probe, Row, rows_of, with_defaults
+from blockc.check.rows import POSITION_IDS, Probe, Row, rows_of, spec_of, with_defaults
 from blockc.errors import InputError
 from blockc.graphs.interface import POSITIONS, SIDES, Interface
 from blockc.runtime.signature import MEMORY, SEQUENCE, Signature
@@ -32,13 +32,28 @@ class Promises:
     """The spec's optional inputs that the graph lacks."""
 
     def probes(self) -> list[Probe]:
-        found = []
         exact = {axis: size for axis, size in self.lengths.items() if axis in self.unmasked}
         if exact:
             rows, memories = (["1" * exact.get(axis, 9)] * 6 for axis in (SEQUENCE, MEMORY))
             drawn = ProbeMaker(self.signature, seed=0).make("no padding", rows, memories)
         else:
             drawn = make_probes(self.spec, self.signature)
+        return self.fitted(drawn)
+
+    def uneven_positions(self) -> list[Probe]:
+        """With repeats and jumps, since a rotary model gives the same for any that are consecutive.
+
+        None is past the row's length, as some graphs compute only that many angles.
+        """
+        length = self.lengths.get(SEQUENCE, min(16, self.signature.max_sequence))
+        rows, memories = ["1" * length], ["1" * self.lengths.get(MEMORY, 9)]
+        (probe,) = ProbeMaker(self.signature, seed=6).make("uneven positions", rows, memories)
+        positions = np.arange(length)[None] // 3 * 3
+        return self.fitted([replace(probe, inputs={**probe.inputs, POSITION_IDS: positions})])
+
+    def fitted(self, drawn: Sequence[Probe]) -> list[Probe]:
+        """The probes' rows, laid out as the graph takes them."""
+        found = []
         for name, same in groupby(rows_of(drawn), key=lambda row: row.probe):
             side = _SIDES.get(name, self.sides[0])
             tamed = [self._tamed(row) for row in same if all(x.size for x in row.inputs.values())]
@@ -110,7 +125,9 @@ class Promises:
     def _tamed(self, row: Row) -> Row:
         inputs = {}
         for name, x in with_defaults(row, self.absent, self.signature).inputs.items():
-            x = x[tuple(slice(self.lengths.get(str(axis))) for axis in self.signature.inputs[name].shape[1:])]
+            x = x[
+                tuple(slice(self.lengths.get(str(axis))) for axis in spec_of(name, self.signature).shape[1:])
+            ]
             inputs[name] = (
                 np.where(x == unused, 0, x) if (unused := self._padding_id(name)) else np.asarray(x)
             )
@@ -128,7 +145,7 @@ class Promises:
             real = usual[own] if isinstance(own, str) else own
             inputs[mask] = real.astype(np.int64)
         for key in rows[0].inputs:
-            spec = signature.inputs[key]
+            spec = spec_of(key, signature)
             masks = [inputs[signature.masks[str(axis)]] for axis in spec.shape[1:] if axis in signature.masks]
             shape = len(rows), *(mask.shape[1] for mask in masks), *rows[0].inputs[key].shape[len(masks) :]
             inputs[key] = np.full(shape, self._padding_id(key) if spec.below else 0.5, spec.dtype)

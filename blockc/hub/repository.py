@@ -10,6 +10,7 @@ from blockc.errors import InputError, MachineError
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_TOO_MANY_REQUESTS = 429
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -102,13 +103,34 @@ class HubModel(Repository):
                 return None  # a mirror may not say whether it is the file or the model that is missing
             if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
                 raise self.missing() from None
+            if self._is_absent_from_the_cached_listing(name):
+                return None
+            if status == _TOO_MANY_REQUESTS:
+                raise MachineError(
+                    f"Hugging Face refuses {name} of {self.name}, because it has had too many requests (429)",
+                    "wait a few minutes; `hf auth login` or HF_TOKEN raises the limit",
+                ) from None
             raise MachineError(
                 f"`{self.name}` is not a local path ({self.tried}), "
                 f"and Hugging Face cannot be reached for {name}",
                 "check the network and HF_HUB_OFFLINE, or download the model and give its folder",
             ) from None
+        except Exception as error:  # its HTTP library's errors share no base with its own
+            raise MachineError(
+                f"the download of {name} from {self.name} failed: {error}",
+                "check the network and the free space under HF_HOME, and run the command again",
+            ) from error
         self.revision, self._is_found = path.parents[name.count("/")].name, True
         return path
+
+    def _is_absent_from_the_cached_listing(self, name: str) -> bool:
+        """`snapshot_download` keeps a list of the model's files, and no note of those that it lacks."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:
+            return all(each.path != name for each in get_cached_repo_tree(self.name, revision=self.revision))
+        except errors.CachedRepoTreeNotFoundError:
+            return False
 
     def missing(self, holding: str = "") -> InputError:
         at = f" at revision `{self.revision}`" if self.revision else ""
@@ -117,6 +139,16 @@ class HubModel(Repository):
             + (f" that holds {holding}" if holding else ""),
             "check the spelling; for a private model, run `hf auth login` or set HF_TOKEN",
         )
+
+
+class Overlay(Repository):
+    """An adapter's files, over those of its base model."""
+
+    def __init__(self, adapter: Repository, base: Repository) -> None:
+        self.name, self._layers = base.name, (adapter, base)
+
+    def file(self, name: str) -> Path | None:
+        return next(filter(None, (layer.file(name) for layer in self._layers)), None)
 
 
 def find_repository(source: str, revision: str | None, folder: Path) -> Folder | HubModel:

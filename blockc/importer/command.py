@@ -5,20 +5,22 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from blockc.errors import InputError, Place
+from blockc.errors import InputError, Place, real_path, reporting_lack_of_memory
 from blockc.hub.repository import Folder, HubModel, find_repository
 from blockc.importer.adapted import Adapted, read_adapted
 from blockc.importer.draft import draft
 from blockc.importer.family import choose_family
-from blockc.importer.published import describe_published
+from blockc.importer.proof import Unproved, prove
+from blockc.importer.published import Published, describe_published
 from blockc.importer.writing import Manuscript
-from blockc.spec import parse_spec
+from blockc.spec import SpecFile, parse_spec
 from blockc.weights import load_weights
 from blockc.weights.checkpoint import read_checkpoint
 from blockc.weights.layout import FAMILIES
 from blockc.weights.sources import STANDARD_NAMES, Source
 
 
+@reporting_lack_of_memory
 def import_model(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
@@ -44,6 +46,7 @@ def import_model(
 
     Raises:
         InputError: The model is missing or damaged, or has something that blockc does not model.
+        CheckError: The spec does not compute what transformers does. Nothing is written.
         MachineError: The hub cannot be reached.
     """
     repository = find_repository(os.fspath(source), revision, Path())
@@ -59,7 +62,7 @@ def import_model(
             if family or head or ignored:
                 cause = f"{repository.name} has no config.json for --family, --head or --ignore to apply to"
                 raise InputError(cause, "give the model's folder, or remove the option")
-            text = _with_weights(draft(tensors), repository, destination, key)
+            text = _with_weights(draft(tensors), repository, destination, key).text()
         _write(destination, text, force)
     except OSError as error:
         cause = f"cannot use {error.filename or destination}: {error.strerror}"
@@ -69,7 +72,7 @@ def import_model(
 
 def _name(repository: Folder | HubModel) -> str:
     path = Path(repository.name)
-    return path.stem if isinstance(repository, Folder) and path.is_file() else path.resolve().name
+    return path.stem if isinstance(repository, Folder) and path.is_file() else real_path(path).name
 
 
 def _is_published(repository: Folder | HubModel) -> bool:
@@ -89,28 +92,50 @@ def _published(
     adapted: Adapted | None = None,
 ) -> str:
     config = repository.json("config.json")
-    if adapted and adapted.labels not in (None, len(config.get("id2label") or ())):
-        config |= {"id2label": None, "num_labels": adapted.labels}
     family = choose_family(config.get("model_type"), None if own_family is None else Path(own_family))
     layout = family.path.stem if family.path.parent == FAMILIES else _relative(family.path, destination)
-    manuscript = describe_published(repository, config, family, layout, head, ignored)
+    model = Published(repository, config, family, layout, head, ignored)
+
+    def described(model: Published) -> Manuscript:
+        return _with_weights(describe_published(model), repository, destination, key)
+
+    def parsed(manuscript: Manuscript) -> SpecFile:
+        return parse_spec(manuscript.text(), destination)
+
     if adapted:
+        manuscript = described(replace(model, config=adapted.config(family.path), adapter=adapted.adapter))
         manuscript.data["lora"] = {"adapters": {"adapter": _origin(adapted.adapter, destination)}}
-    text = _with_weights(manuscript, repository, destination, key)
+    else:
+        manuscript = described(model)
     try:
-        load_weights(parse_spec(text, destination), repository)
+        file = parsed(manuscript)
+        weights = load_weights(file, repository)
+        if adapted:  # transformers alone runs only the base model, which may lack the head
+            model = replace(model, head="none", with_text=False)
+            weights = load_weights(parsed(described(model)), repository)
     except InputError as error:  # its places are in a file that will not be written
         place = Place(str(own_family)) if own_family else None
         raise InputError([replace(problem, place=place) for problem in error.problems]) from None
-    return text
+
+    def with_layers(count: int) -> SpecFile:
+        return parsed(described(replace(model, max_layers=count, with_text=False)))
+
+    try:
+        proof = prove(with_layers, file, weights, config, ignored)
+    except Unproved as reason:
+        manuscript.preface.append(f"NOT COMPARED with transformers: {reason}.")
+    else:
+        manuscript.data["proof"] = proof | {"digest": file.digest}
+        manuscript.notes["proof"] = "it matched transformers" + " before the adapter" * bool(adapted)
+    return manuscript.text()
 
 
 def _with_weights(
     manuscript: Manuscript, repository: Folder | HubModel, destination: Path, key: str | None
-) -> str:
+) -> Manuscript:
     where = _origin(repository, destination) | ({"key": key} if key else {})
     manuscript.data["weights"] = where | manuscript.data["weights"]
-    return manuscript.text()
+    return manuscript
 
 
 def _origin(repository: Folder | HubModel, spec: Path) -> dict[str, str]:
@@ -121,8 +146,8 @@ def _origin(repository: Folder | HubModel, spec: Path) -> dict[str, str]:
 def _relative(path: Path, spec: Path) -> str:
     """It starts with a dot, so that it is never taken for a Hugging Face id."""
     # A hub cache links its files.
-    real = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    relative = Path(os.path.relpath(real, spec.parent.resolve())).as_posix()
+    real = real_path(path) if path.is_dir() else real_path(path.parent) / path.name
+    relative = Path(os.path.relpath(real, real_path(spec.parent))).as_posix()
     return relative if relative.startswith(".") else f"./{relative}"
 
 

@@ -60,6 +60,11 @@ def _modules(shapes: Mapping[str, tuple[int, ...]], prefix: str) -> list[_Module
     ]
 
 
+def _is_a_buffer(tensor: Stored) -> bool:
+    """Older checkpoints keep a causal mask in bytes."""
+    return tensor.is_index or (tensor.dtype == "uint8" and bool((tensor.read() <= 1).all()))
+
+
 def _only(modules: Iterable[_Module], pattern: str = "", wanted: bool = True) -> _Module | None:
     found = [module for module in modules if bool(re.search(pattern, module.name, re.IGNORECASE)) == wanted]
     return found[0] if len(found) == 1 else None
@@ -88,8 +93,9 @@ class _Drafter:
         sizes = Counter(size for module in self.inner if len(module.shape) < 3 for size in module.shape)
         self.width = max(sizes, key=sizes.__getitem__, default=1)
         self.indices = list(
-            dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in tensors if name not in shapes)
+            dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name, x in tensors.items() if _is_a_buffer(x))
         )
+        self.quantized = [name for name, x in tensors.items() if not (x.is_float or _is_a_buffer(x))]
         self.map: Section = {}
         self.notes: dict[str, str] = {}
         self.is_transposed = False
@@ -114,10 +120,12 @@ class _Drafter:
             "final_norm": self.outer_norm("final_norm", ""),
             "head": self.head(),
         }
-        left = [module.weight for module in (*self.inner, *self.outer)]
+        left = [module.weight for module in (*self.inner, *self.outer)] + self.quantized
         layout = {"map": self.map, "ignore": self.indices + [UNKNOWN] * bool(left) or None}
         if left:
-            self.notes["weights.layout.ignore"] = f"map these, or list them here: {listing(left, 40)}"
+            self.notes["weights.layout.ignore"] = (
+                f"map these; list here only those that the model does not compute with: {listing(left, 40)}"
+            )
         spec = without_nulls(spec | {"weights": {"layout": layout}})
         notes = {key: hint for key, hint in _HINTS.items() if _at(spec, key) is UNKNOWN} | self.notes
         preface = [

@@ -1,7 +1,6 @@
 """Family files: how to recognise a kind of model, and how its config.json becomes a spec.
 
-A value that starts with `=` is a Jinja expression. It runs in Jinja's sandbox, which reaches no file,
-module or private attribute.
+A value that starts with `=` is a Jinja expression. It runs in a sandbox.
 """
 
 import json
@@ -13,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from blockc.errors import InputError, Problem, listing
 from blockc.importer import conventions
+from blockc.sandbox import BoundedSandbox, time_limit
 from blockc.spec.document import Node, read_document
 from blockc.spec.schema import FamilySection
 from blockc.spec.validation import validate
 from blockc.weights.layout import FAMILIES, find_base
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+_ENVIRONMENT = BoundedSandbox(undefined=jinja2.StrictUndefined)
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,8 @@ def _evaluate(node: Node, variables: Mapping[str, Any]) -> Any:
     if node.value is None or not node.value.startswith("="):
         return _literal(node.value)
     try:
-        value = _compiled(node.value[1:])({**conventions.FUNCTIONS, **variables})
+        with time_limit():
+            value = _compiled(node.value[1:])({**conventions.FUNCTIONS, **variables})
         return json.loads(json.dumps(value, default=_not_data))
     except InputError:
         raise

@@ -1,12 +1,13 @@
 """The spec of a model in Hugging Face's format."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from blockc.errors import InputError, listing, suggest
-from blockc.hub.repository import Repository
+from blockc.hub.repository import Overlay, Repository
 from blockc.hub.tokenizer import read_tokenization
 from blockc.importer.conventions import ARCHITECTURES
 from blockc.importer.family import Family
@@ -19,6 +20,7 @@ from blockc.weights.layout import read_layout
 
 # TensorRT attends over the whole cache, and the check must outgrow every window below the limit.
 _USUAL_LIMIT = 4096
+_NO_LIMIT = 1e20  # transformers writes 1e30 for a tokenizer that has none
 _PREFERENCES = {
     "do_sample": False,
     "num_beams": 1,
@@ -29,17 +31,28 @@ _PREFERENCES = {
 }
 
 
-def describe_published(
-    repository: Repository,
-    config: Mapping[str, Any],
-    family: Family,
-    layout: str,
-    head: str | None,
-    ignored: list[str],
-) -> Manuscript:
-    """All but the source of the weights. `layout` is how the spec is to name the family."""
+@dataclass(frozen=True)
+class Published:
+    """A model's files, and how the user asks for them to be read."""
+
+    repository: Repository
+    config: Mapping[str, Any]
+    family: Family
+    layout: str
+    """How the spec is to name the family."""
+    head: str | None
+    ignored: list[str]
+    adapter: Repository | None = None
+    """Whatever it holds wins over the base model's files."""
+    max_layers: int = MOST_LAYERS
+    with_text: bool = True
+
+
+def describe_published(model: Published) -> Manuscript:
+    """All but the source of the weights."""
+    repository, family = model.repository, model.family
     try:
-        return _Description(repository, config, family, ignored).manuscript(layout, head)
+        return _Description(model).manuscript(model.layout, model.head)
     except InputError:
         raise
     except (TypeError, ValueError, KeyError, AttributeError) as error:
@@ -51,10 +64,10 @@ def describe_published(
 
 
 class _Description:
-    def __init__(
-        self, repository: Repository, config: Mapping[str, Any], family: Family, ignored: list[str]
-    ) -> None:
-        self.repository, self.config, self.family = repository, config, family
+    def __init__(self, model: Published) -> None:
+        repository, config, family, ignored = model.repository, model.config, model.family, model.ignored
+        self.model, self.config, self.family = model, config, family
+        self.repository = Overlay(model.adapter, repository) if model.adapter else repository
         self.settings = family.settings(config, ignored)
         self.notes: dict[str, str] = {}
         self.preface = [f"{Path(repository.name).resolve().name}, a `{config['model_type']}` model."]
@@ -62,15 +75,15 @@ class _Description:
             self.preface.append(f"Taken to have no effect: {listing(ignored)}.")
 
     def manuscript(self, layout: str, asked_head: str | None) -> Manuscript:
-        wrapping = Wrapping() if asked_head == "none" else read_wrapping(self.repository)
+        wrapping = Wrapping() if asked_head == "none" else read_wrapping(self.sentence_files())
         kind = self.head_kind(asked_head, wrapping)
         spec = self.stack()
         context = spec.get("limits", {}).get("sequence")
-        text = None if "patches" in spec else self.text(kind, wrapping, context)
+        text = self.text(kind, wrapping, context) if self.model.with_text and "patches" not in spec else None
         if "encoder" in spec and kind is HeadKind.LANGUAGE_MODEL:
             spec["embeddings"]["start"] = self.start_tokens(spec["embeddings"].get("start"))
         spec |= {
-            "head": self.head(kind, wrapping) if kind else None,
+            "head": self.head(kind, wrapping, spec) if kind else None,
             "text": text,
             "limits": None
             if "patches" in spec
@@ -83,12 +96,18 @@ class _Description:
             {key: spec[key] for key in ordered if spec[key] is not None}, self.preface, self.notes
         )
 
+    def sentence_files(self) -> Repository:
+        """An adapter that sentence-transformers saved has all its settings, some of them in its tokenizer."""
+        adapter = self.model.adapter
+        return adapter if adapter and adapter.file("modules.json") else self.repository
+
     def stack(self, section: str = "") -> Section:
         count = self.family.part(f"spec.{section}layers", self.settings)
         if type(count) is not int or not 1 <= count <= MOST_LAYERS:
             raise InputError(f"config.json gives {count!r} layers", f"blockc takes 1 to {MOST_LAYERS}")
-        wholes = [self.family.spec_for(at, self.settings) for at in range(count)]
+        wholes = [self.family.spec_for(at, self.settings) for at in range(min(count, self.model.max_layers))]
         spec = factor_layers([whole["encoder"] if section else whole for whole in wholes])
+        spec["layers"] = len(wholes)
         attention = spec["block"]["attention"]
         implied = {"kv_heads": attention["heads"], "input_norm": True}
         if attention["heads"] * attention.get("head_size", 0) == wholes[0]["width"]:
@@ -116,9 +135,11 @@ class _Description:
             self.preface.append(f"The pretraining head of {name} is left out.")
         return ARCHITECTURES[ending]
 
-    def head(self, kind: HeadKind, wrapping: Wrapping) -> Section:
+    def head(self, kind: HeadKind, wrapping: Wrapping, spec: Section) -> Section:
         if kind is HeadKind.POOLING:
-            return wrapping.pooling or {"kind": kind.value, "pool": "mean", "normalize": False}
+            # In a causal model, only the last token has seen the whole text.
+            pool = "last" if spec["block"]["attention"].get("causal") else "mean"
+            return wrapping.pooling or {"kind": kind.value, "pool": pool, "normalize": False}
         if self.family.written.heads.get(kind) is None:
             cause = f"the family `{self.family.path.stem}` has no `{kind}` head"
             raise InputError(cause, "--head none imports the model without it")
@@ -166,12 +187,16 @@ class _Description:
         ]
 
     def text(self, kind: HeadKind | None, wrapping: Wrapping, context: int | None) -> Section | bool | None:
-        if not (found := read_tokenization(self.repository)):
+        if not (
+            found := read_tokenization(
+                self.model.repository, [adapter] if (adapter := self.model.adapter) else []
+            )
+        ):
             self.preface.append("It has no tokenizer.json, so the engine takes ids only.")
             return None
         text = without_nulls(wrapping.text)
         if kind in (HeadKind.POOLING, HeadKind.SEQUENCE_CLASSIFICATION):
-            stated = text.get("truncate") or found.settings.get("model_max_length")
+            stated = text.get("truncate") or (found.max_length if found.max_length < _NO_LIMIT else None)
             text["truncate"] = int(min(filter(None, (stated, context)), default=_USUAL_LIMIT))
         return text or True
 

@@ -12,6 +12,12 @@ from blockc.hub.repository import Repository
 _POOLS = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _OLD_POOLS = {"cls_token": "cls", "mean_tokens": "mean"}
 _ORDER = ["Transformer", "Pooling", "Normalize"]
+# All but the first are from before sentence-transformers 0.4.
+_TRANSFORMER_FILES = [
+    f"sentence_{kind}_config.json"
+    for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+_SCORE_OF_A_PROBLEM = {"regression": "identity", "multi_label_classification": "sigmoid"}
 _PLAIN_TEXT = [
     {"text": {"method": "forward", "method_output_name": name}} for name in ("last_hidden_state", "logits")
 ]
@@ -44,7 +50,8 @@ def read_wrapping(repository: Repository) -> Wrapping:
     modules = _modules(repository)
     if not modules:
         return Wrapping()
-    transformer = _settings(repository, "sentence_bert_config.json", _TRANSFORMER)
+    file = next(filter(repository.file, _TRANSFORMER_FILES), _TRANSFORMER_FILES[0])
+    transformer = _settings(repository, file, _TRANSFORMER)
     model = _settings(repository, "config_sentence_transformers.json", _MODEL)
     prompts, default = model.get("prompts") or {}, model.get("default_prompt_name")
     has_prompts = any(prompts.values())
@@ -63,14 +70,19 @@ def read_wrapping(repository: Repository) -> Wrapping:
 
 
 def score_activation(config: Mapping[str, Any], wrapping: Wrapping, labels: int) -> str:
-    """As `CrossEncoder` finds it, in any of the three places where it has been kept."""
+    """As `CrossEncoder` finds it, in any of the three places where it has been kept.
+
+    If none is stated, `problem_type` decides, as in transformers' pipeline.
+    """
     stated = (
         wrapping.activation
         or (config.get("sentence_transformers") or {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
     if not stated:
-        return "sigmoid" if labels == 1 else "identity"
+        return _SCORE_OF_A_PROBLEM.get(
+            str(config.get("problem_type")), "sigmoid" if labels == 1 else "identity"
+        )
     name = str(stated).rpartition(".")[2].lower()
     if not str(stated).startswith("torch.") or name not in ("identity", "sigmoid", "tanh"):
         raise InputError(

@@ -53,7 +53,9 @@ def _embeddings(wire: Wiring, spec: model.Spec, prefix: str, axis: str) -> tuple
     scope, tokens, index = f"{prefix}embeddings", spec.embeddings, ops.Element.INDEX
 
     def lookup(table: str, ids: str) -> str:
-        return wire.emit(f"{scope}.{table}", ops.Lookup(wire.parameters[f"{scope}.{table}.weight"]), ids)
+        weight = wire.parameters[f"{scope}.{table}.weight"]
+        vectors = wire.emit(f"{scope}.{table}", ops.Lookup(weight), ids)
+        return wire.emit(f"{scope}.{table}.checked", ops.CheckIds(weight.shape[0]), vectors, ids)
 
     if spec.patches:
         given, mask = _patches(wire, spec.patches)

@@ -88,7 +88,9 @@ class Layers:
         query = self._linear(f"{scope}.query", x)
         key, value = (wire.linear(f"{scope}.{name}", tokens, theirs) for name in ("key", "value"))
         both = wire.shared("padding.crossed", ops.Attach(), self.arrangement, theirs)
-        op = ops.Attention(**_heads(spec), scale=spec.scale, keys=ops.Keys.MEMORY)
+        op = ops.Attention(
+            **_heads(spec), scale=spec.scale, keys=ops.Keys.MEMORY, longest=self.spec.limits.sequence
+        )
         return self._linear(f"{scope}.output", wire.emit(scope, op, both, query, key, value))
 
     def _mixer(self, spec: model.Attention) -> ops.Mixer:

@@ -169,6 +169,20 @@ class Lookup(Op):
 
 
 @dataclass(frozen=True)
+class CheckIds(Op):
+    """The vectors that were looked up, made non-finite wherever the id is outside its table.
+
+    `Gather` counts a negative id from the end, and on a GPU gives zeros for one that is too large.
+    """
+
+    size: int
+
+    def infer(self, x: Type, ids: Type) -> list[Type]:
+        _expect(x, _floats(*ids.shape, x.shape[-1]))
+        return [x]
+
+
+@dataclass(frozen=True)
 class Linear(Op):
     """x times the transposed weight, plus the bias."""
 

@@ -83,7 +83,7 @@ class Blocks(Pairing):
         return emit("Add", emit("Mul", self.rows.owners(), per_row), self._places())
 
 
-def _tiles(emit: Emitter, length: Value, largest: int) -> tuple[Value, Value]:
+def tiles(emit: Emitter, length: Value, largest: int) -> tuple[Value, Value]:
     """Blocks of equal size that cover the length: their first positions as [1, blocks, 1], and that size."""
     count = _divided_up(emit, length, largest)
     size = _divided_up(emit, length, count)
@@ -101,14 +101,14 @@ def _runs(emit: Emitter, firsts: Value, size: Operand) -> Value:
 def chunks(rows: MaskedArrangement, largest: int) -> tuple[Blocks, Value]:
     """Blocks that see only themselves, and as [1] how many a row has."""
     emit = rows.emit
-    firsts, size = _tiles(emit, rows.row_length, largest)
+    firsts, size = tiles(emit, rows.row_length, largest)
     positions = _runs(emit, firsts, size)
     return Blocks(rows, positions, positions), emit("Gather", emit("Shape", firsts), [1])
 
 
 def _band(rows: MaskedArrangement, window: int, causal: bool) -> tuple[Value, Value]:
     emit, reach, length = rows.emit, window - 1, rows.row_length
-    firsts, size = _tiles(emit, length, max(_SMALLEST_BLOCK, reach // 2))
+    firsts, size = tiles(emit, length, max(_SMALLEST_BLOCK, reach // 2))
     keys = emit("Min", emit("Add", size, reach if causal else 2 * reach), length)
     first_keys = emit("Max", emit("Min", emit("Sub", firsts, reach), emit("Sub", length, keys)), 0)
     return _runs(emit, firsts, size), _runs(emit, first_keys, keys)
@@ -124,7 +124,7 @@ class Overlapping(Blocks):
     def __init__(self, rows: MaskedArrangement, window: int) -> None:
         emit, self._reach = rows.emit, window - 1
         new = emit("Max", emit("Sub", rows.row_length, self._reach), 1)
-        firsts, self._step = _tiles(emit, new, max(4 * _SMALLEST_BLOCK, 2 * self._reach))
+        firsts, self._step = tiles(emit, new, max(4 * _SMALLEST_BLOCK, 2 * self._reach))
         self._size = emit("Min", emit("Add", self._step, self._reach), rows.row_length)
         positions = _runs(emit, firsts, self._size)
         super().__init__(rows, positions, positions)

@@ -1,7 +1,8 @@
 """Writes ONNX nodes, constants and weights, each named after the scope that needs it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ def is_float(value: Value) -> bool:
 class Emitter:
     def __init__(self, name: str, opset: int, dtype: ir.DataType) -> None:
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=name)
+        self._body: ir.Graph | None = None
         self.opset, self.dtype = opset, dtype
         self.scope = ""
         self._names: Counter[str] = Counter()
@@ -66,9 +68,18 @@ class Emitter:
         assert dtype is not None
         for index, value in enumerate(node.outputs):
             value.name, value.dtype = f"{name}:{index}", dtype
-        self.graph.append(node)
+        (self.graph if self._body is None else self._body).append(node)
         self.graph.opset_imports.setdefault(domain, 1)
         return list(node.outputs)
+
+    @contextmanager
+    def subgraph(self, inputs: list[Value]) -> Iterator[ir.Graph]:
+        """Nodes go into it meanwhile. They may read any value that was emitted before."""
+        self._body = ir.Graph(inputs, [], nodes=[], name=self.unique("body"))
+        try:
+            yield self._body
+        finally:
+            self._body = None
 
     def wide(self, x: Value) -> Value:
         """In fp32, for arithmetic that half precision would overflow or round away."""

@@ -117,6 +117,13 @@ def lookup(to: Lowering, op: ops.Lookup, ids: Value) -> Value:
 
 
 @rule()
+def check_ids(to: Lowering, op: ops.CheckIds, x: Value, ids: Value) -> Value:
+    emit = to.emit
+    is_valid = emit("And", emit("GreaterOrEqual", ids, 0), emit("Less", ids, op.size))
+    return emit("Div", x, emit("Unsqueeze", emit("Cast", is_valid, to=emit.dtype), [1]))
+
+
+@rule()
 def linear(to: Lowering, op: ops.Linear, x: Value) -> Value:
     return to.emit("Gemm", x, op.weight, op.bias, transB=1)
 

@@ -16,6 +16,7 @@ from blockc.lowering import (
     patterns,
     plain,
     quantized,
+    scanning,
     standard,
     tensorrt,
 )
@@ -78,6 +79,11 @@ def _outgrows_its_window(op: ops.Attention) -> str | None:
     return "on a CPU it reads the whole cache, whatever the window" if is_long else None
 
 
+def _holds_all_scores(op: ops.Attention) -> str | None:
+    is_large = op.softcap and scanning.is_dense_and_long(op)
+    return "with a soft cap it holds the scores of all pairs at once" if is_large else None
+
+
 def _has_large_experts(op: ops.Experts) -> str | None:
     is_large = math.prod(op.networks[0].up.weight.shape) > 2**20
     return "slower on a CPU than gathering, for experts this large" if is_large else None
@@ -91,7 +97,8 @@ _CPU = Target(
         quantized.by_block,
         quantized.lookup_by_block,
         microsoft.group_query_attention_in_blocks,
-        microsoft.group_query_attention.unless(_outgrows_its_window),
+        microsoft.group_query_attention.unless(_outgrows_its_window).unless(_holds_all_scores),
+        scanning.scanned_attention,
         *patterns.RULES,
         standard.attention_by_lengths,
         standard.attention,

@@ -47,6 +47,10 @@ def require_capacity(file: SpecFile, destination: Path) -> None:
             )
 
 
+def available_memory() -> int:
+    return min(psutil.virtual_memory().available, _memory_limit())
+
+
 def _memory_limit() -> int:
     limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.exists()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])

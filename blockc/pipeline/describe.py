@@ -15,6 +15,7 @@ from blockc.runtime.manifest import (
     Comparison,
     Decoding,
     Manifest,
+    Proof,
     Provenance,
     Quantization,
     Router,
@@ -104,6 +105,7 @@ def draft_manifest(
         | {name: version(name) for name in ("numpy", "onnx", "onnx-ir", "torch")},
         check=None,
         against=against,
+        proof=Proof(layers=proof.layers, tokens=proof.tokens) if (proof := file.proof) else None,
         unconfirmed=unconfirmed_values(file, against) if weights.source else {},
         fusions=tuple(fusion for each in served for fusion in each.fusions),
         taps=dict(graph.taps),
@@ -148,7 +150,12 @@ def provenance(file: SpecFile, weights: Weights) -> Provenance:
         names = file.written.lora.adapters if file.written.lora else {}
         return Provenance(seed=weights.seed, lora=dict.fromkeys(names, Provenance(seed=weights.seed)))
     lora = {name: _origin(source) for name, source in weights.adapters.items()}
-    details = {"key": file.written.weights.key, "layout": weights.layout.record(), "lora": lora}
+    details = {
+        "key": file.written.weights.key,
+        "layout": weights.layout.record(),
+        "lora": lora,
+        "ignored": weights.ignored,
+    }
     return _origin(weights.source).model_copy(update=details)
 
 

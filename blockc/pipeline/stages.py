@@ -9,7 +9,7 @@ from blockc.check import Reference, Subject, check_engine, check_graph, compare,
 from blockc.check.expectation import Expectation
 from blockc.engines import CPU, CUDA, GPU_TARGETS
 from blockc.engines.availability import device_for, require_dtype
-from blockc.errors import InputError, Problem, listing
+from blockc.errors import InputError, Problem, listing, reporting_lack_of_memory
 from blockc.ir import Graph, build_graph, encoder_graph, packed_graph, reading_graph, run_passes, step_graph
 from blockc.lowering import Lowered, Target, default_dtype, lower, require_supported, save
 from blockc.pipeline.capacity import require_capacity
@@ -40,6 +40,7 @@ from blockc.spec import Settings, Spec, SpecFile, read_spec
 from blockc.weights import load_weights
 
 
+@reporting_lack_of_memory
 def compile(
     spec: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
@@ -166,7 +167,7 @@ def compile(
             manifest = manifest.model_copy(
                 update={"check": check_engine(Bundle(folder, manifest), expected, progress)}
             )
-        # The checks may have followed the engine at a near-tie, or found a token that amplifies rounding.
+        # The checks may have followed the engine at a near-tie.
         manifest = _with_probes(folder, manifest, expected)
         write_manifest(folder, manifest)
         for source in filter(None, (loaded.source, *loaded.adapters.values())):

@@ -27,11 +27,12 @@ def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
     if not (written and embeddings):
         return None
     if written.source is not None:
-        repository = find_repository(written.source, written.revision, file.path.parent)
+        repository, merged = find_repository(written.source, written.revision, file.path.parent), []
     else:
         assert weights.source
         repository = weights.source.repository
-    if not (found := read_tokenization(repository)):
+        merged = [] if file.spec.adapters else [each.repository for each in weights.adapters.values()]
+    if not (found := read_tokenization(repository, merged)):
         raise InputError(
             f"there is no tokenizer.json with {repository.name}",
             "say where it is with `text.source`, or do without text: --set text=null",
@@ -46,18 +47,18 @@ def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
             raise InputError(
                 f"`text.truncate` of {written.truncate} leaves room for special tokens only", "raise it"
             )
-        side = "left" if found.settings.get("truncation_side") == "left" else "right"
-        tokenizer.enable_truncation(written.truncate, direction=side)
+        tokenizer.enable_truncation(written.truncate, direction=found.truncation_side)
     (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
     if found.chat_template and file.spec.generates:
         # So that a broken one fails now, not in service.
         ChatTemplate(found.chat_template, found.special_tokens)
         (folder / CHAT_TEMPLATE).write_text(found.chat_template, encoding="utf-8")
     return Text(
-        source=repository.name,
-        revision=repository.revision,
+        source=found.origin.name,
+        revision=found.origin.revision,
         token_types=found.gives_token_types and (embeddings.token_types or 0) > 1,
         special_tokens=found.special_tokens,
+        truncation_side="left" if found.truncation_side == "left" else "right",
         prompts=written.prompts,
         default_prompt=written.default_prompt,
     )

@@ -1,7 +1,7 @@
 """The inputs that quantisation is fitted to, and the others on which its loss is measured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +17,7 @@ from blockc.spec import Spec
 
 _SAMPLE = Path(__file__).with_name("sample.txt")
 _HELD_OUT_ONE_IN = 6
-# Their logits are held whole.
-_MOST_HELD_OUT_TOKENS = 1024
+_MOST_HELD_OUT_TOKENS = 2048
 _RANDOM_ROWS, _RANDOM_LENGTH = 48, 48
 
 
@@ -55,7 +54,8 @@ def calibration_for(
 
 def _sample(signature: Signature, tokenizer: Tokenizer) -> list[Probe]:
     limit = min(signature.limit(axis) for axis in signature.masks)
-    rows = [tokenizer.ids("", line)[:limit] for line in _SAMPLE.read_text(encoding="utf-8").splitlines()]
+    texts = [line.replace("\\n", "\n") for line in _SAMPLE.read_text(encoding="utf-8").splitlines()]
+    rows = [tokenizer.ids("", text)[:limit] for text in texts]
     return [Probe("", prepare_inputs(signature, {"input_ids": [ids]}), signature) for ids in rows if ids]
 
 
@@ -65,11 +65,7 @@ def _random(signature: Signature) -> list[Probe]:
 
 
 def _singly(probes: Sequence[Probe]) -> list[Probe]:
-    return [
-        replace(probe, inputs={name: x[row : row + 1] for name, x in probe.inputs.items()})
-        for probe in probes
-        for row in np.flatnonzero(probe.covered(False))
-    ]
+    return [row for probe in probes for row in probe.singly()]
 
 
 def _parted(probes: list[Probe]) -> tuple[list[Row], list[Probe]]:

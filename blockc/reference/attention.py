@@ -35,14 +35,22 @@ class Attention(Sublayer):
         marks = context.global_attention_mask if self.spec.global_tokens else None
         offsets = context.attn_mask if self.spec.mask else None
         visible = _visible(self.spec, x, source, lengths, marks, offsets)
-        mixed = self.mix(self.query(x), self.key(source), self.value(source), visible, offsets)
+        mixed = self.mix(self.query(x), self.key(source), self.value(source), visible, offsets, context)
         if marks is not None and self.spec.global_tokens and self.spec.global_tokens.separate:
-            own = self.mix(self.global_query(x), self.global_key(x), self.global_value(x), visible, None)
+            own = self.mix(
+                self.global_query(x), self.global_key(x), self.global_value(x), visible, None, context
+            )
             mixed = torch.where(marks.bool()[..., None], own, mixed)
         return self.output(mixed)
 
     def mix(
-        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, offsets: Tensor | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        visible: Tensor | None,
+        offsets: Tensor | None,
+        context: Context,
     ) -> Tensor:
         spec, drop_rate = self.spec, self.drop_rate if self.training else 0.0
         query, key, value = (
@@ -52,7 +60,7 @@ class Attention(Sublayer):
             return query.transpose(1, 2).flatten(2) * 0
         query, key = self.query_norm(query), self.key_norm(key)
         if spec.rotary:
-            query, key = rotate(spec.rotary, query), rotate(spec.rotary, key)
+            query, key = (rotate(spec.rotary, x, context.position_ids) for x in (query, key))
         key, value = (shared.repeat_interleave(spec.heads // spec.kv_heads, dim=1) for shared in (key, value))
         if spec.kind is model.AttentionKind.LINEAR:
             weights = _features(query) @ _features(key).mT

@@ -50,9 +50,10 @@ class Embeddings(nn.Module):
             types = context.token_type_ids
             x = x + (self.token_type.weight[0] if types is None else self.token_type(types))
         if self.position and isinstance(self.encoding, LearnedPositions):
-            x = x + self.position.weight[self.encoding.offset :][: x.shape[1]]
+            rows = slice(x.shape[1]) if context.position_ids is None else context.position_ids
+            x = x + self.position.weight[self.encoding.offset :][rows]
         elif isinstance(self.encoding, Waves):
-            x = x + sinusoids(self.encoding, x)
+            x = x + sinusoids(self.encoding, x, context.position_ids)
         return self.norm(x)
 
 

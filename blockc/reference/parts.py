@@ -42,6 +42,8 @@ class Context:
 
     lengths: Tensor | None = None
     token_type_ids: Tensor | None = None
+    position_ids: Tensor | None = None
+    """For a batch of one row. Default: 0, 1, 2 and so on."""
     attn_mask: Tensor | None = None
     global_attention_mask: Tensor | None = None
     memory: Tensor | None = None

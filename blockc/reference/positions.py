@@ -6,9 +6,9 @@ from torch import Tensor
 from blockc.spec.model import Pairs, Waves
 
 
-def _cosines_and_sines(waves: Waves, like: Tensor) -> tuple[Tensor, Tensor]:
-    positions = torch.arange(like.shape[-2], dtype=torch.float64)
-    angles = torch.outer(positions, torch.tensor(waves.frequencies, dtype=torch.float64))
+def _cosines_and_sines(waves: Waves, like: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+    positions = torch.arange(like.shape[-2]) if positions is None else positions[0]
+    angles = torch.outer(positions.double(), torch.tensor(waves.frequencies, dtype=torch.float64))
     return (angles.cos() * waves.magnitude).to(like), (angles.sin() * waves.magnitude).to(like)
 
 
@@ -16,14 +16,14 @@ def _paired(waves: Waves, first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([first, second], dim=-2 if waves.pairs is Pairs.HALVES else -1).flatten(-2)
 
 
-def sinusoids(waves: Waves, like: Tensor) -> Tensor:
-    cos, sin = _cosines_and_sines(waves, like)
+def sinusoids(waves: Waves, like: Tensor, positions: Tensor | None = None) -> Tensor:
+    cos, sin = _cosines_and_sines(waves, like, positions)
     return _paired(waves, sin, cos)
 
 
-def rotate(waves: Waves, x: Tensor) -> Tensor:
+def rotate(waves: Waves, x: Tensor, positions: Tensor | None = None) -> Tensor:
     """On [..., sequence, head size]."""
-    cos, sin = _cosines_and_sines(waves, x)
+    cos, sin = _cosines_and_sines(waves, x, positions)
     turned, rest = x[..., : waves.size], x[..., waves.size :]
     a, b = turned.chunk(2, dim=-1) if waves.pairs is Pairs.HALVES else (turned[..., ::2], turned[..., 1::2])
     return torch.cat([_paired(waves, a * cos - b * sin, b * cos + a * sin), rest], dim=-1)

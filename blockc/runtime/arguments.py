@@ -72,3 +72,15 @@ def adapter_ids(adapters: Sequence[str], chosen: object, rows: int) -> np.ndarra
             remedy = suggest(str(name), adapters) if adapters else "that takes `lora.mode: switchable`"
             raise InputError(f"this engine has no adapter `{name}`", remedy)
     return np.array([0 if name is None else 1 + adapters.index(name) for name in names], np.int64)
+
+
+def encodable(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"`{name}` holds a {type(text).__name__}", "give a string, or a pair of strings")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"`{name}` is not valid Unicode at character {error.start}", "decode it as UTF-8"
+        ) from None
+    return text

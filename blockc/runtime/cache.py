@@ -22,7 +22,7 @@ from blockc.engines import (
     Step,
     Tensors,
 )
-from blockc.errors import InputError
+from blockc.errors import InputError, reporting_lack_of_memory
 from blockc.runtime.arguments import each, require_finite, token_ids, whole_number
 from blockc.runtime.manifest import Manifest
 from blockc.runtime.memory import Memory
@@ -67,6 +67,7 @@ class Cache:
         """The tokens that each row holds."""
         return [int(length) for length in self._lengths]
 
+    @reporting_lack_of_memory
     def extend(self, tokens: Sequence[ArrayLike]) -> np.ndarray:
         """Append a list of ids to each row, and return the [rows, vocab] logits of the next token.
 
@@ -79,6 +80,7 @@ class Cache:
         require_finite(self._manifest.dtype, {"logits": logits})
         return logits
 
+    @reporting_lack_of_memory
     def choose(self, tokens: list[list[int]], draws: Sequence[Draw]) -> list[int]:
         """Like `extend`, but gives each row's next token, or -1 if its logits overflow."""
         if self._runner.samples:

@@ -1,7 +1,4 @@
-"""Chat templates, in the dialect that Hugging Face models are published with.
-
-They run in Jinja's sandbox, which reaches no file, module or private attribute.
-"""
+"""Chat templates, in the dialect that Hugging Face models are published with."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,9 +8,9 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from blockc.errors import InputError
+from blockc.sandbox import BoundedSandbox, time_limit
 
 
 class _GenerationTag(Extension):
@@ -30,14 +27,18 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-        )
-        # Jinja's own filter escapes for HTML.
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
+        environment = BoundedSandbox(
+            {"tojson": _to_json},
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
         )
         environment.globals |= {
             **special_tokens,
@@ -45,8 +46,9 @@ class ChatTemplate:
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
         try:
-            self._template = environment.from_string(source)
-        except (jinja2.TemplateSyntaxError, RecursionError) as error:
+            with time_limit():
+                self._template: jinja2.Template = environment.from_string(source)
+        except (jinja2.TemplateError, RecursionError) as error:
             raise InputError(
                 f"the chat template is not valid Jinja: {error}", "repair or remove it"
             ) from None
@@ -61,9 +63,10 @@ class ChatTemplate:
             ):
                 raise InputError(f"`{name}[{at}]` lacks a `role` or `content` that is a string", remedy)
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
+            with time_limit():
+                return self._template.render(
+                    messages=messages, add_generation_prompt=True, tools=None, documents=None
+                )
         except Exception as error:  # a template's expressions may raise anything
             raise InputError(
                 f"the chat template refuses `{name}`: {error}", "check the roles and their order"

@@ -1,7 +1,8 @@
 """The `Engine`: a loaded bundle."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +18,8 @@ from blockc.engines import (
     Tensors,
 )
 from blockc.engines.dlpack import DeviceArray, is_on_gpu
-from blockc.errors import InputError, suggest
+from blockc.engines.forks import never_free_in_a_child
+from blockc.errors import InputError, MachineError, reporting_lack_of_memory, suggest
 from blockc.runtime.arguments import adapter_ids, each, require_finite, token_ids, whole_number
 from blockc.runtime.batching import plan_calls
 from blockc.runtime.bundle import CHAT_TEMPLATE, Bundle
@@ -64,6 +66,9 @@ class Engine:
             if manifest.text
             else None
         )
+        self._process = os.getpid()
+        if manifest.device_kind == CUDA:
+            never_free_in_a_child(graph)
         whole: Runner = Stepped(graph, manifest) if manifest.decoding else graph
         self._runners: _Runners | None = _Runners(
             graph,
@@ -78,10 +83,17 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "an engine cannot be pickled or copied, since it holds a runtime's threads and memory",
+            f"pass the bundle's path, {str(self.bundle.path)!r}, and call `blockc.load` in the other process",
+        )
+
     def close(self) -> None:
         """Release the weights, threads and device memory, once no call or cache uses them."""
         self._runners = None
 
+    @reporting_lack_of_memory
     def warm_up(self, batch: int | None = None, length: int | None = None) -> None:
         """Run calls up to this size, so that no request pays for first allocations or a CUDA graph.
 
@@ -111,6 +123,7 @@ class Engine:
     def runner(self) -> GraphRunner:
         return self._open().graph
 
+    @reporting_lack_of_memory
     def run(
         self, *, outputs: Sequence[str] | None = None, **inputs: ArrayLike | Adapters
     ) -> dict[str, np.ndarray]:
@@ -142,8 +155,9 @@ class Engine:
         require_finite(self.bundle.manifest.dtype, results)
         return results
 
+    @reporting_lack_of_memory
     def tokenize(
-        self, texts: Texts, *, prompt: str | None = None, truncate: bool = True
+        self, texts: Texts, *, prompt: str | None = None, truncate: bool = False
     ) -> dict[str, np.ndarray]:
         """The inputs of `run` for strings or pairs of them, padded on the right."""
         tokenizer = require_tokenizer(self.tokenizer)
@@ -155,21 +169,23 @@ class Engine:
         vocab = self.signature.inputs[self.signature.mains[SEQUENCE]].below
         return tokenizer.decode(token_ids("ids", ids, vocab or 0).tolist(), special=True)
 
+    @reporting_lack_of_memory
     def embed(
-        self, texts: Texts, *, prompt: str | None = None, truncate: bool = True, adapter: Adapters = None
+        self, texts: Texts, *, prompt: str | None = None, truncate: bool = False, adapter: Adapters = None
     ) -> np.ndarray:
         """The [texts, width] sentence embeddings.
 
         Args:
             prompt: The name of one of the model's prompts, or "" for none. Default: the model's default.
-            truncate: If False, refuse a text that the model would cut short.
+            truncate: Cut a text that is too long, as the model's tokenizer does. Without it, that is refused.
         """
         if "sentence_embedding" not in self.signature.outputs:
             raise InputError("this model makes no embeddings", "compile it with `head.kind: pooling`")
         return self._per_text("sentence_embedding", texts, prompt, truncate, adapter)
 
+    @reporting_lack_of_memory
     def score(
-        self, pairs: Texts, *, prompt: str | None = None, truncate: bool = True, adapter: Adapters = None
+        self, pairs: Texts, *, prompt: str | None = None, truncate: bool = False, adapter: Adapters = None
     ) -> np.ndarray:
         """A classifier's scores for pairs or single texts: [pairs] with one label, else [pairs, labels]."""
         if "logits" not in self.signature.outputs or self.signature.outputs["logits"].per_token:
@@ -184,6 +200,7 @@ class Engine:
         )
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
+    @reporting_lack_of_memory
     def generate(
         self,
         prompts: Prompts,
@@ -253,6 +270,7 @@ class Engine:
             tokenizer.chat_ids("prompt", each("prompt", prompt, '[{"role": "user", "content": "Hi"}]'))
         )
 
+    @reporting_lack_of_memory
     def new_cache(
         self,
         rows: int = 1,
@@ -312,6 +330,9 @@ class Engine:
     def _open(self) -> _Runners:
         if (runners := self._runners) is None:
             raise InputError("this engine is closed", "load the bundle again")
+        if os.getpid() != self._process and self.bundle.manifest.device_kind == CUDA:
+            cause = "CUDA does not work in a process that was forked after this engine was loaded"
+            raise MachineError(cause, "load it in each worker, or start the workers with `spawn`")
         return runners
 
     def _require_decoder(self) -> None:

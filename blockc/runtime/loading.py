@@ -5,15 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from blockc.engines import CUDA, GraphRunner, Tensors
-from blockc.errors import BlockcError
+from blockc.errors import BlockcError, reporting_lack_of_memory
 from blockc.runtime.arguments import whole_number
 from blockc.runtime.bundle import MANIFEST, open_bundle
 from blockc.runtime.cache import Stepped
 from blockc.runtime.engine import Engine
+from blockc.runtime.manifest import Ownership
 from blockc.runtime.replay import replay
 from blockc.runtime.start import start_runner
 
 
+@reporting_lack_of_memory
 def load(bundle: str | os.PathLike[str], *, threads: int | None = None, spin: bool = True) -> Engine:
     """Verify a bundle's files, start its engine, and replay one of its probes.
 
@@ -21,7 +23,7 @@ def load(bundle: str | os.PathLike[str], *, threads: int | None = None, spin: bo
 
     Args:
         bundle: The folder that `blockc compile` wrote.
-        threads: The CPU threads that one call may use. Default: one for each physical core.
+        threads: The CPU threads that one call may use. Default: one for each core that the process may use.
         spin: If False, ONNX Runtime's idle threads sleep at once, which leaves their cores to other work.
 
     Raises:
@@ -31,7 +33,7 @@ def load(bundle: str | os.PathLike[str], *, threads: int | None = None, spin: bo
     """
     threads = None if threads is None else whole_number("threads", threads)
     folder = Path(bundle)
-    # A compile may swap the folder meanwhile, and files of two bundles must never be mixed.
+    # A compile or a copy may replace the files meanwhile, and files of two bundles must never be mixed.
     while True:
         before = _identity(folder)
         try:
@@ -44,12 +46,14 @@ def load(bundle: str | os.PathLike[str], *, threads: int | None = None, spin: bo
                 return engine
 
 
-def _identity(folder: Path) -> tuple[int, int] | None:
+def _identity(folder: Path) -> list[tuple[int, int, int]] | None:
+    """It changes with any file of the bundle. Other files there, such as a log, may change freely."""
     try:
-        status = (folder / MANIFEST).stat()
-    except OSError:
+        files = Ownership.model_validate_json((folder / MANIFEST).read_bytes()).files
+        statuses = [path.stat() for name in (MANIFEST, *files) if (path := folder / name).exists()]
+    except (OSError, ValueError):
         return None
-    return status.st_ino, status.st_mtime_ns
+    return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in statuses]
 
 
 def _load(folder: Path, threads: int | None, spin: bool) -> Engine:

@@ -70,6 +70,8 @@ class Text(Record):
     """What a chat template may refer to, such as `bos_token`."""
     prompts: dict[str, str]
     default_prompt: str | None
+    truncation_side: Literal["left", "right"] = "right"
+    """For a tokenizer that has no limit of its own."""
 
 
 class Provenance(Record):
@@ -82,6 +84,8 @@ class Provenance(Record):
     sha256: dict[str, str] = {}
     seed: int | None = None
     lora: "dict[str, Provenance]" = {}
+    ignored: tuple[str, ...] = ()
+    """The learned tensors that only the user's own `ignore` excuses."""
 
 
 class Fusion(Record):
@@ -191,6 +195,13 @@ class Comparison(Record):
     outputs: dict[str, Measure]
 
 
+class Proof(Record):
+    """The comparison with transformers that `blockc import` made."""
+
+    layers: int
+    tokens: int
+
+
 class Ownership(Record):
     """The fields that every format version has: enough to know which files blockc wrote."""
 
@@ -232,6 +243,7 @@ class Manifest(Ownership):
     """The output that `reading.onnx` can give without computing the last layer at every token."""
     device: Annotated[str, Field(pattern=f"^({CPU}|{CUDA})$")] | None = None
     """For a target that serves either."""
+    proof: Proof | None = None
 
     @property
     def device_kind(self) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from blockc.errors import InputError, MachineError, listing
+from blockc.errors import InputError, MachineError, listing, real_path
 from blockc.runtime.bundle import MANIFEST, sha256
 from blockc.runtime.manifest import Ownership
 
@@ -25,7 +25,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def staged(destination: Path) -> Iterator[Path]:
     """Yield an empty folder, which replaces the destination if the block ends without an error."""
     with writing(f"the bundle {destination}"):
-        destination = destination.resolve()
+        destination = real_path(destination)
         _require_replaceable(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
         _sweep(destination.parent)

@@ -44,13 +44,17 @@ def _start(bundle: Bundle, threads: int | None, spin: bool, graph: str) -> Graph
         require_gpu(manifest.target)
         from blockc.engines import driver, ort_cuda
 
-        return ort_cuda.Session(bundle.path / graph, manifest.tf32, driver.find_gpu())
+        return ort_cuda.Session(bundle.path / graph, manifest.tf32, driver.find_gpu(), bundle.path / WEIGHTS)
     if manifest.target not in ("cpu", "onnx"):
         raise MachineError(f"this version of blockc has no engine for `{manifest.target}`", "upgrade blockc")
     from blockc.engines import ort_cpu
 
     return ort_cpu.Session(
-        bundle.path / graph, threads, is_quantized=manifest.quantization is not None, spin=spin
+        bundle.path / graph,
+        threads,
+        is_quantized=manifest.quantization is not None,
+        spin=spin,
+        weights=bundle.path / WEIGHTS,
     )
 
 

@@ -16,6 +16,7 @@ def summarize(manifest: Manifest, path: Path) -> str:
         "target": [f"{target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
         "plan": [f"{plan.library}, for {', '.join(plan.architectures)}", *plan.notes] if plan else [],
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
+        "IGNORED": list(manifest.weights.ignored),
         "quantised": list(_quantization(manifest)),
         "lora": [f"{name}, {_origin(origin)}" for name, origin in manifest.weights.lora.items()],
         "text": [f"the tokenizer of {manifest.text.source}"] if manifest.text else [],
@@ -108,6 +109,11 @@ def _against(manifest: Manifest) -> Iterator[str]:
     if manifest.against:
         yield f"the spec matches {manifest.against.subject}, on up to {manifest.against.longest} tokens"
         yield from _measures(manifest.against.outputs)
+    elif proof := manifest.proof:
+        some = (
+            f", with its first {proof.layers} layers" if proof.layers < len(manifest.spec["layers"]) else ""
+        )
+        yield f"the spec matched transformers at import, on up to {proof.tokens} tokens{some}"
     else:
         yield "the spec only" + (
             "; --against compares it with your own model" if manifest.weights.source else ""

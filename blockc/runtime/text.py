@@ -11,9 +11,10 @@ import numpy as np
 import tokenizers
 
 from blockc.errors import InputError, suggest
-from blockc.runtime.arguments import each
+from blockc.runtime.arguments import each, encodable
 from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER
 from blockc.runtime.chat import ChatTemplate
+from blockc.runtime.conversations import ConversationEncoder
 from blockc.runtime.manifest import Text
 from blockc.runtime.shortening import Shortener
 from blockc.runtime.signature import MASK, Signature
@@ -44,15 +45,31 @@ class Tokenizer:
             self._chat = ChatTemplate(source, settings.special_tokens)
 
     def ids(self, name: str, text: str) -> list[int]:
-        return list(self._tokenizer.encode(_encodable(name, text)).ids)
+        """The whole text, however long."""
+        whole = self._shortener.whole if self.has_a_limit else self._tokenizer
+        return list(whole.encode(encodable(name, text)).ids)
 
     def chat_ids(self, name: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         if self._chat is None:
             raise InputError(
                 f"`{name}` is a conversation, and this model has no chat template", "pass a string"
             )
-        text = _encodable(name, self._chat.render(name, messages))
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)  # the template writes them
+        return self._conversations.ids(name, messages)
+
+    @cached_property
+    def _conversations(self) -> ConversationEncoder:
+        assert self._chat
+        return ConversationEncoder(self._tokenizer, self._chat)
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that open every text, and those that close it."""
+        encoding = self._tokenizer.encode("a")
+        marks = [*encoding.special_tokens_mask, 0]
+        first = marks.index(0)
+        return encoding.ids[:first], [
+            x for x, mark in zip(encoding.ids[first:], marks[first:], strict=False) if mark
+        ]
 
     def special_id(self, text: str) -> int | None:
         """Special tokens spell as nothing, so they can be told only by their ids."""
@@ -64,15 +81,9 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
 
-    def encode(
-        self, texts: object, prompt: str | None, truncate: bool, name: str = "texts", to_fit: bool = False
-    ) -> list[Encoded]:
-        """Each item is a string or a pair. `truncate` allows the model's own cut, and `to_fit` any."""
-        prefix, limit, tokenizer = (
-            self._prefix(prompt),
-            self.limit,
-            self._fitting if to_fit else self._tokenizer,
-        )
+    def encode(self, texts: object, prompt: str | None, truncate: bool, name: str = "texts") -> list[Encoded]:
+        """Each item is a string or a pair. One that is too long is refused, unless `truncate` is set."""
+        prefix = self._prefix(prompt)
         items = [
             _item(f"{name}[{row}]", item, prefix) for row, item in enumerate(each(name, texts, '["a text"]'))
         ]
@@ -80,19 +91,30 @@ class Tokenizer:
         for start in range(0, len(items), _AT_ONCE):
             given = items[start : start + _AT_ONCE]
             short = list(map(self._shortener.shortened, given))
-            for item, kept, encoding in zip(given, short, tokenizer.encode_batch_fast(short), strict=True):
-                which = f"`{name}[{len(encoded)}]`" + ("" if isinstance(item, str) else ", as a pair,")
-                if len(encoding) > limit:
-                    length = f"{len(encoding)}" if kept == item else f"over {len(encoding) - 1}"
-                    cause = f"{which} is {length} tokens long, and this model takes {limit}"
+            for item, encoding in zip(given, self._fitting.encode_batch_fast(short), strict=True):
+                if len(encoding) > self.limit or (encoding.overflowing and not truncate):
+                    which = f"`{name}[{len(encoded)}]`" + ("" if isinstance(item, str) else ", as a pair,")
                     raise InputError(
-                        cause, "shorten it, or compile with `text.truncate` or a higher `limits.sequence`"
+                        f"{which} is longer than the {self.longest_text} tokens that this model reads",
+                        "shorten or split it, or set `truncate` to true, which cuts it",
                     )
-                if not truncate and encoding.overflowing:
-                    cause = f"{which} is longer than the {len(encoding)} tokens that this model reads"
-                    raise InputError(cause, "shorten it, or set `truncate` to true")
                 encoded.append(Encoded(encoding.ids, encoding.type_ids))
         return encoded
+
+    @property
+    def longest_text(self) -> int:
+        """In tokens: `text.truncate`, or the engine's limit if that is lower."""
+        return int(min(self.limit, (self._tokenizer.truncation or {}).get("max_length", math.inf)))
+
+    @property
+    def has_a_limit(self) -> bool:
+        """Of its own, from `text.truncate`."""
+        return self._tokenizer.truncation is not None
+
+    @property
+    def keeps_the_end(self) -> bool:
+        own = self._tokenizer.truncation or {}
+        return bool(own.get("direction", self._settings.truncation_side) == "left")
 
     @property
     def limit(self) -> int:
@@ -100,7 +122,7 @@ class Tokenizer:
 
     @cached_property
     def _shortener(self) -> Shortener:
-        return Shortener(self._tokenizer, self.limit)
+        return Shortener(self._fitting, self.limit)
 
     @cached_property
     def _fitting(self) -> tokenizers.Tokenizer:
@@ -108,7 +130,7 @@ class Tokenizer:
         if own.get("max_length", math.inf) <= self.limit:
             return self._tokenizer
         fitting = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
-        fitting.enable_truncation(self.limit, direction=own.get("direction", "right"))
+        fitting.enable_truncation(self.limit, direction="left" if self.keeps_the_end else "right")
         return fitting
 
     def padded(self, encodings: Sequence[Encoded]) -> dict[str, np.ndarray]:
@@ -139,17 +161,5 @@ def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
 
 def _item(name: str, item: object, prefix: str) -> str | tuple[str, str]:
     if isinstance(item, list | tuple | np.ndarray) and len(item) == 2:
-        return prefix + _encodable(name, item[0]), _encodable(name, item[1])
-    return prefix + _encodable(name, item)
-
-
-def _encodable(name: str, text: object) -> str:
-    if not isinstance(text, str):
-        raise InputError(f"`{name}` holds a {type(text).__name__}", "give a string, or a pair of strings")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"`{name}` is not valid Unicode at character {error.start}", "decode it as UTF-8"
-        ) from None
-    return text
+        return prefix + encodable(name, item[0]), encodable(name, item[1])
+    return prefix + encodable(name, item)

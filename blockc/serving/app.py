@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
@@ -25,7 +25,10 @@ Handler = Callable[[Call], Awaitable[Response]]
 
 # For a whole body to arrive, or for a client to take a part of its answer.
 PATIENCE_SECONDS = 60
+_STALL_SECONDS = 10
+"""For the next part of a body."""
 _CLIENT_LEFT = 499
+_STOPPED = Refusal(503, "the server stopped before this request was finished; try again")
 
 
 @dataclass
@@ -38,9 +41,19 @@ class State:
     """None until the bundle has loaded and passed its probe."""
     is_draining: bool = False
     admitted: int = 0
+    body_bytes: int = 0
+    """Held by all requests, those that are still arriving included."""
     accepted: int = 0
     unanswered: int = 0
     """Of those accepted, so far. Some are still at work, or their clients have left."""
+    deadlines: set[asyncio.Timeout] = field(default_factory=set)
+    """Those of the open requests."""
+    has_abandoned: bool = False
+
+    def abandon_open_requests(self) -> None:
+        self.has_abandoned = True
+        for deadline in self.deadlines:
+            _expire(deadline)
 
     @property
     def is_ready(self) -> bool:
@@ -125,11 +138,13 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status, metrics = time.perf_counter(), _CLIENT_LEFT, self._state.metrics
+        has_begun = False
         self._state.accepted += 1
         self._state.unanswered += 1
 
         async def patient(message: Message) -> None:
-            nonlocal status
+            nonlocal status, has_begun
+            has_begun = True
             async with asyncio.timeout(PATIENCE_SECONDS):
                 await send(message)
             if message["type"] == "http.response.body" and not message.get("more_body"):
@@ -137,12 +152,14 @@ class _Endpoint:
                 self._state.unanswered -= 1
 
         try:
-            # Its deadline is never set, unless the client leaves. Then it stops whatever is awaited.
-            async with asyncio.timeout(None) as until_it_leaves:
+            # The deadline is set only when the client leaves or a drain ends. It stops what is awaited.
+            async with asyncio.timeout(None) as deadline:
                 with ExitStack() as cleanup:
+                    self._state.deadlines.add(deadline)
+                    cleanup.callback(self._state.deadlines.discard, deadline)
                     try:
                         call = await self._accept(Request(scope, receive), cleanup)
-                        cleanup.callback(asyncio.create_task(_watch(receive, until_it_leaves)).cancel)
+                        cleanup.callback(asyncio.create_task(_watch(receive, deadline)).cancel)
                         response = await self._handler(call)
                     except ClientDisconnect:
                         return
@@ -150,7 +167,12 @@ class _Endpoint:
                         response = _failure(scope, error)
                     await response(scope, asyncio.Future, patient)
         except TimeoutError:
-            pass
+            if self._state.has_abandoned and not has_begun:
+                status = _STOPPED.status
+                await _failure(scope, _STOPPED)(scope, asyncio.Future, send)
+            elif self._state.has_abandoned and isinstance(response, StreamingResponse):
+                status = _STOPPED.status
+                await send({"type": "http.response.body", "body": completions.error_event(_STOPPED)})
         finally:
             metrics.requests.labels(self._handler.__name__, status).inc()
             metrics.seconds.labels(self._handler.__name__).observe(time.perf_counter() - began)
@@ -163,33 +185,59 @@ class _Endpoint:
                 503, "the server is stopping" if state.is_draining else "the model is still loading"
             )
         if request.method == "POST":
-            if state.admitted >= state.most_requests:
-                raise Refusal(429, f"the queue is full, with {state.admitted} requests; try again")
+            _require_a_place(state)  # at once, so that a refused client need not send its body
+            body = await _body(request, state, cleanup)
+            # Only a whole request takes a place, or clients that stall could fill the queue.
+            _require_a_place(state)
             state.admitted += 1
             cleanup.callback(lambda: setattr(state, "admitted", state.admitted - 1))
-            body = await _body(request, state.most_bytes)
         return Call(state.service, request.headers, request.path_params, body, cleanup)
 
 
 async def _watch(receive: Receive, deadline: asyncio.Timeout) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    deadline.reschedule(0)
+    _expire(deadline)
 
 
-async def _body(request: Request, most: int) -> bytes:
+def _expire(deadline: asyncio.Timeout) -> None:
+    if not deadline.expired():
+        deadline.reschedule(0)
+
+
+def _require_a_place(state: State) -> None:
+    if state.admitted >= state.most_requests:
+        raise Refusal(429, f"the queue is full, with {state.admitted} requests; try again")
+
+
+async def _body(request: Request, state: State, cleanup: ExitStack) -> bytes:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise Refusal(415, f"the body has the encoding `{encoding}`; send it uncompressed")
-    too_large = Refusal(413, f"the body is over {most:,} bytes, which is this server's --max-body")
-    if int(request.headers.get("content-length", 0)) > most:
+    too_large = Refusal(
+        413, f"the body is over {state.most_bytes:,} bytes, which is this server's --max-body"
+    )
+    if int(request.headers.get("content-length", 0)) > state.most_bytes:
         raise too_large
-    body = bytearray()
+    body, clock = bytearray(), asyncio.get_running_loop().time
+    latest = clock() + PATIENCE_SECONDS
+
+    def release() -> None:
+        state.body_bytes -= size
+
+    size = 0
+    cleanup.callback(release)
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout_at(min(latest, clock() + _STALL_SECONDS)) as stall:
             async for part in request.stream():
                 body += part
-                if len(body) > most:
+                size += len(part)
+                state.body_bytes += len(part)
+                if size > state.most_bytes:
                     raise too_large
+                if state.body_bytes > state.most_requests * state.most_bytes:
+                    raise Refusal(429, "too many large bodies are arriving at once; try again")
+                stall.reschedule(min(latest, clock() + _STALL_SECONDS))
     except TimeoutError:
-        raise Refusal(408, f"the body did not arrive within {PATIENCE_SECONDS} seconds") from None
+        cause = f"the body stalled for {_STALL_SECONDS} seconds, or did not arrive within {PATIENCE_SECONDS}"
+        raise Refusal(408, cause) from None
     return bytes(body)

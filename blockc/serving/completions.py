@@ -99,7 +99,7 @@ async def chat_completions(call: Call) -> Response:
         )
         return request, _rows(call, request, [messages], request.max_completion_tokens or request.max_tokens)
 
-    # A chat template may take any time.
+    # A chat template may take seconds, however short the body.
     return await _answer(call, *await call.aside(read, LONGEST_TEXT))
 
 
@@ -131,7 +131,9 @@ def _rows(call: Call, request: _Request, prompts: Sequence[Any], most: int | Non
         [request.stop] if isinstance(request.stop, str) else request.stop or [],
         request.ignore_eos,
         call.service.adapter_for(request.model),
-        Front(name_of, "max_tokens", as_text=engine.tokenizer is not None, truncate=request.truncate),
+        Front(
+            name_of, "max_tokens", as_text=engine.tokenizer is not None, truncate=request.may_truncate(call)
+        ),
     ).rows
 
 
@@ -184,19 +186,25 @@ async def _answer(call: Call, request: _Request, rows: list[Continuation]) -> Re
     return json_response(reply.of([reply.choice(own, is_first=True) for own in by_row], with_usage=True))
 
 
-async def _events(reply: _Reply, tokens: AsyncIterator[Token], with_usage: bool) -> AsyncIterator[bytes]:
-    def event(content: object) -> bytes:
-        return b"data: " + to_json(content) + b"\n\n"
+def _event(content: object) -> bytes:
+    return b"data: " + to_json(content) + b"\n\n"
 
+
+def error_event(error: Exception) -> bytes:
+    """Once the status has been sent, a client can learn of an error only in this way."""
+    return _event(error_body("/v1", *explain(error)))
+
+
+async def _events(reply: _Reply, tokens: AsyncIterator[Token], with_usage: bool) -> AsyncIterator[bytes]:
     begun: set[int] = set()
     try:
         async for token in tokens:
             if token.text != "" or token.end:
-                yield event(reply.of([reply.choice([token], token.row not in begun)], with_usage=False))
+                yield _event(reply.of([reply.choice([token], token.row not in begun)], with_usage=False))
                 begun.add(token.row)
-    except Exception as error:  # the status has been sent, so the client learns of it from an event
-        yield event(error_body("/v1", *explain(error)))
+    except Exception as error:
+        yield error_event(error)
         return
     if with_usage:
-        yield event(reply.of([], with_usage=True))
+        yield _event(reply.of([], with_usage=True))
     yield b"data: [DONE]\n\n"

@@ -3,7 +3,7 @@
 import logging
 from http import HTTPStatus
 
-from blockc.errors import BlockcError, CheckError, InputError, one_line
+from blockc.errors import BlockcError, CheckError, InputError, is_lack_of_memory, one_line
 from blockc.serving.service import Refusal
 
 _LONGEST_MESSAGE = 600
@@ -19,7 +19,7 @@ def explain(error: Exception) -> tuple[int, str]:
         )
         return 400 if isinstance(error, InputError) else 422, f"{cause}; {remedy}"
     logging.getLogger("blockc").error("a request failed", exc_info=error)
-    if isinstance(error, BlockcError | MemoryError):
+    if isinstance(error, BlockcError) or is_lack_of_memory(error):
         return 503, "the machine could not run the request; the server's log has the cause"
     return 500, "this is a fault in blockc; the server's log has the details"
 

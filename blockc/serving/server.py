@@ -20,6 +20,7 @@ from blockc.serving.app import PATIENCE_SECONDS, State, create_app
 from blockc.serving.service import Service
 
 _KEY_VARIABLE = "BLOCKC_API_KEY"
+_SECONDS_TO_SEND_THE_ERRORS = 1
 
 
 def serve(
@@ -32,18 +33,23 @@ def serve(
     max_queue: int = 256,
     max_body: int = 16,
     drain_delay: int = 1,
+    drain_timeout: int = 30,
+    truncate: bool = False,
 ) -> None:
     """Answer requests until SIGTERM or SIGINT, and then finish those that were accepted.
 
     Args:
         port: 0 takes any that is free.
         name: The model's name in requests. Default: the spec's.
-        threads: The CPU threads that the engine may use. Default: one for each physical core.
+        threads: The CPU threads that the engine may use. Default: one for each core that it may use.
         max_queue: The most requests that wait or run. One more gets the status 429.
         max_body: The largest body of a request, in MiB.
         drain_delay: The seconds for which a server that is no longer ready still accepts requests.
+        drain_timeout: The seconds after the signal at which open requests get an error.
+        truncate: Cut what is too long, unless a request says otherwise. Without it, that is refused.
     """
     state = State(_key(), whole_number("max_queue", max_queue), whole_number("max_body", max_body) << 20)
+    drain_timeout = whole_number("drain_timeout", drain_timeout, least=0)
     config = uvicorn.Config(
         create_app(state),
         http="httptools",
@@ -52,7 +58,7 @@ def serve(
         log_level="warning",
         server_header=False,
         timeout_keep_alive=75,  # longer than a load balancer's, so that it is the one to close
-        timeout_lame_duck=whole_number("drain_delay", drain_delay, least=0),
+        timeout_lame_duck=min(whole_number("drain_delay", drain_delay, least=0), drain_timeout),
     )
     if name is not None and not (isinstance(name, str) and name.strip("/") and name.isprintable()):
         raise InputError(f"{name!r} cannot be a model's name", "give another --name")
@@ -61,16 +67,24 @@ def serve(
         # Threads that spin would take the cores from reading and answering requests.
         engine = load(Path(bundle), threads=threads, spin=False)
         engine.warm_up()
-        return Service(engine, name or engine.bundle.manifest.name, state.metrics)
+        return Service(engine, name or engine.bundle.manifest.name, state.metrics, truncate)
 
     with _listen(host, port) as listener, asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-        runner.run(_run(_Server(config, state), listener, state, start))
+        runner.run(_run(_Server(config, state, drain_timeout), listener, state, start))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, state: State) -> None:
+    def __init__(self, config: uvicorn.Config, state: State, drain_timeout: int) -> None:
         super().__init__(config)
-        self._state = state
+        self._state, self._drain_timeout = state, drain_timeout
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The delay before the port closes counts toward the timeout."""
+        left = self._drain_timeout - (self.config.timeout_lame_duck or 0)
+        self.config.timeout_graceful_shutdown = int(left) + _SECONDS_TO_SEND_THE_ERRORS
+        timer = asyncio.get_running_loop().call_later(self._drain_timeout, self._state.abandon_open_requests)
+        await super().shutdown(sockets)
+        timer.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A drain is a success, so the signal is not raised again. A second Ctrl-C stops at once."""

@@ -41,7 +41,9 @@ class Body(BaseModel):
 
 
 class Service:
-    def __init__(self, engine: Engine, name: str, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, name: str, metrics: Metrics, truncates: bool = False) -> None:
+        self.truncates = truncates
+        """For a request that does not say."""
         self.engine, self.name, self.signature = engine, name, engine.signature
         # One call uses all the cores, so batches and steps take turns.
         self._thread = thread = ThreadPoolExecutor(1, "blockc-engine")
@@ -49,8 +51,9 @@ class Service:
         self.reading = ThreadPoolExecutor(4, "blockc-reader")
 
     def close(self) -> None:
+        """It does not wait for a call that still runs, since no request is left to take its result."""
         for threads in (self._thread, self.reading):
-            threads.shutdown(cancel_futures=True)
+            threads.shutdown(wait=False, cancel_futures=True)
         self.engine.close()
 
     def adapter_for(self, model: str | None) -> str | None:

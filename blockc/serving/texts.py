@@ -28,8 +28,11 @@ from blockc.serving.service import (
 
 class TextRequest(Body):
     model: str | None = None
-    truncate: bool = False
+    truncate: bool | None = None
     user: str | None = None
+
+    def may_truncate(self, call: Call) -> bool:
+        return call.service.truncates if self.truncate is None else self.truncate
 
 
 class _Embeddings(TextRequest):
@@ -37,6 +40,7 @@ class _Embeddings(TextRequest):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
     prompt_name: str | None = None
+    model_token_ids: bool = False
 
 
 class _Document(Body):
@@ -148,11 +152,11 @@ def _batches(
     if isinstance(items[0], list):
         if prompt is not None:
             raise Refusal(400, "`prompt_name` applies to text, not to token ids")
-        rows = [_ids(call, f"{name}[{at}]", row, request.truncate) for at, row in enumerate(items)]
+        rows = [_ids(call, f"{name}[{at}]", row, request) for at, row in enumerate(items)]
         batches = [right_padded(rows[start : start + size]) for start in starts]
     else:
         tokenizer = require_tokenizer(engine.tokenizer)
-        encodings = tokenizer.encode(items, prompt, request.truncate, name, to_fit=True)
+        encodings = tokenizer.encode(items, prompt, request.may_truncate(call), name)
         batches = [tokenizer.padded(encodings[start : start + size]) for start in starts]
     # Only defaults can be missing, since the ids are the tokenizer's own or have been checked.
     return [
@@ -163,12 +167,29 @@ def _batches(
     ]
 
 
-def _ids(call: Call, name: str, row: list[int], truncate: bool) -> np.ndarray:
-    signature = call.service.signature
-    if len(row) > signature.max_sequence and not truncate:
-        cause = f"`{name}` is {len(row)} tokens long, and this model takes {signature.max_sequence}"
-        raise Refusal(400, f"{cause}; shorten it, or set `truncate` to true")
-    return token_ids(name, row[: signature.max_sequence], signature.inputs["input_ids"].below or 0)
+def _ids(call: Call, name: str, row: list[int], request: TextRequest) -> np.ndarray:
+    signature, tokenizer = call.service.signature, call.service.engine.tokenizer
+    opening, closing = tokenizer.frame if tokenizer else ([], [])
+    is_framed = (
+        bool(opening or closing)
+        and row[: len(opening)] == opening
+        and row[len(row) - len(closing) :] == closing
+    )
+    if tokenizer and not (is_framed or (isinstance(request, _Embeddings) and request.model_token_ids)):
+        raise Refusal(
+            400,
+            f"`{name}` holds token ids that may be another tokenizer's, since they lack this model's opening "
+            "and closing tokens. Send text: in LangChain, pass check_embedding_ctx_length=False to "
+            "OpenAIEmbeddings. If they are this model's own ids, set `model_token_ids` to true",
+        )
+    if (excess := len(row) - signature.max_sequence) > 0:
+        if not request.may_truncate(call):
+            cause = f"`{name}` is {len(row)} tokens long, and this model takes {signature.max_sequence}"
+            raise Refusal(400, f"{cause}; shorten it, or set `truncate` to true")
+        before, after = (len(opening), len(closing)) if is_framed else (0, 0)
+        cut = before if tokenizer and tokenizer.keeps_the_end else len(row) - after - excess
+        row = row[:cut] + row[cut + excess :]
+    return token_ids(name, row, signature.inputs["input_ids"].below or 0)
 
 
 async def _run(call: Call, batches: list[Tensors], output: str) -> tuple[np.ndarray, dict[str, int]]:

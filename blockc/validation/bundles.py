@@ -1,5 +1,7 @@
 """A bundle as a subject: its saved graphs, and this machine's engine."""
 
+from collections.abc import Sequence
+
 import onnx_ir
 
 from blockc.check import Reference, make_probes
@@ -41,6 +43,7 @@ class BundleSubject(Subject):
         )
         self.promises = Promises(file.spec, manifest.signature)
         self.probes = make_probes(file.spec, manifest.signature)
+        self.cover_tables(read_graph(self.graph), manifest.dtype)
         self.findings = [
             finding
             for name in bundle.served_graphs
@@ -62,10 +65,12 @@ class BundleSubject(Subject):
     def accept(self, probe: Probe) -> list[Probe]:
         return probe.batches()
 
-    def check_quantization(self, progress: Progress) -> tuple[int, tuple[Loss, ...]]:
+    def check_quantization(self, own: Sequence[Probe], progress: Progress) -> tuple[int, tuple[Loss, ...]]:
         if not self._bundle.manifest.quantization:
             return 0, ()
         held_out = calibration_for(self.file.spec, self.promises.signature, self.tokenizer(), None).held_out
+        for probe in own:
+            held_out.setdefault(probe.name, []).append(probe)
         return check_quantization(
             self._bundle, self.file, self.weights.parameters, self.reference, self.probes, held_out, progress
         )

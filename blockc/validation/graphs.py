@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx_ir
 
 from blockc.check import Reference
 from blockc.check.judge import RunFailure, Setup
 from blockc.check.probes import LEFT, STEPPED
-from blockc.check.rows import Probe
+from blockc.check.rows import POSITION_IDS, Probe
 from blockc.engines import Runner, Tensors
 from blockc.errors import InputError, listing
 from blockc.graphs.caller import Caller
@@ -19,7 +20,7 @@ from blockc.graphs.constants import perturb, restore_constants
 from blockc.graphs.file import nodes, read_graph
 from blockc.graphs.findings import KINDS, Finding, find
 from blockc.graphs.holdings import find_holdings
-from blockc.graphs.interface import FORMS, Interface, Names, understand
+from blockc.graphs.interface import FORMS, POSITIONS, Interface, Names, understand
 from blockc.graphs.matching import Doubts, match_sublayers
 from blockc.graphs.precision import PEAK, precision_of, round_values
 from blockc.graphs.promises import promises_of
@@ -71,6 +72,10 @@ class GraphSubject(Subject):
             for on_cache in ((False, True) if self._interface.caches else (False,))
         ]
         self.limits = list(self._limits())
+        self.cover_tables(model, self.precision)
+        self.takes_positions = POSITIONS in self._interface.inputs and not file.spec.encoder
+        if self.takes_positions:
+            self._cover_position_ids()
 
     def tokenizer(self) -> Tokenizer | None:
         text = save_text(self._scratch, self.file, self.weights)
@@ -116,6 +121,24 @@ class GraphSubject(Subject):
         return (
             ["the graph is quantised, and this check allows only for rounding"] if self._is_quantised else []
         )
+
+    def _cover_position_ids(self) -> None:
+        (probe,) = self.promises.uneven_positions()
+        if self.promises.unmasked and self._heeds_positions(probe):
+            # Without a mask, transformers takes each jump for the start of another text.
+            self.limits.append(
+                "`position_ids` has an effect, but with no mask only consecutive ones were compared"
+            )
+        else:
+            self.probes.append(probe)
+
+    def _heeds_positions(self, probe: Probe) -> bool:
+        run = self.setups[0].started()
+        consecutive = {name: x for name, x in probe.inputs.items() if name != POSITION_IDS}
+        with suppress(RunFailure):
+            first, second = run(probe.inputs), run(consecutive)
+            return not all(np.array_equal(first[name], second[name]) for name in first)
+        return False
 
     def _as_held(self, model: onnx_ir.Model) -> Parameters:
         """Mixed precision keeps some parameters in fp32, and Gemma rounds its gains before it adds 1."""

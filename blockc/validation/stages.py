@@ -13,7 +13,7 @@ from blockc.check.own_inputs import read_inputs
 from blockc.check.routing import unreached_experts
 from blockc.check.rows import Probe
 from blockc.check.verdict import require_checkable_on_device
-from blockc.errors import CheckError, InputError, listing, suggest
+from blockc.errors import CheckError, InputError, listing, reporting_lack_of_memory, suggest
 from blockc.graphs.findings import KINDS, NEED_A_TARGET
 from blockc.graphs.interface import Names
 from blockc.lowering import require_supported
@@ -37,6 +37,7 @@ from blockc.weights.quantized import Quantized
 _DTYPES = ("fp32", "fp16", "bf16", "int8")
 
 
+@reporting_lack_of_memory
 def validate(
     subject: str | os.PathLike[str],
     spec: str | os.PathLike[str] | None = None,
@@ -92,7 +93,13 @@ def validate(
             probe
             for file in dict.fromkeys(files)
             for probe in opened.accept(
-                read_inputs(Path(file), opened.file.spec, opened.promises.signature, opened.tokenizer)
+                read_inputs(
+                    Path(file),
+                    opened.file.spec,
+                    opened.promises.signature,
+                    opened.tokenizer,
+                    opened.takes_positions,
+                )
             )
         ]
         report = _examine(opened, own, sensitivity, Path(failures), progress)
@@ -188,7 +195,7 @@ def _examine(
             break
     kernels, losses = 0, tuple[Loss, ...]()
     try:
-        kernels, losses = (kernels, losses) if failure else subject.check_quantization(progress)
+        kernels, losses = (kernels, losses) if failure else subject.check_quantization(own, progress)
     except CheckError as error:
         first = error.problems[0]
         failure = Failure(cause=first.cause, suggests=(first.remedy,), place=first.place)

@@ -1,8 +1,10 @@
 """What is validated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import onnx_ir
 
 from blockc.check.judge import Setup
 from blockc.check.rows import Probe
@@ -10,6 +12,7 @@ from blockc.check.truth import Reference
 from blockc.engines import Tensors
 from blockc.graphs.findings import Finding
 from blockc.graphs.promises import Promises
+from blockc.graphs.tables import cover_tables
 from blockc.progress import Progress
 from blockc.runtime.manifest import Loss
 from blockc.runtime.text import Tokenizer
@@ -31,6 +34,14 @@ class Subject(ABC):
     findings: list[Finding]
     limits: list[str]
     score = "identity"
+    takes_positions = False
+
+    def cover_tables(self, model: onnx_ir.Model, precision: str) -> None:
+        """Adds to the probes, or else to the limits, for the rows of tables that the probes do not reach."""
+        promises = self.promises
+        coverage = cover_tables(model, promises, self.reference.parameters, precision, self.probes)
+        self.probes += promises.fitted(coverage.probes)
+        self.limits += coverage.limits
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer | None: ...
@@ -51,8 +62,8 @@ class Subject(ABC):
         """The first node whose result passes fp16's range."""
         return None
 
-    def check_quantization(self, progress: Progress) -> tuple[int, tuple[Loss, ...]]:
-        """The kernels that match, and the losses. Raises `CheckError`."""
+    def check_quantization(self, own: Sequence[Probe], progress: Progress) -> tuple[int, tuple[Loss, ...]]:
+        """The kernels that match, and the losses, on the user's `own` inputs too. Raises `CheckError`."""
         return 0, ()
 
     def hints(self) -> list[str]:

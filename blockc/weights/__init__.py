@@ -31,6 +31,8 @@ class Weights:
     is_bf16: bool = False
     """Whether the checkpoint holds bf16 tensors."""
     adapters: Mapping[str, Source] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+    """The checkpoint's learned tensors that only the user's own `ignore` excuses."""
 
     def rounded(self, dtype: str) -> Parameters:
         """The parameters as an engine of this dtype holds them. The reference is given the same."""
@@ -92,6 +94,7 @@ def load_weights(
         binding.layout,
         is_bf16=any(tensors[name].dtype == "bfloat16" for name in binding.used),
         adapters={name: adapter.source for name, adapter in adapters.items()},
+        ignored=tuple(binding.ignored),
     )
 
 

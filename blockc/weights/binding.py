@@ -36,6 +36,8 @@ class Binding:
     """By parameter."""
     weights: dict[str, Weight] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
+    ignored: list[str] = field(default_factory=list)
+    """The learned tensors that only the user's own patterns excuse."""
     problems: list[Problem] = field(default_factory=list)
 
 
@@ -71,7 +73,9 @@ def bind(spec: Spec, layout: Layout, tensors: Mapping[str, Stored], excused: Exc
             missing = [slot for slot in missing if slot.parameters not in ((name,), (original,))]
         else:
             missing = [slot for slot in missing if slot.parameters != (name,)]
-    surplus = [name for name in tensors if name not in binding.used and not _ignored(name, layout)]
+    unused = [x for x in tensors if x not in binding.used and not _ignored(x, layout.shipped_ignore, layout)]
+    surplus = [name for name in unused if not _ignored(name, layout.ignore, layout)]
+    binding.ignored = [name for name in unused if name not in surplus and not tensors[name].is_index]
     binding.problems += describe(missing, surplus, misshapen, layout)
     return binding
 
@@ -155,8 +159,8 @@ def _pattern(name: str) -> str:
     return re.sub(r"\.\d+\.", ".{e}.", re.sub(r"\.\d+\.", ".{i}.", name, count=1), count=1)
 
 
-def _ignored(name: str, layout: Layout) -> bool:
-    patterns = [unwrapped(prefix + pattern) for pattern in layout.ignore for prefix in ("", *layout.prefixes)]
+def _ignored(name: str, ignore: tuple[str, ...], layout: Layout) -> bool:
+    patterns = [unwrapped(prefix + pattern) for pattern in ignore for prefix in ("", *layout.prefixes)]
     spellings = name, _pattern(name)
     return any(
         fnmatchcase(each, pattern + inside)

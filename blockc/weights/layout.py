@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from blockc.errors import InputError, Place, Problem, suggest
+from blockc.errors import InputError, Place, Problem, real_path, suggest
 from blockc.spec.document import Node, read_document
 from blockc.spec.schema import LayoutSection, SourceSection
 from blockc.spec.validation import validate
@@ -63,6 +63,8 @@ class Layout:
     """Later entries win. A parameter with no entry is looked for under its own name."""
     ignore: tuple[str, ...] = ()
     model_types: tuple[str, ...] = ()
+    shipped_ignore: tuple[str, ...] = ()
+    """Those of `ignore` that come with blockc, and are known to leave out nothing that the model uses."""
 
     def record(self) -> dict[str, object]:
         """Its name, and the keys of an inline layout that says the same with no base."""
@@ -98,11 +100,13 @@ def _extend(written: LayoutSection, node: Node, folder: Path, file: Path | None,
         for name, source in written.map.items()
     )
     prefixes = tuple(prefix.removesuffix(".") + "." for prefix in written.prefix)
+    is_shipped = file is not None and file.parent in (_LAYOUTS, FAMILIES)
     return Layout(
         name=file.stem if file else base.name,
         prefixes=(*prefixes, *(outer + inner for outer in ("", *prefixes) for inner in base.prefixes)),
         entries=base.entries + entries,
         ignore=base.ignore + tuple(written.ignore),
+        shipped_ignore=base.shipped_ignore + (tuple(written.ignore) if is_shipped else ()),
         model_types=tuple(written.model_type or base.model_types),
     )
 
@@ -112,7 +116,7 @@ def find_base(name: str, folder: Path, place: Place, depth: int) -> Path:
     if depth > _LONGEST_CHAIN:
         raise InputError("this file is its own base", "remove the line", place)
     if name.endswith((".yaml", ".yml")):
-        return (folder / name).parent.resolve() / Path(name).name  # an import has yet to make the folder
+        return real_path((folder / name).parent) / Path(name).name  # an import has yet to make the folder
     shipped = shipped_layouts()
     if path := shipped.get(name.lower().replace("_", "-")):
         return path

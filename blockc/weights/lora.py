@@ -10,24 +10,26 @@ from typing import Any
 from blockc.errors import InputError, Problem, listing
 from blockc.hub.repository import find_repository
 from blockc.spec import Spec, parameter_shapes
-from blockc.spec.parameters import lora_names
+from blockc.spec.parameters import lora_names, ties
 from blockc.weights.binding import Binding
 from blockc.weights.checkpoint import read_checkpoint
 from blockc.weights.sources import Source
-from blockc.weights.tensors import Merged, Scaled, Stored, Transposed, Weight
+from blockc.weights.tensors import Merged, Scaled, Stored, Transposed, Weight, WithRows
 
 Updates = dict[str, tuple[Weight, Weight]]
 """For each module that an adapter changes, its down and up matrices. The second includes the scale."""
 
 CONFIG, _FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_|)([AB])(?:\.weight)?")
-# With `bias: all`, peft saves a retrained module's bias twice more, as its wrapper holds it.
-_WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.bias$")
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+# With `bias: all` or a resized table, peft saves a retrained tensor twice more, as its wrapper holds it.
+_WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.(bias|weight)$")
 # What the tensors show by themselves, what is read below, and what matters only in training.
 _KNOWN = """
     alpha_pattern auto_mapping base_model_name_or_path bias eva_config exclude_modules
     fan_in_fan_out inference_mode layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core
     modules_to_save peft_version qalora_group_size r rank_pattern revision target_modules task_type use_rslora
+    trainable_token_indices
 """
 # Other ways to initialise an adapter also change the weights beneath it.
 _ACCEPTED: dict[str, list[object]] = {
@@ -43,6 +45,8 @@ class Adapter:
     """Under the checkpoint's names."""
     retrained: dict[str, Stored]
     """Whole tensors that were trained with it, such as a classifier."""
+    token_rows: dict[str, tuple[tuple[int, ...], Stored]]
+    """By a table's name, the ids whose rows were trained with it, and those rows."""
 
     def replacements(self, spec: Spec, binding: Binding) -> dict[str, Weight]:
         """The parameters that it has other values for. Of two tied ones, peft replaces only that named."""
@@ -55,6 +59,23 @@ class Adapter:
                 for part, weight in parts.items():
                     if part not in binding.weights or not weight.load().equal(binding.weights[part].load()):
                         changed[part] = weight
+        tables = {
+            name: slot.parameters for slot in binding.slots.values() for name in slot.names(binding.layout)
+        }
+        for name, (ids, rows) in self.token_rows.items():
+            if name not in tables:
+                unused.add(name)
+                continue
+            for part in (
+                *tables[name],
+                *(x for x, original in ties(spec).items() if original in tables[name]),
+            ):
+                table = changed.get(part) or binding.weights[part]
+                if rows.shape != (len(ids), table.shape[1]) or not all(0 <= x < table.shape[0] for x in ids):
+                    raise InputError(
+                        f"the adapter's trainable tokens do not fit `{name}`", "check `embeddings.vocab`"
+                    )
+                changed[part] = WithRows(table, ids, rows)
         if unused:
             cause = f"the adapter brings {listing(sorted(unused))}, which this spec does not use"
             raise InputError(
@@ -93,13 +114,16 @@ def read_adapter(source: str, revision: str | None, folder: Path) -> Adapter:
     _require_plain(config)
     files = Source(repository, _FILES)
     pairs: dict[tuple[str, str], dict[str, Stored]] = {}
-    retrained = {}
+    retrained, token_rows = {}, {}
     for stored_name, tensor in read_checkpoint(files, None).items():
         name = stored_name.removeprefix("base_model.model.").replace(".base_layer.", ".")
         if match := _FACTOR.fullmatch(name):
             pairs.setdefault((match[1], match[2]), {})[match[3]] = tensor
+        elif name.endswith(_TOKEN_ROWS):
+            module = name.removesuffix(_TOKEN_ROWS)
+            token_rows[f"{module}.weight"] = _trainable_ids(config, module), tensor
         elif not _WRAPPED.search(name):
-            retrained[name] = tensor
+            retrained[name.replace(".token_adapter.", ".")] = tensor
     factors = Updates()
     for (module, is_table), pair in pairs.items():
         a, b = pair.get("A"), pair.get("B")
@@ -110,7 +134,18 @@ def read_adapter(source: str, revision: str | None, folder: Path) -> Adapter:
         factors[module] = (Transposed(scaled), Transposed(a)) if is_table else (a, scaled)
     if not factors:
         raise InputError(f"{files.files[0]} holds no LoRA matrices", "save the adapter again")
-    return Adapter(files, factors, retrained)
+    return Adapter(files, factors, retrained, token_rows)
+
+
+def _trainable_ids(config: Mapping[str, Any], module: str) -> tuple[int, ...]:
+    ids = config.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((each for name, each in ids.items() if module.endswith(name)), None)
+    if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
+        raise InputError(
+            f"{CONFIG} gives no `trainable_token_indices` for `{module}`", "save the adapter again"
+        )
+    return tuple(ids)
 
 
 def _require_plain(config: Mapping[str, Any]) -> None:

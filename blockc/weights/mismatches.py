@@ -27,8 +27,8 @@ def describe(missing: list[Slot], surplus: list[str], misshapen: list[str], layo
     if surplus:
         remedy = (
             "describe them in the spec (`layers`, `final_norm`, `embeddings`, `bias`, `cross_attention`) "
-            "and map them, "
-            "or list them under `weights.layout.ignore`"
+            "and map them. List under `weights.layout.ignore` only what the model does not compute with: "
+            "without a tensor that it uses, the engine is another model"
         )
         problems.append(
             Problem(f"tensors in the checkpoint that the spec does not use{indented(surplus)}", remedy)

@@ -37,6 +37,11 @@ class Stored:
     def is_float(self) -> bool:
         return self.dtype in ("float64", "float32", "float16", "bfloat16")
 
+    @property
+    def is_index(self) -> bool:
+        """Positions, counters and masks. A narrower integer type may hold a quantised weight."""
+        return self.dtype in ("int64", "bool")
+
     def item(self, index: int) -> "Stored":
         """One of several tensors that are stacked along the first axis."""
         return replace(
@@ -133,6 +138,22 @@ class Merged:
     def load(self) -> torch.Tensor:
         with torch.autocast("cpu", enabled=False):
             return self.base.load() + self.up.load() @ self.down.load()
+
+
+@dataclass(frozen=True)
+class WithRows:
+    """A table, some of whose rows are replaced."""
+
+    base: Weight
+    indices: tuple[int, ...]
+    rows: Weight
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def load(self) -> torch.Tensor:
+        return self.base.load().index_copy(0, torch.tensor(self.indices), self.rows.load())
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from tests.check_gpu.packages import MACHINE_LACKS_SOMETHING, ROOT
 from tests.check_gpu.processes import PASSED, SKIPPED, Outcome, interrupted, run_python, run_test
 from tests.check_gpu.report import Report
 
+# Named here, since this process imports nothing of blockc.
+TARGETS = ("tensorrt", "tensorrt-rtx", "cuda", "inductor")
 _MINUTES, _CORES = 9, 16
 _SHARE_FOR_TESTS = 0.5
 _SECONDS_TO_FINISH = 5
@@ -95,22 +97,30 @@ def default_jobs(gpu, cores):
     return min(cores, max(1, int(memory[1]) // _MIB_FOR_EACH_TEST)) if memory else cores
 
 
-def take_survey(report, device, deadline):
-    """Returns None, and notes why, if nothing can run."""
+def survey_target(target, device, deadline):
+    if device == "cpu" and target != "inductor":
+        return Outcome(PASSED, ""), {"obstacle": "it needs a GPU"}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "survey.json")
-        outcome = run_python(["-m", "tests.check_gpu.survey", device, path], deadline)
+        outcome = run_python(["-m", "tests.check_gpu.survey", target, device, path], deadline)
         if outcome.verdict != PASSED:
-            report.problem = f"Looking for the targets: {outcome.verdict}\n{outcome.output}"
-            return None
-        survey = json.loads(path.read_text())
-    report.targets = survey["obstacles"]
-    if not survey["tests"]:
-        reasons = [f"{target}: {why}" for target, why in report.targets.items()]
-        hint = ["To see that this check works without a GPU, add --device cpu."] * (device == "cuda")
-        report.problem = "\n".join(["No target can run here.", *reasons, *hint])
-        return None
-    return survey
+            return outcome, {"obstacle": f"looking for it ended as {outcome.verdict}"}
+        return outcome, json.loads(path.read_text())
+
+
+def take_survey(report, device, deadline):
+    """The tests to run, most important first, and whether PyTorch has a GPU."""
+    with ThreadPoolExecutor(len(TARGETS)) as pool:
+        answers = dict(
+            zip(TARGETS, pool.map(lambda x: survey_target(x, device, deadline), TARGETS), strict=True)
+        )
+    report.targets = {target: survey.get("obstacle") for target, (_, survey) in answers.items()}
+    report.broken_targets = {
+        target: outcome for target, (outcome, _) in answers.items() if outcome.is_a_failure
+    }
+    surveys = [survey for _, survey in answers.values()]
+    ranked = sorted(test for survey in surveys for test in survey.get("tests", []))
+    return [test for _, test in ranked], any(survey.get("torch_has_gpu") for survey in surveys)
 
 
 def run_tests(report, tests, device, jobs, deadline):
@@ -142,18 +152,27 @@ def run_benchmark(report, device, deadline):
 def check(report, options, cores, began):
     """Returns the exit status."""
     allowed = 60 * options.minutes - _SECONDS_TO_FINISH
-    if not (survey := take_survey(report, options.device, began + allowed)):
-        report.verdict = "Nothing could be run."
-        print(f"error: {report.problem}", file=sys.stderr)
-        return MACHINE_LACKS_SOMETHING
+    tests, torch_has_gpu = take_survey(report, options.device, began + allowed)
+    if not tests:
+        report.verdict = "INTERRUPTED." if interrupted.is_set() else "No target could run."
+        for target, obstacle in report.targets.items():
+            print(f"error: {target}: {obstacle}", file=sys.stderr)
+        if options.device == "cuda":
+            print(
+                "     = help: to see that this check works without a GPU, add --device cpu", file=sys.stderr
+            )
+        return 1 if report.broken_targets else MACHINE_LACKS_SOMETHING
     jobs = options.jobs or default_jobs(report.machine["GPU and driver"], cores)
-    run_tests(report, survey["tests"], options.device, jobs, began + _SHARE_FOR_TESTS * allowed)
-    if options.device == "cpu" or survey["torch_has_gpu"]:
+    run_tests(report, tests, options.device, jobs, began + _SHARE_FOR_TESTS * allowed)
+    if options.device == "cpu" or torch_has_gpu:
         benchmark = run_benchmark(report, options.device, began + allowed)
     else:
         benchmark = Outcome(SKIPPED, "It needs PyTorch's CUDA build, for its clock and its peers.")
         report.benchmark = benchmark.output
-    has_failed = any(outcome.is_a_failure for outcome in (*report.tests.values(), benchmark))
+    has_failed = any(
+        outcome.is_a_failure
+        for outcome in (*report.broken_targets.values(), *report.tests.values(), benchmark)
+    )
     word = "INTERRUPTED" if interrupted.is_set() else "FAILED" if has_failed else "Passed"
     place = "a GPU" if options.device == "cuda" else "the CPU"
     report.verdict = (
@@ -166,7 +185,7 @@ def check(report, options, cores, began):
 def main():
     began, cores = time.monotonic(), len(os.sched_getaffinity(0))
     options = parse_arguments(cores)
-    packages.require(["transformers", "pytest"])
+    packages.require(["pytest"])
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: interrupted.set())
     report = Report(options.report)

@@ -16,8 +16,8 @@ class Report:
         self.tests = {}
         """Each one's outcome, or None while it waits or runs."""
         self.benchmark = "It has not started."
-        self.problem = None
-        """What kept the check itself from starting."""
+        self.broken_targets = {}
+        """The outcome of each search for a target that did not come to an answer."""
 
     def tally(self):
         counts = Counter(outcome.verdict.lower() if outcome else "waiting" for outcome in self.tests.values())
@@ -25,7 +25,6 @@ class Report:
 
     def write(self):
         sections = ["# blockc's GPU check", f"**{self.verdict}**"]
-        sections += [_verbatim(self.problem)] if self.problem else []
         sections += ["## Machine", _table(["what", "version"], self.machine.items())]
         if self.targets:
             rows = [(name, f"no: {why}" if why else "yes") for name, why in self.targets.items()]
@@ -34,13 +33,15 @@ class Report:
             rows = [_test_row(test, outcome) for test, outcome in self.tests.items()]
             sections += ["## Tests", self.tally(), _table(["test", "verdict", "seconds"], rows)]
             sections += ["## Benchmark", _verbatim(self.benchmark)]
-        failures = {test: outcome for test, outcome in self.tests.items() if outcome and outcome.is_a_failure}
+        failures = {
+            test: outcome
+            for test, outcome in (self.broken_targets | self.tests).items()
+            if outcome and outcome.is_a_failure and outcome.output
+        }
         sections += ["## Failures"] if failures else []
         for test, outcome in failures.items():
             sections += [f"### `{test}`", outcome.verdict, _verbatim(outcome.output)]
-        draft = self.path.with_name(f".{self.path.name}.draft")
-        draft.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-        draft.replace(self.path)
+        self.path.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
 def _test_row(test, outcome):

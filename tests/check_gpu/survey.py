@@ -1,6 +1,6 @@
-"""Which targets run on this machine, and which tests are theirs. Run as: DEVICE OUTPUT.json
+"""Whether one target runs on this machine, and which tests are its own. Run as: TARGET DEVICE OUTPUT.json
 
-It has a process of its own, because a broken driver can crash whatever asks it.
+Each target has a process of its own, because a broken library can crash whatever loads it.
 """
 
 import json
@@ -11,18 +11,7 @@ import pytest
 import torch
 
 from blockc import MachineError
-from blockc.engines import GPU_TARGETS, INDUCTOR
 from blockc.engines.availability import require_builder
-
-
-def obstacle(target, device):
-    if device == "cpu" and target != INDUCTOR:
-        return "it needs a GPU"
-    try:
-        require_builder(target, device)
-    except MachineError as error:
-        return "; ".join(f"{problem.cause} ({problem.remedy})" for problem in error.problems)
-    return None
 
 
 class Collector:
@@ -30,19 +19,20 @@ class Collector:
         self.tests = [(item.nodeid, item.callspec.params["placement"]) for item in session.items]
 
 
-def main(device, output):
-    obstacles, collector = {target: obstacle(target, device) for target in GPU_TARGETS}, Collector()
+def survey(target, device):
+    try:
+        require_builder(target, device)
+    except MachineError as error:
+        return {"obstacle": "; ".join(f"{each.cause} ({each.remedy})" for each in error.problems)}
+    collector = Collector()
     if status := pytest.main(
         ["--collect-only", "-qq", "-m", "essential", "tests/test_on_gpu.py"], [collector]
     ):
         sys.exit(status)
-    survey = {
-        "obstacles": obstacles,
-        "tests": [test for test, target in collector.tests if not obstacles[target]],
-        "torch_has_gpu": torch.cuda.is_available(),
-    }
-    Path(output).write_text(json.dumps(survey))
+    ranked = [(rank, test) for rank, (test, own) in enumerate(collector.tests) if own == target]
+    return {"tests": ranked, "torch_has_gpu": torch.cuda.is_available()}
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    target, device, output = sys.argv[1:]
+    Path(output).write_text(json.dumps(survey(target, device)))

@@ -1,5 +1,6 @@
 """The `inductor` runner's CUDA path, on a stand-in for `torch.cuda`. No package is compiled."""
 
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -47,13 +48,16 @@ def test_the_graphs_pool_has_a_bound(bundle, torch_cuda):
     assert not is_replayed(engine, torch_cuda, 8, 48)  # its activations alone are over the limit
     replayed = [is_replayed(engine, torch_cuda, rows, 16) for rows in range(1, 9)]
     assert (replayed[0], replayed[-1]) == (True, False)
+    assert len(torch_cuda.pool_bytes) == 1
     assert limit / 2 < torch_cuda.pool_bytes.total() <= limit
 
 
 def test_a_large_transfer_gets_no_graph(bundle, torch_cuda, monkeypatch):
-    monkeypatch.setattr(session, "MAX_TRANSFER_BYTES", 2**14)
+    monkeypatch.setattr(cuda_graphs, "MAX_TRANSFER_BYTES", 2**14)
     engine = unused_engine(bundle)
     assert is_replayed(engine, torch_cuda, 1, 16)
+    assert not is_replayed(engine, torch_cuda, 8, 48)
+    monkeypatch.setattr(session, "MemoryMeter", lambda: pytest.fail("a refused shape was measured again"))
     assert not is_replayed(engine, torch_cuda, 8, 48)
 
 
@@ -75,7 +79,10 @@ def test_a_failed_capture_leaves_pytorch_usable(bundle, torch_cuda, caplog, mish
     assert not torch_cuda.generator_is_in_capture_mode
     assert caplog.text.count("no more CUDA graphs") == 1
     assert is_replayed(engine, torch_cuda, 1, 16)
-    caplog.clear()  # its record holds the error, and through that the engine
+    engine.close()
+    gc.collect()
+    assert not any(torch_cuda.pool_users.values())
+    assert all(graph() for graph in torch_cuda.failed_graphs)
 
 
 def test_tf32_never_reaches_another_engine(bundle, write_spec, torch_cuda):
@@ -98,6 +105,14 @@ def test_tf32_never_reaches_another_engine(bundle, write_spec, torch_cuda):
         list(pool.map(work, engines))
     assert seen == {("exact", False), ("tf32", True)}
     assert products.fp32_precision == before
+
+
+def test_engines_of_one_precision_do_not_wait_for_each_other(bundle, torch_cuda):
+    engines, both = [unused_engine(bundle) for _ in range(2)], threading.Barrier(2)
+    torch_cuda.before_each_package = lambda: both.wait(timeout=60)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda engine: engine.run(hidden_states=states(1, 4, 32)), engines)
+    np.testing.assert_equal(first, second)
 
 
 def test_the_processes_own_settings_do_not_apply_and_are_put_back(bundle, torch_cuda):

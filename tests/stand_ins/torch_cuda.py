@@ -35,6 +35,9 @@ class TorchCuda:
         self.before_each_package = lambda: None
         self.calls = Counter()
         self.pool_bytes = Counter()
+        self.pool_users = Counter()
+        self.failed_graphs = []
+        """Weakly. PyTorch 2.11 goes on pointing at them."""
         self.pools_in_capture_mode = set()
         self.generator_is_in_capture_mode = False
         self.allocated = Counter()
@@ -58,7 +61,7 @@ class TorchCuda:
         assert all(hasattr(torch.cuda, name) for name in vars(cuda))
         native = SimpleNamespace(
             _cuda_endAllocateToPool=self._end_allocating,
-            _cuda_releasePool=lambda device, pool: None,
+            _cuda_releasePool=lambda device, pool: self.pool_users.subtract([pool]),
             _aoti=SimpleNamespace(AOTIModelPackageLoader=self._load),
         )
         with_cuda = Proxy(torch, cuda=cuda, _C=native, version=SimpleNamespace(cuda="13.0"))
@@ -176,6 +179,7 @@ class CudaGraph:
         self._cuda = cuda
         self._steps, self._computed = [], []
         self._is_valid = True
+        self._release = lambda: None
 
     def pool(self):
         return self._pool
@@ -186,7 +190,9 @@ class CudaGraph:
         require(
             pool not in self._cuda.pools_in_capture_mode, "the allocator is already recording to this pool"
         )
+        require(self._cuda.pool_users.get(pool, 1), "a pool cannot be used again after its last graph")
         self._pool = pool
+        self._cuda.pool_users[pool] += 1
         self._cuda.pools_in_capture_mode.add(pool)
         self._cuda.generator_is_in_capture_mode = True
         self._cuda.thread.capture = self
@@ -210,15 +216,18 @@ class CudaGraph:
         self._results = list(map(weakref.ref, self._computed))
         self._computed = []
         if not self._is_valid:
+            self._cuda.failed_graphs.append(weakref.ref(self))
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         self._cuda.pools_in_capture_mode.remove(self._pool)
         self._cuda.generator_is_in_capture_mode = False
         self._cuda.calls["capture"] += 1
+        self._release = weakref.finalize(self, self._cuda.pool_users.subtract, [self._pool])
         for _, result in self._held_results():  # a capture computes nothing
             result.fill_(-7)
 
     def reset(self):
         self._steps = []
+        self._release()
 
     def replay(self):
         self._cuda.calls["replay"] += 1

@@ -1,6 +1,9 @@
 """The CUDA graphs of one engine, and the pool of device memory that they share."""
 
 import logging
+import threading
+import warnings
+from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -17,6 +20,8 @@ MAX_TRANSFER_BYTES = 2**25
 POOL_SHARE = 1 / 16
 """Of the device's memory."""
 
+# PyTorch allows one capture at a time in a process.
+_capturing = threading.Lock()
 # After a failed capture, PyTorch 2.11's allocator of pinned memory still points at the graph object.
 _failed_graphs: list[torch.cuda.CUDAGraph] = []
 
@@ -56,35 +61,46 @@ class CudaGraphCache:
         self._graphs = Repeats[CudaGraph](MAX_GRAPHS)
         self._max_pool_bytes = POOL_SHARE * torch.cuda.get_device_properties(device).total_memory
         self._pool_bytes = 0
+        self._too_large = deque[Hashable](maxlen=MAX_GRAPHS)
         self._has_failed = False
 
     def get(self, key: Hashable) -> CudaGraph | None:
         return self._graphs.get(key)
 
     def wants(self, key: Hashable) -> bool:
-        return not self._has_failed and self._graphs.is_worth_keeping(key)
+        return not self._has_failed and self._graphs.is_worth_keeping(key) and key not in self._too_large
 
     def capture(
-        self, key: Hashable, upload: Upload, compute: Callable[[], dict[str, Tensor]], peak_bytes: int
+        self,
+        key: Hashable,
+        upload: Upload,
+        compute: Callable[[], dict[str, Tensor]],
+        peak_bytes: int,
+        transfer_bytes: int,
     ) -> None:
-        """Records `compute` without running it, if the pool has room for its `peak_bytes`."""
+        """Records `compute` without running it, unless it moves too much or the pool has no room for it."""
         other = self._graphs.any()
         if other is None:  # the pool went with its last graph
             self._pool_bytes = 0
-        if self._pool_bytes + peak_bytes > self._max_pool_bytes:
+        if transfer_bytes > MAX_TRANSFER_BYTES or self._pool_bytes + peak_bytes > self._max_pool_bytes:
+            self._too_large.append(key)
             return
         pool = other.graph.pool() if other else torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        reserved = _memory_stats("reserved_bytes")["allocated"]
-        try:
-            results = self._record(graph, pool, compute)
-        except RuntimeError as error:  # the call already has its result, which is right
-            self._has_failed = True
-            self._leave_capture_mode(graph, pool)
-            logging.getLogger("blockc").warning("no more CUDA graphs: %s", error.__context__ or error)
-        else:
-            self._pool_bytes += _memory_stats("reserved_bytes")["allocated"] - reserved
-            self._graphs.keep(key, CudaGraph(upload, graph, results))
+        with _capturing:
+            reserved = _memory_stats("reserved_bytes")["allocated"]
+            try:
+                results = self._record(graph, pool, compute)
+            except RuntimeError as error:  # the call already has its result, which is right
+                self._has_failed = True
+                # As text, or a handler that keeps the record would keep the engine.
+                logging.getLogger("blockc").warning(
+                    "no more CUDA graphs: %s", str(error.__context__ or error)
+                )
+                self._leave_capture_mode(graph, pool)
+            else:
+                self._pool_bytes += _memory_stats("reserved_bytes")["allocated"] - reserved
+                self._graphs.keep(key, CudaGraph(upload, graph, results))
 
     def _record(
         self, graph: torch.cuda.CUDAGraph, pool: Any, compute: Callable[[], dict[str, Tensor]]
@@ -105,12 +121,9 @@ class CudaGraphCache:
         with suppress(RuntimeError):  # the first call raises if PyTorch has done both already
             torch._C._cuda_endAllocateToPool(self._device.index, pool)
             torch._C._cuda_releasePool(self._device.index, pool)
-        # Only a capture that ends well releases the random generator.
-        self._record(
-            torch.cuda.CUDAGraph(),
-            torch.cuda.graph_pool_handle(),
-            lambda: {"": torch.zeros(1, device=self._device)},
-        )
+        # Only a capture that ends well releases the random generator. An empty one needs no memory.
+        with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
+            self._record(torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), dict)
 
 
 def _memory_stats(kind: str) -> dict[str, int]:

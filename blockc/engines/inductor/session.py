@@ -1,5 +1,6 @@
 """Runs a plan. On a GPU, a shape that recurs is replayed as one CUDA graph, from upload to chosen token."""
 
+import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,28 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockc.engines import CHOSEN, CPU, CUDA, DRAWS, BoundCache, Step, Tensors
+from blockc.engines import CHOSEN, CUDA, DRAWS, BoundCache, Step, Tensors
 from blockc.engines.buckets import buckets_for
+from blockc.engines.cores import usable_cores
 from blockc.engines.inductor import grouped  # noqa: F401 (packages call its operator)
 from blockc.engines.inductor.choosing import Effort, choose
-from blockc.engines.inductor.cuda_graphs import MAX_TRANSFER_BYTES, CudaGraphCache, MemoryMeter
+from blockc.engines.inductor.cuda_graphs import CudaGraphCache, MemoryMeter
 from blockc.engines.inductor.machine import LIBRARY
+from blockc.engines.inductor.precision import PRECISIONS
 from blockc.engines.inductor.program import Program, StoredWeight
 from blockc.engines.inductor.transfer import Upload, download
-from blockc.errors import MachineError
-
-# PyTorch has one precision of fp32 products for the whole process, so all engines on a device take turns.
-_TURNS = {CPU: threading.Lock(), CUDA: threading.Lock()}
-_LESS_MEMORY = "send smaller batches, or lower `limits`"
+from blockc.errors import LESS_MEMORY, MachineError, is_lack_of_memory
 
 
 class Session:
+    """Calls take turns: each uses the whole device."""
+
     samples = True
 
     def __init__(self, plan: Path, weights: Path, device: str, tf32: bool, threads: int | None) -> None:
         self._program = program = Program.model_validate_json(plan.read_bytes())
         self._tf32 = tf32
-        self._threads = threads
+        self._turn = threading.Lock()
+        self._threads = threads or min(torch.get_num_threads(), usable_cores() or torch.get_num_threads())
+        self._process = os.getpid()
         on_gpu = device == CUDA
         self._device = torch.device(device, 0) if on_gpu else torch.device(device)
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None  # type: ignore[no-untyped-call]
@@ -98,8 +101,8 @@ class Session:
                 return download(compute(), self._stream)
             meter = MemoryMeter()
             found = download(compute(meter.mark), self._stream)
-            if sum(x.nbytes for x in (*arrays.values(), *found.values())) <= MAX_TRANSFER_BYTES:
-                graphs.capture(key, upload, compute, meter.peak)
+            transfer_bytes = sum(x.nbytes for x in (*arrays.values(), *found.values()))
+            graphs.capture(key, upload, compute, meter.peak, transfer_bytes)
             return found
 
     def _compute(
@@ -120,15 +123,13 @@ class Session:
     @contextmanager
     def _using_the_device(self) -> Iterator[None]:
         """The process's own settings for PyTorch must not change the results, and are put back."""
-        products = (torch.backends.cuda if self._stream else torch.backends.mkldnn).matmul
-        precision, kind = "tf32" if self._tf32 else "ieee", self._device.type
-        with _TURNS[kind], ExitStack() as stack:
-            if (theirs := products.fp32_precision) != precision and (self._tf32 or theirs != "none"):
-                stack.callback(setattr, products, "fp32_precision", theirs)
-                products.fp32_precision = precision
-            if self._threads and self._threads != (threads := torch.get_num_threads()):
+        kind = self._device.type
+        with self._turn, PRECISIONS[kind].using(self._tf32), ExitStack() as stack:
+            # OpenMP would wait for ever for the threads that a forked child lacks.
+            wanted = self._threads if os.getpid() == self._process else 1
+            if wanted != (threads := torch.get_num_threads()):
                 stack.callback(torch.set_num_threads, threads)
-                torch.set_num_threads(self._threads)
+                torch.set_num_threads(wanted)
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
             if self._stream:
@@ -144,11 +145,11 @@ class Session:
 def _raise_if_out_of_memory(error: RuntimeError) -> None:
     """An exception loses its type on the way out of a package, and in PyTorch 2.11 its message too."""
     message = str(error).partition("\n")[0]  # a C++ backtrace follows
-    if "out of memory" in message or "can't allocate memory" in message:
-        raise MachineError(message, _LESS_MEMORY) from None
+    if is_lack_of_memory(error):
+        raise MachineError(message, LESS_MEMORY) from None
     if message.startswith("run_func_(") and "API call failed" in message:
-        cause = f"a compiled package failed, most likely for lack of memory; {LIBRARY} tells only stderr why"
-        raise MachineError(cause, _LESS_MEMORY) from error
+        cause = f"a compiled package failed, and {LIBRARY} has written the cause to stderr"
+        raise MachineError(cause, f"if that is a lack of memory, {LESS_MEMORY}") from error
 
 
 def _load(path: Path) -> Any:

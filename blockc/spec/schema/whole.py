@@ -116,6 +116,17 @@ class TrainingSection(Section):
     """Multiplies the first values of each branch's last projection."""
 
 
+class ProofSection(Section):
+    layers: Count
+    """How many of the layers were compared."""
+    tokens: Count
+    """The longest row."""
+    head: bool = False
+    """Whether the head's logits were compared."""
+    digest: str
+    """Of the keys that describe the model. If one of them changes, the proof no longer counts."""
+
+
 class SpecSection(Section):
     """A Transformer for blockc to compile."""
 
@@ -155,6 +166,8 @@ class SpecSection(Section):
     """LoRA adapters (arXiv 2106.09685). A folder or Hugging Face id alone is merged."""
     training: TrainingSection = TrainingSection()
     """What `blockc.trainable` does. It leaves no trace in a compiled graph."""
+    proof: ProofSection | None = None
+    """Written by `blockc import`, once the spec has matched transformers."""
 
 
 def json_schema() -> dict[str, Any]:
