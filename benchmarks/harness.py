@@ -91,5 +91,5 @@ def typical_seconds(rounds: list[Round]) -> dict[str, float]:
     return {
         name: statistics.median(paces)
         * statistics.median(times[name] / pace for times, pace in zip(rounds, paces, strict=True))
-        for name in sorted(rounds[0], key=str.lower)
+        for name in sorted(rounds[0], key=lambda name: str(name).lower())
     }
