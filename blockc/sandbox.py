@@ -165,7 +165,7 @@ def _require_small_result(name: str, operands: list[Any]) -> None:
     """For the filters and methods whose result can be many times the size of their operands."""
     texts = [each for each in operands if isinstance(each, str)]
     if name in _TAKE_A_WIDTH:
-        _require(max((abs(x) for x in operands if isinstance(x, int)), default=0), _MAX_WIDTH)
+        _require(max((abs(x) for x in operands[1:] if isinstance(x, int)), default=0), _MAX_WIDTH)
     if name in ("format", "format_map") and isinstance(operands[0], str):
         fields = operands[0].count("%") + operands[0].count("{")
         _require(MAX_SIZE + 1 if _WIDE_FORMAT.search(operands[0]) else fields * _weight(operands[1:]))

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import peft
 import pytest
@@ -29,7 +30,7 @@ from tests.support import (
     states,
     torch_encoder,
 )
-from tests.text_models import bert
+from tests.text_models import bert, chat_model
 
 IDS = torch.tensor([[5, 9, 7, 30, 2, 8, 11], [4, 17, 3, 3, 40, 6, 21]])
 LLAMA = {"intermediate_size": 40, "num_key_value_heads": 2}
@@ -141,6 +142,17 @@ def test_an_adapter_that_adds_tokens_imports(settings):
     base.resize_token_embeddings(52)
     model = adapted(base, "a", task_type="CAUSAL_LM", **settings)
     assert_close(imported("a").run(input_ids=ids)["logits"], model(ids).logits)
+
+
+def test_switchable_adapters_must_share_the_chat_template():
+    base, tokenizer = chat_model()
+    adapted(base, "a")
+    tokenizer.save_pretrained("a")
+    assert imported(set=switchable("a")).tokenizer
+    Path("a/chat_template.jinja").write_text("its own")
+    with pytest.raises(InputError, match="`a` has another tokenizer or chat template"):
+        imported(set=switchable("a"))
+    assert imported(set={"lora": "./a"}).prompt_length([{"role": "user", "content": ""}]) == len("its own")
 
 
 def test_an_adapters_own_limit_prompts_and_pooling_win():

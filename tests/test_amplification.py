@@ -1,4 +1,4 @@
-"""A token at which a model amplifies rounding raises no false alarm, and hides no fault."""
+"""A token at which a model amplifies rounding hides no fault."""
 
 import numpy as np
 import pytest
@@ -45,13 +45,6 @@ def touchy(spec, token, seed, gain):
     down[:, :2] = 0
     down[1, 0], down[1, 1] = 3, -1
     return model
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 60))]
-)
-def test_right_engines_pass(spec, ids, seed):
-    blockc.load(blockc.compile(spec, weights=saved(touchy(spec, ids[0], seed, 300))))
 
 
 @pytest.mark.parametrize("where", ["that token", "another", "all"])

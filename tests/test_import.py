@@ -182,7 +182,9 @@ def test_a_family_of_ones_own():
         blockc.import_model("model", "specs/mine.yaml", family="gemma.yaml"),
         torch.tensor([[4, 9, 2, 30]]),
     )
-    assert_close(blockc.load(blockc.compile(spec)).run(input_ids=ids)["logits"], model(ids).logits.detach())
+    bundle = blockc.compile(spec)
+    assert_close(blockc.load(bundle).run(input_ids=ids)["logits"], model(ids).logits.detach())
+    assert blockc.validate(bundle).passed
 
 
 @pytest.mark.parametrize(

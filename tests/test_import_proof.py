@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 import blockc
 from blockc import CheckError, InputError
 from blockc.importer import proof
-from blockc.spec import read_spec
 from tests.support import assert_close, cli, edit_json, imported, published
 
 MPNET = """
@@ -112,7 +111,33 @@ def test_a_model_that_transformers_does_not_know_is_said_to_be_unproved(llama):
     Path("ours.yaml").write_text("model_type: ours\nextends: llama")
     spec = blockc.import_model("model", family="ours.yaml")
     assert "NOT COMPARED with transformers" in spec.read_text()
-    assert read_spec(spec).proof is None
+    assert blockc.compile(spec).manifest.proof is None
+
+
+def test_the_proof_lapses_with_the_family_file_or_the_config(llama):
+    spec = blockc.import_model("model", family=own_family(""))
+    own_family("layout: {map: {final_norm: {name: norm, plus: 1}}}")
+    assert blockc.compile(spec).manifest.proof is None
+    own_family("")
+    assert blockc.compile(spec).manifest.proof
+    edit_json("model/config.json", hidden_act="gelu")
+    assert blockc.compile(spec).manifest.proof is None
+
+
+def test_a_wide_window_that_the_spec_omits_is_found():
+    sizes = {"intermediate_size": 8, "num_hidden_layers": 1, "num_key_value_heads": 4}
+    published("mistral", **sizes, sliding_window=100, max_position_embeddings=200)
+    Path("own.yaml").write_text("model_type: mistral\nextends: llama\nharmless: [sliding_window]")
+    with pytest.raises(CheckError, match="on up to 108 tokens"):
+        blockc.import_model("model", family="own.yaml")
+
+
+def test_transformers_is_no_judge_of_tensors_that_it_cannot_find(llama):
+    tensors = load_file("model/model.safetensors")
+    tensors["last.weight"] = tensors.pop("model.norm.weight")
+    save_file(tensors, "model/model.safetensors")
+    spec = blockc.import_model("model", family=own_family("layout: {map: {final_norm: last}}"))
+    assert "NOT COMPARED with transformers: transformers does not find model.norm.weight" in spec.read_text()
 
 
 def test_pooling_a_causal_model_takes_its_last_token(llama):

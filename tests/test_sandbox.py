@@ -46,3 +46,7 @@ def test_an_endless_template_is_stopped(source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
     with pytest.raises(InputError, match="takes over"):
         template.render("chat", CHAT)
+
+
+def test_a_large_number_is_no_width():
+    assert ChatTemplate("{{ 8080 | tojson }} {{ 11008 | round }}", {}).render("chat", CHAT) == "8080 11008"

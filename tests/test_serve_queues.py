@@ -190,6 +190,14 @@ def test_a_stalled_upload_gets_408_and_frees_its_bytes(embedder, monkeypatch):
     assert (sent[0]["status"], state.body_bytes) == (408, 0)
 
 
+def test_an_opening_token_alone_does_not_show_whose_ids_they_are(embedder):
+    engine = blockc.load(embedder)
+    engine.tokenizer.frame = [2], []
+    client, body = TestClient(ready_app(engine)[0]), {"input": [2, 30]}
+    assert client.post("/v1/embeddings", json=body).status_code == 400
+    assert client.post("/v1/embeddings", json=body | {"model_token_ids": True}).status_code == 200
+
+
 @pytest.mark.parametrize(
     "error", [MemoryError(), RuntimeError("Failed to allocate memory for requested buffer")]
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import blockc
 from blockc import InputError
@@ -65,6 +65,18 @@ def test_a_stated_opening_or_closing_token_wins_over_tokenizer_json(settings, id
     assert ids_of(imported(), "a") == ids
 
 
+def test_a_splitting_step_that_the_tokenizers_class_lacks_is_kept():
+    """As in SmolLM2."""
+    vocab = {piece: at for at, piece in enumerate(["a", "1", "Ġ", "ĠĠ"])}
+    saved = Tokenizer(models.BPE(vocab, [("Ġ", "Ġ")]))
+    steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    saved.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    published("llama", intermediate_size=40)
+    saved.save("model/tokenizer.json")
+    Path("model/tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
+    assert ids_of(imported(), "a  1") == saved.encode("a  1").ids == [0, 3, 1]
+
+
 def test_a_contradiction_with_no_evident_intent_is_refused_by_name():
     bert()
     edit_json("model/tokenizer_config.json", add_eos_token=True, eos_token="[MASK]")
@@ -113,6 +125,27 @@ def test_only_the_template_writes_control_tokens(are_special):
         assert [x for x in ids if x >= 256] == [start, end, start, end, start]
         options = {"chat_template": CHATML, "add_generation_prompt": True}
         assert oracle.decode(ids) == oracle.apply_chat_template(messages, tokenize=False, **options)
+
+
+def encoder_for(template):
+    oracle = chat_model()[1]
+    oracle.add_tokens(["</think>"], special_tokens=True)
+    return ConversationEncoder(oracle.backend_tokenizer, ChatTemplate(template, {})), oracle
+
+
+@pytest.mark.parametrize("expression", ["x.content.split('</think>')[-1].lstrip()", "x.content[-6:] | upper"])
+def test_a_template_computes_on_the_messages_as_they_are(expression):
+    template = "{% for x in messages %}<s>{{ " + expression + " }}{% endfor %}</think>"
+    (encoder, oracle), messages = encoder_for(template), [{"role": "user", "content": "a</think> is 1 <"}]
+    expected = oracle.apply_chat_template(messages, chat_template=template).input_ids
+    assert encoder.ids("chat", messages) == expected
+
+
+@pytest.mark.parametrize("contents", [["</", "s>"], ["</</think>s>"]])
+def test_a_control_token_that_a_template_would_piece_together_is_refused(contents):
+    encoder, _ = encoder_for("{% for x in messages %}{{ x.content.replace('</think>', '') }}{% endfor %}")
+    with pytest.raises(InputError, match="spells one of the model's control tokens"):
+        encoder.ids("chat", [{"role": "user", "content": each} for each in contents])
 
 
 def test_an_engine_counts_a_forged_turn_as_text(chatter):

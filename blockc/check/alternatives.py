@@ -21,6 +21,7 @@ from blockc.spec.model import (
     Waves,
 )
 from blockc.spec.schema import BlockSection
+from blockc.spec.schema.whole import ProofSection
 from blockc.spec.sublayers import divisors
 
 Change = dict[str, object]
@@ -30,10 +31,11 @@ Change = dict[str, object]
 _EPSILONS = (1e-12, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, float(np.finfo(np.float32).eps))
 
 
-def unconfirmed_values(file: SpecFile, against: Comparison | None) -> dict[str, str]:
+def unconfirmed_values(
+    file: SpecFile, against: Comparison | None, proof: ProofSection | None
+) -> dict[str, str]:
     """The head count and the defaults that load just as cleanly when wrong, less those that were compared."""
     values: dict[str, object] = {}
-    proof = file.proof
     for prefix, spec in ({} if against or proof else file.spec.stacks).items():
         block = (file.written.encoder if prefix and file.written.encoder else file.written).block
         values[f"{prefix}block.attention.heads"] = block.attention.heads

@@ -118,12 +118,14 @@ def make_probes(spec: Spec, signature: Signature) -> list[Probe]:
     )
 
 
-def brief_probes(spec: Spec, signature: Signature) -> list[Probe]:
-    """A few seconds' worth, for a model that takes one unpadded row at a time."""
+def brief_probes(spec: Spec, signature: Signature, past: int) -> list[Probe]:
+    """A few seconds' worth, for a model that takes one unpadded row at a time. One reaches `past`."""
     if spec.patches:
         return short_probes(spec, signature)
     windows = [layer.attention.window or 0 for layer in spec.layers]
-    longest = max([_ALWAYS_AFFORDABLE, *(window + 8 for window in windows if window <= _WIDEST_BRIEF_WINDOW)])
+    longest = max(
+        [_ALWAYS_AFFORDABLE, past + 8, *(window + 8 for window in windows if window <= _WIDEST_BRIEF_WINDOW)]
+    )
     lengths = [longest, 7, 1, *([2, 3, 4] * 7 if spec.head and spec.head.pool and spec.head.output else [])]
     return ProbeMaker(signature, seed=4).make("brief", ["1" * length for length in lengths])
 

@@ -57,13 +57,16 @@ def read_tokenization(repository: Repository, adapters: Sequence[Repository] = (
             theirs = _load(transformers, files, config)
             if _WHOLE not in files and not files.keys() & theirs.vocab_files_names.values():
                 return None  # transformers has made up an empty vocabulary
+            if _WHOLE in files:
+                _keep_the_authors_splitting(theirs.backend_tokenizer, Tokenizer.from_str(files[_WHOLE]))
             _add_the_stated_tokens(theirs, json.loads(files.get(_SETTINGS, "{}")))
             ours = _exported(theirs)
     except (BlockcError, MemoryError):
         raise
     except Exception as error:  # the libraries raise nothing more specific
         cause = f"the tokenizer of {origin.name} is damaged, or needs code of its own: {error}"
-        raise InputError(cause, "fetch its files again, or save them anew with `save_pretrained`") from None
+        remedy = f"fetch its files again. If {_WHOLE} is whole, set `tokenizer_class` to TokenizersBackend"
+        raise InputError(cause, remedy) from None
     template = theirs.chat_template
     return Tokenization(
         origin,
@@ -117,6 +120,22 @@ def _load(transformers: Any, files: Mapping[str, str], config: Mapping[str, Any]
             "do without text: --set text=null",
         )
     return theirs
+
+
+def _keep_the_authors_splitting(rebuilt: Tokenizer, saved: Tokenizer) -> None:
+    """transformers 5 takes the pre-tokenizer from `tokenizer_class`, where 4 took it from tokenizer.json.
+
+    A step that the class lacks is the author's own, and the model was trained with it. SmolLM2 has one.
+    """
+    if _splitting_steps(saved) - _splitting_steps(rebuilt):
+        rebuilt.normalizer, rebuilt.pre_tokenizer = saved.normalizer, saved.pre_tokenizer
+        rebuilt.decoder = saved.decoder
+
+
+def _splitting_steps(tokenizer: Tokenizer) -> set[str]:
+    """Without their options, which tokenizer_config.json may rightly change."""
+    steps = json.loads(tokenizer.pre_tokenizer.__getstate__()) if tokenizer.pre_tokenizer is not None else {}
+    return {f"{step['type']} {step.get('pattern')}" for step in steps.get("pretokenizers", [steps]) if step}
 
 
 def _add_the_stated_tokens(theirs: Any, settings: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from blockc.spec import SpecFile, parse_spec
 from blockc.weights import load_weights
 from blockc.weights.checkpoint import read_checkpoint
 from blockc.weights.layout import FAMILIES
+from blockc.weights.proof import digest
 from blockc.weights.sources import STANDARD_NAMES, Source
 
 
@@ -111,7 +112,9 @@ def _published(
         file = parsed(manuscript)
         weights = load_weights(file, repository)
         if adapted:  # transformers alone runs only the base model, which may lack the head
-            model = replace(model, head="none", with_text=False)
+            sizes = {key: value for key, value in config.items() if key == "vocab_size"}
+            config = adapted.config(family.path) | sizes
+            model = replace(model, config=config, head="none", with_text=False)
             weights = load_weights(parsed(described(model)), repository)
     except InputError as error:  # its places are in a file that will not be written
         place = Place(str(own_family)) if own_family else None
@@ -125,7 +128,7 @@ def _published(
     except Unproved as reason:
         manuscript.preface.append(f"NOT COMPARED with transformers: {reason}.")
     else:
-        manuscript.data["proof"] = proof | {"digest": file.digest}
+        manuscript.data["proof"] = proof | {"digest": digest(file, weights)}
         manuscript.notes["proof"] = "it matched transformers" + " before the adapter" * bool(adapted)
     return manuscript.text()
 

@@ -69,10 +69,11 @@ def _compare(
     file: SpecFile, weights: Weights, config: Mapping[str, Any], ignored_settings: list[str]
 ) -> dict[str, object]:
     spec, signature = file.spec, signature_for(file.spec, weights.parameters)
-    rows = comparable_rows(spec, brief_probes(spec, signature))
     with quiet_transformers() as transformers:
         try:
-            recordings = record(_load(transformers, file, weights, config), rows, signature)
+            model = _load(transformers, file, weights, config)
+            probes = brief_probes(spec, signature, _omitted_window(spec, model.config))
+            recordings = record(model, comparable_rows(spec, probes), signature)
         except (Unproved, MemoryError):
             raise
         except Exception as error:  # it has no error of its own for a model that it cannot build or run
@@ -88,6 +89,13 @@ def _compare(
         raise CheckError([Problem(problem.cause, _remedy(problem, weights, ignored_settings))]) from None
     layers = max(len(stack.layers) for stack in spec.stacks.values())
     return {"layers": layers, "tokens": comparison.longest, "head": "logits" in comparison.outputs}
+
+
+def _omitted_window(spec: Spec, config: Any) -> int:
+    """One that transformers may apply, and that the spec lacks; or else 0."""
+    window = getattr(config, "sliding_window", None) or 0
+    has_one = any(layer.attention.window for layer in spec.layers)
+    return 0 if has_one or window >= spec.limits.sequence else window
 
 
 def _remedy(problem: Problem, weights: Weights, ignored_settings: list[str]) -> str:
@@ -123,9 +131,17 @@ def _load(transformers: Any, file: SpecFile, weights: Weights, settings: Mapping
         kind = type(auto.from_config(config, trust_remote_code=False, attn_implementation="eager"))
     with torch.random.fork_rng(devices=[]):  # it draws the parameters that the checkpoint lacks
         # Its default kernel leaves out soft caps.
-        return kind.from_pretrained(
-            None, config=config, state_dict=tensors, dtype=torch.float32, attn_implementation="eager"
+        model, loading = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
         )
+    if missing := sorted(name for name in loading["missing_keys"] if "pooler" not in name):
+        raise Unproved(f"transformers does not find {listing(missing)} in the checkpoint")
+    return model
 
 
 def _auto_class(spec: Spec) -> str:

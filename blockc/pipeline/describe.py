@@ -25,6 +25,7 @@ from blockc.runtime.signature import ADAPTER_IDS, GLOBAL_MASK, MEMORY, SEQUENCE,
 from blockc.spec import Spec, SpecFile, parameter_count
 from blockc.version import __version__
 from blockc.weights import Parameters, Weights
+from blockc.weights.proof import valid_proof
 from blockc.weights.sources import Source
 
 
@@ -85,6 +86,7 @@ def draft_manifest(
 ) -> Manifest:
     """All but the check's result, for the files now in the folder."""
     head, step = file.written.head, lowered.get(STEP_GRAPH)
+    proof = valid_proof(file, weights)
     served = [each for name, each in lowered.items() if name != GRAPH or len(lowered) == 1]
     return Manifest(
         producer="blockc",
@@ -105,8 +107,8 @@ def draft_manifest(
         | {name: version(name) for name in ("numpy", "onnx", "onnx-ir", "torch")},
         check=None,
         against=against,
-        proof=Proof(layers=proof.layers, tokens=proof.tokens) if (proof := file.proof) else None,
-        unconfirmed=unconfirmed_values(file, against) if weights.source else {},
+        proof=Proof(layers=proof.layers, tokens=proof.tokens) if proof else None,
+        unconfirmed=unconfirmed_values(file, against, proof) if weights.source else {},
         fusions=tuple(fusion for each in served for fusion in each.fusions),
         taps=dict(graph.taps),
         spec=asdict(file.spec),

@@ -7,7 +7,7 @@ from tokenizers import normalizers
 
 from blockc.errors import InputError
 from blockc.hub.repository import find_repository
-from blockc.hub.tokenizer import read_tokenization
+from blockc.hub.tokenizer import Tokenization, read_tokenization
 from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER
 from blockc.runtime.chat import ChatTemplate
 from blockc.runtime.manifest import Text
@@ -37,6 +37,8 @@ def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
             f"there is no tokenizer.json with {repository.name}",
             "say where it is with `text.source`, or do without text: --set text=null",
         )
+    if file.spec.adapters and written.source is None:
+        _require_one_tokenizer(found, weights)
     tokenizer = found.tokenizer
     if written.lowercase:
         tokenizer.normalizer = normalizers.Sequence(
@@ -62,3 +64,18 @@ def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
         prompts=written.prompts,
         default_prompt=written.default_prompt,
     )
+
+
+def _require_one_tokenizer(base: Tokenization, weights: Weights) -> None:
+    """Switchable adapters share it."""
+
+    def habits(found: Tokenization) -> tuple[object, ...]:
+        return found.chat_template, found.tokenizer.get_vocab(), found.tokenizer.encode("A b", "c").ids
+
+    for name, adapter in weights.adapters.items():
+        own = read_tokenization(base.origin, [adapter.repository])
+        if own and habits(own) != habits(base):
+            raise InputError(
+                f"the adapter `{name}` has another tokenizer or chat template than its base model",
+                "compile it with `lora.mode: merged`, or choose one for all adapters with `text.source`",
+            )

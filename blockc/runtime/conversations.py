@@ -19,13 +19,15 @@ _SAMPLES = (("user", "assistant", "user"), ("system", "user"))
 class ConversationEncoder:
     """A message that spells a control token, such as `<|im_start|>`, gets the ids of those characters.
 
-    A secret mark breaks each such spelling before the template runs, so the spellings in its result are its
-    own. Those become secret names, the marks go, and a tokenizer that knows only the names does the rest.
+    The template runs on the messages as they are, since it may look for such a spelling. A second run, with
+    secret marks around each spelling in the messages, shows which of those in its result are its own. They
+    become secret names, and a tokenizer that knows only the names does the rest.
     """
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, template: ChatTemplate) -> None:
         self._template = template
-        self._mark = secrets.token_hex(12)
+        # Digits survive a template that changes the case.
+        self._opening, self._closing = (str(secrets.randbits(96)) for _ in range(2))
         added = tokenizer.get_added_tokens_decoder()
         written = _written_by(template)
         controls = {
@@ -55,26 +57,36 @@ class ConversationEncoder:
         }
 
     def ids(self, name: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        text = self._template.render(name, [self._escaped(message) for message in messages])
-        text = self._spellings.sub(lambda found: self._names[found[0]], text).replace(self._mark, "")
+        text, marked_messages = self._template.render(name, messages), self._marked(messages)
+        marked = text if marked_messages == list(messages) else self._template.render(name, marked_messages)
+        refusal = InputError(f"a message of `{name}` spells one of the model's control tokens", "remove it")
+        spellings = list(self._spellings.finditer(marked))
+        if [each[0] for each in spellings] != self._spellings.findall(text):
+            raise refusal
+        replacements = map(self._name_unless_marked, spellings)
+        text = self._spellings.sub(lambda _: next(replacements), text)
         found = self._tokenizer.encode(encodable(name, text), add_special_tokens=False).ids
         # A vocabulary of whole words may hold the spelling itself, and then has no way to write it as text.
         if any(x in self._control_ids and x not in self._original_ids and x != self._unknown for x in found):
-            raise InputError(f"a message of `{name}` spells one of the model's control tokens", "remove it")
+            raise refusal
         return [self._original_ids.get(each, each) for each in found]
 
-    def _escaped(self, value: Any) -> Any:
+    def _name_unless_marked(self, spelling: re.Match[str]) -> str:
+        text, (start, end) = spelling.string, spelling.span()
+        is_marked = text.endswith(self._opening, 0, start) and text.startswith(self._closing, end)
+        return spelling[0] if is_marked else self._names[spelling[0]]
+
+    def _marked(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+            return {self._marked(key): self._marked(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._escaped(item) for item in value]
+            return [self._marked(item) for item in value]
         if not isinstance(value, str):
             return value
-        while self._spellings.search(value):  # again, since two spellings may overlap
-            value = self._spellings.sub(lambda found: found[0][0] + self._mark + found[0][1:], value)
-        # The next message could complete a spelling, where a template joins the two.
+        value = self._spellings.sub(lambda found: self._opening + found[0] + self._closing, value)
+        # Where a template joins two messages, the next could complete a spelling. The runs then differ.
         kept = value.rstrip()
-        return kept + self._mark + value[len(kept) :] if kept.endswith(self._beginnings) else value
+        return kept + self._opening + value[len(kept) :] if kept.endswith(self._beginnings) else value
 
 
 def _written_by(template: ChatTemplate) -> str:

@@ -44,11 +44,11 @@ class Shortener:
             size *= 4
 
     def _plain(self, text: str) -> tokenizers.Encoding:
-        encoding: tokenizers.Encoding = self.whole.encode(text, add_special_tokens=False)
+        encoding: tokenizers.Encoding = self._whole.encode(text, add_special_tokens=False)
         return encoding
 
     @cached_property
-    def whole(self) -> tokenizers.Tokenizer:
+    def _whole(self) -> tokenizers.Tokenizer:
         whole = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         whole.no_truncation()
         return whole

@@ -113,7 +113,8 @@ def _against(manifest: Manifest) -> Iterator[str]:
         some = (
             f", with its first {proof.layers} layers" if proof.layers < len(manifest.spec["layers"]) else ""
         )
-        yield f"the spec matched transformers at import, on up to {proof.tokens} tokens{some}"
+        adapted = ", before any adapter" * bool(manifest.weights.lora)
+        yield f"the spec matched transformers at import, on up to {proof.tokens} tokens{some}{adapted}"
     else:
         yield "the spec only" + (
             "; --against compares it with your own model" if manifest.weights.source else ""

@@ -45,9 +45,7 @@ class Tokenizer:
             self._chat = ChatTemplate(source, settings.special_tokens)
 
     def ids(self, name: str, text: str) -> list[int]:
-        """The whole text, however long."""
-        whole = self._shortener.whole if self.has_a_limit else self._tokenizer
-        return list(whole.encode(encodable(name, text)).ids)
+        return list(self._tokenizer.encode(encodable(name, text)).ids)
 
     def chat_ids(self, name: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         if self._chat is None:

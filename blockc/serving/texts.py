@@ -175,7 +175,11 @@ def _ids(call: Call, name: str, row: list[int], request: TextRequest) -> np.ndar
         and row[: len(opening)] == opening
         and row[len(row) - len(closing) :] == closing
     )
-    if tokenizer and not (is_framed or (isinstance(request, _Embeddings) and request.model_token_ids)):
+    # One token alone proves little: in OpenAI's vocabulary, Llama's opening token is a quotation mark.
+    are_evidently_own = is_framed and opening and closing
+    if tokenizer and not (
+        are_evidently_own or (isinstance(request, _Embeddings) and request.model_token_ids)
+    ):
         raise Refusal(
             400,
             f"`{name}` holds token ids that may be another tokenizer's, since they lack this model's opening "

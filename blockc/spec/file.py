@@ -1,25 +1,21 @@
 """A spec as the user gave it: the resolved Spec, and where each of its keys was written."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 from blockc.errors import InputError, Place, Problem
 from blockc.spec.document import Key, Node, dotted, parse_document, read_content
 from blockc.spec.model import Spec
 from blockc.spec.resolve import resolve
 from blockc.spec.schema import MOST_LAYERS, SpecSection
-from blockc.spec.schema.whole import ProofSection
 from blockc.spec.stack import RIVALS
 from blockc.spec.validation import is_key, validate
 
 Settings = Mapping[str, object] | Iterable[str]
 """Overrides of spec keys: `{"block.attention.heads": 4}` or `["block.attention.heads=4"]`."""
-_NOT_ABOUT_THE_ARITHMETIC = ("name", "limits", "text", "lora", "training", "proof")
 
 
 @dataclass(frozen=True)
@@ -40,19 +36,6 @@ class SpecFile:
     def states(self, key: str) -> bool:
         """Whether the user wrote this key, rather than taking its default."""
         return self.root.find(_split(key)) is not None
-
-    @property
-    def digest(self) -> str:
-        """Of what the file says about the model's arithmetic and checkpoint, however it is laid out."""
-        content = cast(dict[str, object], self.root.data())
-        described = {key: value for key, value in content.items() if key not in _NOT_ABOUT_THE_ARITHMETIC}
-        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]
-
-    @property
-    def proof(self) -> ProofSection | None:
-        """The file's own, unless the model has been changed since."""
-        proof = self.written.proof
-        return proof if proof and proof.digest == self.digest else None
 
     def changed(self, settings: Settings) -> "SpecFile":
         return _finish(self.path, _apply(self.root, settings, []), self.source_folder, [])

@@ -68,7 +68,7 @@ class Layout:
 
     def record(self) -> dict[str, object]:
         """Its name, and the keys of an inline layout that says the same with no base."""
-        latest = {entry.destination: entry for entry in reversed(self.entries)}
+        latest = {entry.destination: entry for entry in self.entries}
         sources = {
             entry.destination: entry.source.model_dump()
             for entry in self.entries
