@@ -14,9 +14,8 @@ def never_free_in_a_child(holder: object) -> None:
 
 def _leak_the_holders() -> None:
     for holder in _holders:
-        ctypes.pythonapi.Py_IncRef(
-            ctypes.py_object(holder)
-        )  # unlike a list, this outlasts the interpreter's exit
+        # Unlike a reference in a list, this one outlasts the interpreter's exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 
 if hasattr(os, "register_at_fork"):
