@@ -27,6 +27,7 @@ def pytest_addoption(parser):
         help="Where test_on_gpu.py runs its engines. Only `inductor` has the choice.",
     )
     parser.addoption("--require-one", action="store_true", help="Exit with 3 if every test is skipped.")
+    parser.addoption("--update-golden", action="store_true", help="Record the IR anew in tests/ir/golden.")
 
 
 def pytest_sessionfinish(session):
