@@ -33,7 +33,7 @@ class Row:
 
 def note_limits(threads: int, seen: list[dict[str, float]]) -> None:
     """A shared machine's speed drifts, so they are measured at every restart, and the best is taken."""
-    from blockc.timing.limits import measure_limits
+    from blockc.tools.timing.limits import measure_limits
 
     seen.append(measure_limits(threads).model_dump())
 
@@ -44,10 +44,10 @@ def save(name: str, rows: list[Row], threads: int, limits: list[dict[str, float]
 
 
 def share(row: Row, limits: dict[str, float]) -> str:
-    from blockc.pipeline.pinned import pinned_spec
-    from blockc.runtime.bundle import open_bundle
-    from blockc.timing.limits import Limits
-    from blockc.timing.work import least_seconds
+    from blockc.bundle.folder import open_bundle
+    from blockc.driver.pinned import pinned_spec
+    from blockc.tools.timing.limits import Limits
+    from blockc.tools.timing.work import least_seconds
 
     folder, lengths, seconds, is_step = row.timed
     bundle, length = open_bundle(Path(folder)), round(sum(lengths) / len(lengths))

@@ -36,30 +36,30 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from blockc.building import build
-    from blockc.importer import import_model
-    from blockc.inspection import inspect
-    from blockc.pipeline import compile
+    from blockc.driver.build import build
+    from blockc.driver.compile import compile
+    from blockc.driver.validate import assert_valid, validate
+    from blockc.frontend.importer import import_model
+    from blockc.reference.training import trainable
     from blockc.serving import serve
-    from blockc.timing import bench
-    from blockc.training import trainable
-    from blockc.triton_repository import export_triton
-    from blockc.validation import assert_valid, validate
+    from blockc.tools.inspection import inspect
+    from blockc.tools.timing import bench
+    from blockc.tools.triton import export_triton
 else:
 
     def __getattr__(name: str) -> object:
         # The compiler imports torch and onnx, which a service that only loads bundles must not pay for.
         homes = {
-            "compile": "pipeline",
-            "build": "building",
-            "import_model": "importer",
-            "trainable": "training",
-            "validate": "validation",
-            "assert_valid": "validation",
-            "inspect": "inspection",
-            "bench": "timing",
+            "compile": "driver.compile",
+            "build": "driver.build",
+            "import_model": "frontend.importer",
+            "trainable": "reference.training",
+            "validate": "driver.validate",
+            "assert_valid": "driver.validate",
+            "inspect": "tools.inspection",
+            "bench": "tools.timing",
             "serve": "serving",
-            "export_triton": "triton_repository",
+            "export_triton": "tools.triton",
         }
         if name in homes:
             try:

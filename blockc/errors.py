@@ -14,7 +14,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LONGEST_EXCERPT = 120
-_MOST_PROBLEMS = 40
+_MAX_PROBLEMS = 40
 _LACK_OF_MEMORY = re.compile("out of memory|can.?t allocate memory|Failed to allocate|bad.alloc|ALLOC_FAILED")
 LESS_MEMORY = "send smaller batches, or lower `limits`"
 
@@ -43,7 +43,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLocation:
     """A position in a user's file, counted from 1. Line 0 stands for the file as a whole."""
 
     file: str
@@ -66,7 +66,7 @@ class Place:
 class Problem:
     cause: str
     remedy: str = ""
-    place: Place | None = None
+    place: SourceLocation | None = None
 
     def __str__(self) -> str:
         lines = [self.cause]
@@ -82,7 +82,9 @@ class BlockcError(Exception):
 
     exit_status: int
 
-    def __init__(self, cause: str | Sequence[Problem], remedy: str = "", place: Place | None = None) -> None:
+    def __init__(
+        self, cause: str | Sequence[Problem], remedy: str = "", place: SourceLocation | None = None
+    ) -> None:
         self.problems = (Problem(cause, remedy, place),) if isinstance(cause, str) else tuple(cause)
         super().__init__(self.problems)
 
@@ -90,9 +92,9 @@ class BlockcError(Exception):
         return self.render()
 
     def render(self, prefix: str = "") -> str:
-        parts = [f"{prefix}{problem}" for problem in self.problems[:_MOST_PROBLEMS]]
-        if len(self.problems) > _MOST_PROBLEMS:
-            parts.append(f"and {len(self.problems) - _MOST_PROBLEMS} more problems")
+        parts = [f"{prefix}{problem}" for problem in self.problems[:_MAX_PROBLEMS]]
+        if len(self.problems) > _MAX_PROBLEMS:
+            parts.append(f"and {len(self.problems) - _MAX_PROBLEMS} more problems")
         return "\n\n".join(parts)
 
 

@@ -17,7 +17,7 @@ from starlette.responses import JSONResponse
 
 import blockc
 
-MOST_BYTES = 2**20
+MAX_BYTES = 2**20
 
 
 @serve.deployment(max_ongoing_requests=32, max_queued_requests=256, ray_actor_options={"num_cpus": 1})
@@ -32,8 +32,8 @@ class Embedder:
         return list(await to_thread(self.engine.embed, texts))
 
     async def __call__(self, request):
-        if not 0 < int(request.headers.get("content-length", 0)) <= MOST_BYTES:
-            return JSONResponse({"error": f"send a JSON string of up to {MOST_BYTES} bytes"}, 413)
+        if not 0 < int(request.headers.get("content-length", 0)) <= MAX_BYTES:
+            return JSONResponse({"error": f"send a JSON string of up to {MAX_BYTES} bytes"}, 413)
         try:
             if not isinstance(text := await request.json(), str):
                 raise ValueError("send a JSON string")

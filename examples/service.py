@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import blockc
 
-MOST_BYTES, MOST_TEXTS = 2**20, 256
+MAX_BYTES, MAX_TEXTS = 2**20, 256
 
 
 class Embed(BaseHTTPRequestHandler):
@@ -20,11 +20,11 @@ class Embed(BaseHTTPRequestHandler):
 
     def do_POST(self):
         try:
-            if not 0 < (size := int(self.headers.get("Content-Length", 0))) <= MOST_BYTES:
-                raise ValueError(f"send a JSON list of texts, of up to {MOST_BYTES} bytes")
+            if not 0 < (size := int(self.headers.get("Content-Length", 0))) <= MAX_BYTES:
+                raise ValueError(f"send a JSON list of texts, of up to {MAX_BYTES} bytes")
             texts = json.loads(self.rfile.read(size))
-            if not isinstance(texts, list) or len(texts) > MOST_TEXTS:
-                raise ValueError(f"send a list of up to {MOST_TEXTS} texts")
+            if not isinstance(texts, list) or len(texts) > MAX_TEXTS:
+                raise ValueError(f"send a list of up to {MAX_TEXTS} texts")
             status, answer = 200, self.server.engine.embed(texts).tolist()
         except (ValueError, RecursionError) as error:  # blockc.InputError is a ValueError
             status, answer = 400, {"error": str(error)}

@@ -13,10 +13,11 @@ import yaml
 
 import blockc
 from blockc import MachineError
+from blockc.driver import compile as stages
+from blockc.driver import machine
 from blockc.ir import run_passes
-from blockc.pipeline import machine, stages
 from tests.support import TINY, TOKENS, merged
-from tests.text_models import bert, chat_model
+from tests.support.text_models import bert, chat_model
 
 
 def pytest_addoption(parser):

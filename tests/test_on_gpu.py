@@ -14,11 +14,11 @@ import yaml
 
 import blockc
 from blockc import InputError, MachineError
-from blockc.engines import DEVICE_PASSES, GPU_TARGETS, INDUCTOR, PLAN_TARGETS, TENSORRT_TARGETS
-from blockc.engines.availability import require_builder, require_dtype, require_gpu
-from blockc.engines.inductor import cuda_graphs, session
-from blockc.hub.repository import find_repository
-from tests.random_specs import random_spec
+from blockc.backends.availability import require_builder, require_dtype, require_gpu
+from blockc.backends.inductor import cuda_graphs
+from blockc.backends.inductor import runner as session
+from blockc.backends.runner import DEVICE_PASSES, GPU_TARGETS, INDUCTOR, PLAN_TARGETS, TENSORRT_TARGETS
+from blockc.frontend.hub.repository import find_repository
 from tests.support import (
     DECODER,
     MASK,
@@ -36,6 +36,7 @@ from tests.support import (
     states,
     torch_encoder,
 )
+from tests.support.random_specs import random_spec
 
 pytestmark = pytest.mark.gpu
 needs_torch_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no CUDA device")

@@ -17,8 +17,8 @@ from benchmarks.gpu.contenders import COMPILED, EAGER, ORACLE
 from benchmarks.gpu.measuring import Worker, limits
 from benchmarks.gpu.workloads import DECODER, ENCODER, Workload, config_of, least_work, save_model, workloads
 from blockc import MachineError
-from blockc.engines import GPU_TARGETS, INDUCTOR
-from blockc.engines.availability import require_builder
+from blockc.backends.availability import require_builder
+from blockc.backends.runner import GPU_TARGETS, INDUCTOR
 from blockc.runtime.budget import allowance
 
 # Of the time allowed, what building may take. Timing needs the rest.

@@ -12,19 +12,21 @@ import transformers
 
 import blockc
 from benchmarks.gpu.workloads import DTYPES, ENCODER, Workload
-from blockc.building import add_plan
-from blockc.engines import CUDA, PLAN_TARGETS
-from blockc.engines.availability import require_gpu
+from blockc.backends.availability import require_gpu
+from blockc.backends.runner import PLAN_TARGETS
+from blockc.bundle.folder import WEIGHTS
+from blockc.devices import CUDA
+from blockc.driver.build import add_plan
+from blockc.driver.compile import lower_graphs
+from blockc.driver.describe import Choices, draft_manifest
+from blockc.frontend.weights import load_weights
 from blockc.ir import build_graph, run_passes
-from blockc.lowering import TARGETS, save
-from blockc.pipeline.describe import Choices, draft_manifest
-from blockc.pipeline.stages import lower_graphs
+from blockc.onnx.lowering import save
+from blockc.onnx.targets import TARGETS
 from blockc.progress import silent
-from blockc.runtime.bundle import WEIGHTS
 from blockc.runtime.sampling import Draw
 from blockc.runtime.start import start_runner
 from blockc.spec import read_spec
-from blockc.weights import load_weights
 
 ORACLE, EAGER, COMPILED = "fp32", "eager", "torch.compile"
 

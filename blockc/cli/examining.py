@@ -55,7 +55,7 @@ def validate(
     require_writable(reports.values(), [subject, spec, weights, against, *(inputs or ())])
     with showing_progress() as progress:
         progress("Loading the checker", 0, 1)
-        from blockc.validation.formats import FORMATS, Result
+        from blockc.verify.reports.formats import FORMATS, Result
 
         def publish(result: Result) -> None:
             for kind, path in reports.items():

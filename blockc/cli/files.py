@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from blockc.bundle.folder import MANIFEST
 from blockc.errors import InputError, real_path
-from blockc.runtime.bundle import MANIFEST
 
 _NEVER_A_REPORT = (
     ".onnx",

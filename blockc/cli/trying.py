@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from blockc.bundle.folder import CHAT_TEMPLATE
 from blockc.errors import InputError, printable
 from blockc.runtime import Engine
-from blockc.runtime.bundle import CHAT_TEMPLATE
 
 _USUAL_NEW_TOKENS = 256
 

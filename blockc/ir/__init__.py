@@ -1,10 +1,10 @@
 """The intermediate representation: what a model computes, free of any runtime."""
 
 from blockc.ir.builder import build_graph
+from blockc.ir.entries import encoder_graph, reading_graph, step_graph
 from blockc.ir.graph import Graph, Node
 from blockc.ir.packing import packed_graph, part_layers
 from blockc.ir.passes import run_passes
-from blockc.ir.stepping import encoder_graph, reading_graph, step_graph
 
 __all__ = [
     "Graph",

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from blockc.bundle.signature import GLOBAL_MASK, PAIR_MASK
 from blockc.ir import ops
-from blockc.ir.tables import AlibiSlopes, WaveTable
-from blockc.ir.wiring import Wiring
-from blockc.runtime.signature import GLOBAL_MASK, PAIR_MASK
+from blockc.ir.tables import AlibiSlopes, RopeTable
+from blockc.ir.wiring import GraphBuilder
 from blockc.spec import model
 
 
 @dataclass
 class Layers:
-    wire: Wiring
+    wire: GraphBuilder
     spec: model.Spec
-    arrangement: str
+    layout: str
     memory: tuple[str, str] | None
     """Its tokens, and their arrangement."""
     taps: dict[str, str] = field(default_factory=dict)
@@ -63,10 +63,10 @@ class Layers:
         return self.wire.emit(f"{scope}.residual", ops.Add(), x, update)
 
     def _linear(self, scope: str, x: str) -> str:
-        return self.wire.linear(scope, x, self.arrangement)
+        return self.wire.linear(scope, x, self.layout)
 
     def _attention(self, scope: str, layer: model.Layer, x: str) -> str:
-        wire, spec, arrangement, projections = self.wire, layer.attention, self.arrangement, []
+        wire, spec, layout, projections = self.wire, layer.attention, self.layout, []
         for kind in ("", "global_") if spec.global_tokens and spec.global_tokens.separate else ("",):
             for name in ("query", "key", "value"):
                 projected = self._linear(f"{scope}.{kind}{name}", x)
@@ -76,27 +76,27 @@ class Layers:
                 projections.append(projected)
         if spec.mask:
             mask = wire.declare(PAIR_MASK, ops.Element.FLOAT, ops.SEQUENCE, ops.SEQUENCE)
-            arrangement = wire.shared("padding.masked", ops.Attach(), arrangement, mask)
+            layout = wire.shared("padding.masked", ops.Attach(), layout, mask)
         elif spec.global_tokens:
             marks = wire.declare(GLOBAL_MASK, ops.Element.INDEX, ops.SEQUENCE)
-            arrangement = wire.shared("padding.marked", ops.Attach(), arrangement, marks)
-        return self._linear(f"{scope}.output", wire.emit(scope, self._mixer(spec), arrangement, *projections))
+            layout = wire.shared("padding.marked", ops.Attach(), layout, marks)
+        return self._linear(f"{scope}.output", wire.emit(scope, self._mixer(spec), layout, *projections))
 
     def _cross_attention(self, spec: model.Attention, scope: str, layer: model.Layer, x: str) -> str:
         assert self.memory
         wire, (tokens, theirs) = self.wire, self.memory
         query = self._linear(f"{scope}.query", x)
         key, value = (wire.linear(f"{scope}.{name}", tokens, theirs) for name in ("key", "value"))
-        both = wire.shared("padding.crossed", ops.Attach(), self.arrangement, theirs)
+        both = wire.shared("padding.crossed", ops.Attach(), self.layout, theirs)
         op = ops.Attention(
             **_heads(spec), scale=spec.scale, keys=ops.Keys.MEMORY, longest=self.spec.limits.sequence
         )
         return self._linear(f"{scope}.output", wire.emit(scope, op, both, query, key, value))
 
-    def _mixer(self, spec: model.Attention) -> ops.Mixer:
+    def _mixer(self, spec: model.Attention) -> ops.TokenMixer:
         limit, rotate = self.spec.limits.sequence, None
         if waves := spec.rotary:
-            rotate = ops.Rotate(WaveTable(waves, limit, "cos"), WaveTable(waves, limit, "sin"), waves.pairs)
+            rotate = ops.RoPE(RopeTable(waves, limit, "cos"), RopeTable(waves, limit, "sin"), waves.pairs)
         if spec.kind is model.AttentionKind.LINEAR:
             return ops.LinearAttention(**_heads(spec), rotate=rotate)
         return ops.Attention(
@@ -137,7 +137,7 @@ class Layers:
     def _experts(self, scope: str, spec: model.FeedForward, experts: model.Experts, x: str) -> str:
         linear, activate = self.wire.linear_op, ops.Activate(spec.activation.nonlinearity)
         networks = tuple(
-            ops.Network(
+            ops.MLP(
                 activate,
                 linear(f"{name}.gate") if spec.activation.gated else None,
                 linear(f"{name}.up"),
@@ -145,7 +145,7 @@ class Layers:
             )
             for name in (f"{scope}.experts.{number}" for number in range(experts.count))
         )
-        op = ops.Experts(linear(f"{scope}.router"), networks, experts.top_k, experts.renormalize)
+        op = ops.MoE(linear(f"{scope}.router"), networks, experts.top_k, experts.renormalize)
         result, chosen = self.wire.emit_two(scope, "chosen", op, x)
         self.expert_ids.append(chosen)
         return result

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from blockc.errors import CompilerBug
+from blockc.frontend.weights import Weight
 from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling, Sparse
-from blockc.weights import Weight
 
 BATCH, SEQUENCE, MEMORY, READS = "batch", "sequence", "memory", "reads"
 
@@ -18,7 +18,7 @@ BATCH, SEQUENCE, MEMORY, READS = "batch", "sequence", "memory", "reads"
 class Element(StrEnum):
     FLOAT = "float"
     INDEX = "index"
-    ARRANGEMENT = "arrangement"
+    LAYOUT = "arrangement"
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ def _expect(found: object, wanted: object) -> None:
         raise CompilerBug(f"expected {wanted}, found {found}")
 
 
-def _arrangement(slots: str, axis: int | str) -> Type:
+def _layout(slots: str, axis: int | str) -> Type:
     """Its shape is the axis of its slots, that of the caller's tokens, and that of the keys' slots."""
-    return Type(Element.ARRANGEMENT, (slots, axis, slots))
+    return Type(Element.LAYOUT, (slots, axis, slots))
 
 
-def _slots(arrangement: Type) -> int | str:
-    _expect(arrangement.element, Element.ARRANGEMENT)
-    return arrangement.shape[0]
+def _slots(layout: Type) -> int | str:
+    _expect(layout.element, Element.LAYOUT)
+    return layout.shape[0]
 
 
 class Op:
@@ -57,7 +57,7 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Arrange(Op):
+class LayoutFromMask(Op):
     """From the attention mask, where each real token goes.
 
     Unpacked, every row keeps its length and its real tokens move left. Packed, only real tokens get a slot.
@@ -68,37 +68,37 @@ class Arrange(Op):
     def infer(self, mask: Type) -> list[Type]:
         axis, slots = mask.shape[-1], "tokens" if self.packed else "slots"
         _expect(mask, Type(Element.INDEX, (BATCH, axis)))
-        return [_arrangement(slots if axis == SEQUENCE else f"{axis}_{slots}", axis)]
+        return [_layout(slots if axis == SEQUENCE else f"{axis}_{slots}", axis)]
 
 
 @dataclass(frozen=True)
 class Attach(Op):
     """An arrangement with what some attention needs beside it: a mask, global marks, or a memory."""
 
-    def infer(self, arrangement: Type, extra: Type) -> list[Type]:
-        keys = extra if extra.element is Element.ARRANGEMENT else arrangement
-        return [Type(Element.ARRANGEMENT, (*arrangement.shape[:2], _slots(keys)))]
+    def infer(self, layout: Type, extra: Type) -> list[Type]:
+        keys = extra if extra.element is Element.LAYOUT else layout
+        return [Type(Element.LAYOUT, (*layout.shape[:2], _slots(keys)))]
 
 
 @dataclass(frozen=True)
-class Resume(Op):
+class DecodeLayout(Op):
     """The arrangement of unpadded tokens that follow, in each row, some number of cached ones."""
 
     def infer(self, tokens: Type, past_lengths: Type) -> list[Type]:
         _expect(
             [tokens, past_lengths], [Type(Element.INDEX, (BATCH, SEQUENCE)), Type(Element.INDEX, (BATCH,))]
         )
-        return [_arrangement(f"{BATCH}*{SEQUENCE}", SEQUENCE)]
+        return [_layout(f"{BATCH}*{SEQUENCE}", SEQUENCE)]
 
 
 @dataclass(frozen=True)
-class Layout(Op):
+class PackedLayout(Op):
     """The arrangement of packed tokens as the caller states it, so that no shape depends on a value."""
 
     def infer(self, *parts: Type) -> list[Type]:
         slots, axis = str(parts[2].shape[0]), parts[-1].shape[0]
         _expect(parts, tuple(Type(Element.INDEX, (size,)) for size in (*[BATCH] * 2, *[slots] * 3, axis)))
-        return [_arrangement(slots, axis)]
+        return [_layout(slots, axis)]
 
 
 @dataclass(frozen=True)
@@ -119,48 +119,48 @@ class Narrow(Op):
 
     last: bool
 
-    def infer(self, arrangement: Type, switch: Type) -> list[Type]:
+    def infer(self, layout: Type, switch: Type) -> list[Type]:
         _expect(switch, Type(Element.INDEX, (1,)))
-        return [_arrangement(READS, arrangement.shape[1]), Type(Element.INDEX, (READS,))]
+        return [_layout(READS, layout.shape[1]), Type(Element.INDEX, (READS,))]
 
 
 @dataclass(frozen=True)
 class Pack(Op):
     """An input's real tokens, in their slots. What the padding held goes no further."""
 
-    def infer(self, x: Type, arrangement: Type) -> list[Type]:
-        _expect(x.shape[:2], (BATCH, arrangement.shape[1]))
-        return [Type(x.element, (_slots(arrangement), *x.shape[2:]))]
+    def infer(self, x: Type, layout: Type) -> list[Type]:
+        _expect(x.shape[:2], (BATCH, layout.shape[1]))
+        return [Type(x.element, (_slots(layout), *x.shape[2:]))]
 
 
 @dataclass(frozen=True)
 class Unpack(Op):
     """Tokens back where the caller had them, with zeros at the padding."""
 
-    def infer(self, x: Type, arrangement: Type) -> list[Type]:
-        _expect(x, _floats(_slots(arrangement), x.shape[-1]))
-        return [_floats(BATCH, arrangement.shape[1], x.shape[-1])]
+    def infer(self, x: Type, layout: Type) -> list[Type]:
+        _expect(x, _floats(_slots(layout), x.shape[-1]))
+        return [_floats(BATCH, layout.shape[1], x.shape[-1])]
 
 
 @dataclass(frozen=True)
 class Positions(Op):
     """For each slot, the number of real tokens before it in its row."""
 
-    def infer(self, arrangement: Type) -> list[Type]:
-        return [Type(Element.INDEX, (_slots(arrangement),))]
+    def infer(self, layout: Type) -> list[Type]:
+        return [Type(Element.INDEX, (_slots(layout),))]
 
 
 @dataclass(frozen=True)
-class Spread(Op):
+class RowsToTokens(Op):
     """For each slot, the number that its row has."""
 
-    def infer(self, numbers: Type, arrangement: Type) -> list[Type]:
+    def infer(self, numbers: Type, layout: Type) -> list[Type]:
         _expect(numbers, Type(Element.INDEX, (BATCH,)))
-        return [Type(Element.INDEX, (_slots(arrangement),))]
+        return [Type(Element.INDEX, (_slots(layout),))]
 
 
 @dataclass(frozen=True)
-class Lookup(Op):
+class Embedding(Op):
     table: Weight
 
     def infer(self, ids: Type) -> list[Type]:
@@ -211,7 +211,7 @@ class Patches(Op):
 
 
 @dataclass(frozen=True)
-class Halves(Op):
+class Split(Op):
     def infer(self, x: Type) -> list[Type]:
         return 2 * [_floats(x.shape[0], int(x.shape[1]) // 2)]
 
@@ -256,7 +256,7 @@ class Output(_Elementwise):
 
 
 @dataclass(frozen=True)
-class UnitLength(_Elementwise):
+class L2Normalize(_Elementwise):
     """Each row divided by its L2 norm. A zero row stays zero."""
 
 
@@ -284,7 +284,7 @@ class HeadNorm(Op):
 
 
 @dataclass(frozen=True)
-class Rotate(Op):
+class RoPE(Op):
     """Turns the first channels of each head, in pairs, by the slot's position. A part of `Attention`."""
 
     cos: Weight
@@ -318,7 +318,7 @@ class Keys(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixer(Op):
+class TokenMixer(Op):
     """Mixes the real tokens of each row. Consecutive query heads share a key head.
 
     After the arrangement it takes the query, key and value: as three matrices, or side by side in one.
@@ -328,7 +328,7 @@ class Mixer(Op):
     kv_heads: int
     head_size: int
     causal: bool
-    rotate: Rotate | None = None
+    rotate: RoPE | None = None
     """Applies to the query and the key."""
     cache: Cache | None = None
     """The new tokens join it, and all of it is mixed."""
@@ -343,20 +343,20 @@ class Mixer(Op):
         """For each query head, the key head that it reads."""
         return [head * self.kv_heads // self.heads for head in range(self.heads)]
 
-    def infer(self, arrangement: Type, *projections: Type) -> list[Type]:
-        slots, keys = _slots(arrangement), arrangement.shape[2]
+    def infer(self, layout: Type, *projections: Type) -> list[Type]:
+        slots, keys = _slots(layout), layout.shape[2]
         parts = list(map(_floats, (slots, keys, keys), self.widths))
         _expect(list(projections), [_floats(slots, sum(self.widths))] if len(projections) == 1 else parts)
         return parts[:1]
 
 
 @dataclass(frozen=True, kw_only=True)
-class LinearAttention(Mixer):
+class LinearAttention(TokenMixer):
     """Values weighted by (elu(query) + 1) . (elu(key) + 1). Its cache is a state of a fixed size."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Mixer):
+class Attention(TokenMixer):
     """Values weighted by a softmax."""
 
     scale: float
@@ -378,17 +378,17 @@ class Attention(Mixer):
         """Whether causality and the window alone say which keys a query sees."""
         return self.keys is Keys.OWN and not (self.global_tokens or self.sparse)
 
-    def infer(self, arrangement: Type, *projections: Type) -> list[Type]:
+    def infer(self, layout: Type, *projections: Type) -> list[Type]:
         if self.keys is Keys.MEMORY and self.cache:
-            _expect(projections, (_floats(_slots(arrangement), self.widths[0]),))
+            _expect(projections, (_floats(_slots(layout), self.widths[0]),))
             return list(projections)
         if self.global_tokens and len(projections) == 6:
             _expect(projections[3:], projections[:3])
-        return super().infer(arrangement, *(projections[:3] if self.global_tokens else projections))
+        return super().infer(layout, *(projections[:3] if self.global_tokens else projections))
 
 
 @dataclass(frozen=True)
-class Network(Op):
+class MLP(Op):
     """down(activate(up(x))), or down(activate(gate(x)) * up(x)). A part of `Experts`."""
 
     activate: Activate
@@ -403,11 +403,11 @@ class Network(Op):
 
 
 @dataclass(frozen=True)
-class Experts(Op):
+class MoE(Op):
     """The weighted sum of the networks with the highest scores, and which ones those are."""
 
     router: Linear
-    networks: tuple[Network, ...]
+    networks: tuple[MLP, ...]
     top_k: int
     renormalize: bool
 
@@ -418,7 +418,7 @@ class Experts(Op):
 
 
 @dataclass(frozen=True)
-class Numbers(Op):
+class ConcatIds(Op):
     """Matrices of ids side by side, in the type that callers get."""
 
     def infer(self, *ids: Type) -> list[Type]:
@@ -432,8 +432,8 @@ class Pool(Op):
 
     kind: Pooling
 
-    def infer(self, x: Type, arrangement: Type) -> list[Type]:
-        _expect(x, _floats(_slots(arrangement), x.shape[-1]))
+    def infer(self, x: Type, layout: Type) -> list[Type]:
+        _expect(x, _floats(_slots(layout), x.shape[-1]))
         return [_floats(BATCH, x.shape[-1])]
 
 
@@ -441,8 +441,8 @@ class Pool(Op):
 class ClearEmpty(Op):
     """Zeros for each row of the batch that has no real token."""
 
-    def infer(self, x: Type, arrangement: Type) -> list[Type]:
-        _expect([x, arrangement.element], [_floats(BATCH, x.shape[-1]), Element.ARRANGEMENT])
+    def infer(self, x: Type, layout: Type) -> list[Type]:
+        _expect([x, layout.element], [_floats(BATCH, x.shape[-1]), Element.LAYOUT])
         return [x]
 
 

@@ -3,12 +3,12 @@
 import re
 from dataclasses import replace
 
-from blockc.engines import LAYOUT
+from blockc.backends.runner import LAYOUT
 from blockc.ir import ops
 from blockc.ir.graph import Graph, Node
 from blockc.ir.passes import drop_unused
 
-_INDEXING = (ops.Arrange, ops.Resume, ops.Layout, ops.Attach, ops.Spread)
+_INDEXING = (ops.LayoutFromMask, ops.DecodeLayout, ops.PackedLayout, ops.Attach, ops.RowsToTokens)
 
 
 def packed_graph(graph: Graph) -> Graph:
@@ -18,7 +18,7 @@ def packed_graph(graph: Graph) -> Graph:
     def packed(node: Node) -> Node:
         if isinstance(node.op, ops.Unpack):
             return replace(node, op=ops.Output(), inputs=node.inputs[:1])
-        if not isinstance(node.op, ops.Arrange):
+        if not isinstance(node.op, ops.LayoutFromMask):
             return node
         axis = types[node.inputs[0]].shape[1]
         names = tuple(f"{axis}.{part}" for part in LAYOUT)
@@ -26,7 +26,7 @@ def packed_graph(graph: Graph) -> Graph:
         inputs.update(
             {name: ops.Type(ops.Element.INDEX, (size,)) for name, size in zip(names, sizes, strict=True)}
         )
-        return replace(node, op=ops.Layout(), inputs=names)
+        return replace(node, op=ops.PackedLayout(), inputs=names)
 
     return drop_unused(replace(graph, nodes=tuple(map(packed, graph.nodes)), inputs=inputs))
 
@@ -50,7 +50,9 @@ def part_layers(graph: Graph) -> Graph:
         return copies.get((part, name), name)
 
     for node in graph.nodes:
-        if isinstance(node.op, _INDEXING) or (isinstance(node.op, ops.Lookup) and node.inputs[0] in indexing):
+        if isinstance(node.op, _INDEXING) or (
+            isinstance(node.op, ops.Embedding) and node.inputs[0] in indexing
+        ):
             indexing[node.outputs[0]] = node
             continue
         match = re.match(r"(encoder\.)?layers\.\d+", node.scope)

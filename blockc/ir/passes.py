@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from blockc.errors import CompilerBug
+from blockc.frontend.weights.tensors import PaddedBlocks, Stacked
 from blockc.ir import ops
 from blockc.ir.graph import Graph, Node
-from blockc.weights.quantized import Quantized, can_stack
-from blockc.weights.tensors import PaddedBlocks, Stacked
+from blockc.quantization.matrix import Quantized, can_stack
 
 Pass = Callable[[Graph], Graph]
 
 
 def drop_padding(graph: Graph) -> Graph:
     """Give slots to real tokens only. Per-token operators see a shorter matrix and need no change."""
-    packed = ops.Arrange(packed=True)
-    nodes = (replace(node, op=packed) if isinstance(node.op, ops.Arrange) else node for node in graph.nodes)
+    packed = ops.LayoutFromMask(packed=True)
+    nodes = (
+        replace(node, op=packed) if isinstance(node.op, ops.LayoutFromMask) else node for node in graph.nodes
+    )
     return replace(graph, nodes=tuple(nodes))
 
 
@@ -30,7 +32,7 @@ def drop_unused(graph: Graph) -> Graph:
     return replace(graph, inputs=inputs, nodes=tuple(reversed(kept)))
 
 
-def pack_projections(graph: Graph) -> Graph:
+def fuse_qkv(graph: Graph) -> Graph:
     """Compute query, key and value in one product, which saves short inputs two kernel launches.
 
     Only where parting them is free: the causal kernel takes them side by side, and if they are equally
@@ -43,25 +45,25 @@ def pack_projections(graph: Graph) -> Graph:
         op = node.op
         if not (isinstance(op, ops.Attention) and op.sees_its_row and (op.causal or op.heads == op.kv_heads)):
             continue
-        arrangement, *names = node.inputs
+        layout, *names = node.inputs
         parts = [producers[name] for name in names]
         if all(uses[name] == 1 for name in names) and (packed := _packed(f"{node.scope}.qkv", parts)):
             name = packed.scope
             replacements |= {part: [] for part in parts}
-            replacements[node] = [packed, replace(node, inputs=(arrangement, name))]
+            replacements[node] = [packed, replace(node, inputs=(layout, name))]
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in replacements.get(node, [node])))
 
 
-def pack_gates(graph: Graph) -> Graph:
+def fuse_gate_up(graph: Graph) -> Graph:
     """In a causal model, one product for gate and up. Steps gain more than a prompt loses by the split."""
-    if not any(isinstance(node.op, ops.Mixer) and node.op.causal for node in graph.nodes):
+    if not any(isinstance(node.op, ops.TokenMixer) and node.op.causal for node in graph.nodes):
         return graph
     by_scope, replacements = {node.scope: node for node in graph.nodes}, dict[Node, list[Node]]()
     for gate in (node for node in graph.nodes if node.scope.endswith(".ffn.gate")):
         scope = gate.scope.removesuffix(".gate")
         up = by_scope[f"{scope}.up"]
         if packed := _packed(f"{scope}.gate_up", [gate, up]):
-            halves = Node(packed.scope, ops.Halves(), packed.outputs, gate.outputs + up.outputs)
+            halves = Node(packed.scope, ops.Split(), packed.outputs, gate.outputs + up.outputs)
             replacements |= {gate: [packed, halves], up: []}
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in replacements.get(node, [node])))
 

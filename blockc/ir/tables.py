@@ -6,14 +6,14 @@ from typing import Literal
 import numpy as np
 import torch
 
-from blockc.spec.model import Pairs, Waves
+from blockc.spec.model import Pairs, RopeFrequencies
 
 
 @dataclass(frozen=True)
-class WaveTable:
+class RopeTable:
     """A row for each position, and a column for each pair of channels."""
 
-    waves: Waves
+    waves: RopeFrequencies
     positions: int
     function: Literal["sin", "cos"]
 
@@ -28,7 +28,7 @@ class WaveTable:
 
 @dataclass(frozen=True)
 class Sinusoids:
-    waves: Waves
+    waves: RopeFrequencies
     positions: int
 
     @property
@@ -36,7 +36,7 @@ class Sinusoids:
         return self.positions, self.waves.size
 
     def load(self) -> torch.Tensor:
-        sin, cos = WaveTable(self.waves, self.positions, "sin"), WaveTable(self.waves, self.positions, "cos")
+        sin, cos = RopeTable(self.waves, self.positions, "sin"), RopeTable(self.waves, self.positions, "cos")
         join = torch.hstack if self.waves.pairs is Pairs.HALVES else torch.dstack
         return join([sin.load(), cos.load()]).reshape(self.shape)
 

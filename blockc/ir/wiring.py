@@ -1,16 +1,16 @@
 """Nodes for a graph that is being built, with the parameters that their scopes name."""
 
+from blockc.bundle.signature import ADAPTER_IDS
+from blockc.frontend.weights import Parameters
+from blockc.frontend.weights.tensors import Stacked, side_by_side
 from blockc.ir import ops
 from blockc.ir.graph import Node
 from blockc.ir.tables import Switches
-from blockc.runtime.signature import ADAPTER_IDS
 from blockc.spec import model
 from blockc.spec.parameters import lora_names
-from blockc.weights import Parameters
-from blockc.weights.tensors import Stacked, side_by_side
 
 
-class Wiring:
+class GraphBuilder:
     def __init__(self, parameters: Parameters, adapters: int) -> None:
         self.parameters, self._adapters = parameters, range(1, adapters + 1)
         self.inputs: dict[str, ops.Type] = {}
@@ -35,7 +35,7 @@ class Wiring:
         self.inputs[name] = ops.Type(element, (ops.BATCH, *axes))
         return name
 
-    def linear(self, scope: str, x: str, arrangement: str | None) -> str:
+    def linear(self, scope: str, x: str, layout: str | None) -> str:
         """Without an arrangement, `x` has one row for each of the batch."""
         result = self.emit(scope, self.linear_op(scope), x)
         pairs = [
@@ -46,12 +46,12 @@ class Wiring:
             return result
         # All adapters share two thin products, and each row keeps the ranks of its own.
         ids = (
-            self.shared(f"{arrangement}.adapters", ops.Spread(), ADAPTER_IDS, arrangement)
-            if arrangement
+            self.shared(f"{layout}.adapters", ops.RowsToTokens(), ADAPTER_IDS, layout)
+            if layout
             else ADAPTER_IDS
         )
         table = Switches(tuple(down.shape[0] if down else 0 for down, _ in pairs))
-        switches = self.shared(f"{scope}.lora.switches", ops.Lookup(table), ids)
+        switches = self.shared(f"{scope}.lora.switches", ops.Embedding(table), ids)
         ranks = self.emit(f"{scope}.lora.down", ops.Linear(Stacked(downs), None), x)
         ranks = self.emit(f"{scope}.lora.chosen", ops.Multiply(), ranks, switches)
         update = self.emit(f"{scope}.lora.up", ops.Linear(side_by_side(ups), None), ranks)

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from blockc.check.drawing import ProbeMaker
-from blockc.check.own_inputs import read_inputs
-from blockc.check.rows import Probe, Row, rows_of
+from blockc.bundle.signature import Signature
 from blockc.errors import InputError
 from blockc.runtime.inputs import prepare_inputs
-from blockc.runtime.signature import Signature
 from blockc.runtime.text import Tokenizer
 from blockc.spec import Spec
+from blockc.verify.input_generator import InputGenerator
+from blockc.verify.own_inputs import read_inputs
+from blockc.verify.rows import Probe, Row, rows_of
 
 _SAMPLE = Path(__file__).with_name("sample.txt")
 _HELD_OUT_ONE_IN = 6
-_MOST_HELD_OUT_TOKENS = 2048
+_MAX_HELD_OUT_TOKENS = 2048
 _RANDOM_ROWS, _RANDOM_LENGTH = 48, 48
 
 
@@ -61,7 +61,7 @@ def _sample(signature: Signature, tokenizer: Tokenizer) -> list[Probe]:
 
 def _random(signature: Signature) -> list[Probe]:
     rows = ["1" * _RANDOM_LENGTH] * (_RANDOM_ROWS if signature.masks else 2 * _HELD_OUT_ONE_IN)
-    return _singly(ProbeMaker(signature, seed=4).make("", rows))
+    return _singly(InputGenerator(signature, seed=4).make("", rows))
 
 
 def _singly(probes: Sequence[Probe]) -> list[Probe]:
@@ -72,4 +72,4 @@ def _parted(probes: list[Probe]) -> tuple[list[Row], list[Probe]]:
     held_out = probes[::_HELD_OUT_ONE_IN]
     before = np.cumsum([0, *(probe.real.sum() for probe in held_out[:-1])])
     fitted = [probe for at, probe in enumerate(probes) if at % _HELD_OUT_ONE_IN]
-    return rows_of(fitted), held_out[: int((before < _MOST_HELD_OUT_TOKENS).sum())]
+    return rows_of(fitted), held_out[: int((before < _MAX_HELD_OUT_TOKENS).sum())]

@@ -10,21 +10,23 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from blockc.check.rows import Row
-from blockc.check.truth import Reference, Stage
+from blockc.dtypes import DType
 from blockc.errors import InputError, suggest
+from blockc.frontend.weights import Parameters
+from blockc.frontend.weights.tensors import torch_dtype
 from blockc.progress import Progress
+from blockc.quantization.formats import Format
+from blockc.quantization.matrix import Quantized, round_activations
 from blockc.quantization.rounding import quantize_matrix
 from blockc.spec.parameters import ties
-from blockc.weights import Parameters
-from blockc.weights.quantized import Format, Quantized, round_activations
-from blockc.weights.tensors import DTYPES
+from blockc.verify.reference_runner import Reference, Stage
+from blockc.verify.rows import Row
 
 KINDS = ("int8", "int4")
 
 # A projection whose result moves by more than this, relative to its size, stays wide.
 _SENSITIVE = {8: 0.05, 4: 0.35}
-_MOST_OUTLIERS = 16
+_MAX_OUTLIERS = 16
 _INPUT_ZEROS = (128, 96, 64, 48, 32, 24, 16)
 _SAMPLED_TOKENS = 512
 _READS_THE_INPUT_OF = {"key": "query", "value": "query", "gate": "up"}
@@ -33,7 +35,7 @@ _READS_THE_INPUT_OF = {"key": "query", "value": "query", "gate": "up"}
 @dataclass(frozen=True)
 class Request:
     format: Format
-    dtype: str
+    dtype: DType
     keep_wide: Sequence[str]
     """Projections or stages, where `*` matches anything."""
     takes_experts: bool
@@ -117,7 +119,7 @@ def _quantize_together(
     matrices: dict[str, Tensor], x: Tensor | None, request: Request
 ) -> dict[str, Quantized] | str:
     """Or else the reason why they stay wide."""
-    matrix, dtype = torch.cat(list(matrices.values())), DTYPES[request.dtype]
+    matrix, dtype = torch.cat(list(matrices.values())), torch_dtype(request.dtype)
     if not request.takes_experts and ".experts." in next(iter(matrices)):
         return "since this target computes all experts as one network"
     if not (format := request.format.fitted(matrix.shape[1])):
@@ -146,7 +148,7 @@ def _by_token(matrix: Tensor, x: Tensor, format: Format) -> Quantized:
     Smoothing moves part of each other channel's range into its weights, as in arXiv 2211.10438.
     """
     width = matrix.shape[1]
-    outliers = x.abs().amax(0).topk(min(_MOST_OUTLIERS, -(-width // 16))).indices.sort().values
+    outliers = x.abs().amax(0).topk(min(_MAX_OUTLIERS, -(-width // 16))).indices.sort().values
     rest, x = matrix.index_fill(1, outliers, 0), x.index_fill(1, outliers, 0)
 
     def size(values: Tensor) -> Tensor:

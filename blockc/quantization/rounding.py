@@ -7,7 +7,8 @@ for the error: the method of arXiv 2210.17323.
 import torch
 from torch import Tensor
 
-from blockc.weights.quantized import MOST_IN_A_PAIR, Format, Quantized
+from blockc.quantization.formats import Format
+from blockc.quantization.matrix import MAX_IN_A_PAIR, Quantized
 
 # A few thousand tokens say little about how a thousand inputs vary together.
 _SHRINKAGE = 0.1
@@ -36,15 +37,15 @@ def quantize_matrix(
     grids = [
         _best_grid(rows, energy, block, format, dtype) for rows in matrix.split_with_sizes(_parts(matrix))
     ]
-    scales, offsets = (torch.cat(each) for each in zip(*grids, strict=True))
+    scales, zero_points = (torch.cat(each) for each in zip(*grids, strict=True))
     if moments is None and format.activations == "token":
         moments = torch.eye(matrix.shape[1])
     if moments is None:
         blocks = torch.unflatten(matrix, 1, (-1, block))
-        codes = _nearest(blocks, scales[..., None], offsets[..., None], format).flatten(1)
+        qweight = _nearest(blocks, scales[..., None], zero_points[..., None], format).flatten(1)
     else:
-        codes = _compensating(matrix, moments, scales, offsets, block, format)
-    return Quantized(format, codes.to(torch.int8), scales, offsets.to(torch.int8), smoothing)
+        qweight = _compensating(matrix, moments, scales, zero_points, block, format)
+    return Quantized(format, qweight.to(torch.int8), scales, zero_points.to(torch.int8), smoothing)
 
 
 def _parts(matrix: Tensor) -> list[int]:
@@ -53,38 +54,40 @@ def _parts(matrix: Tensor) -> list[int]:
     return [min(most, rows - start) for start in range(0, rows, most)]
 
 
-def _nearest(values: Tensor, scales: Tensor, offsets: Tensor, format: Format) -> Tensor:
-    return (values / scales).round_().add_(offsets).clamp_(*format.codes)
+def _nearest(values: Tensor, scales: Tensor, zero_points: Tensor, format: Format) -> Tensor:
+    return (values / scales).round_().add_(zero_points).clamp_(*format.qrange)
 
 
 def _best_grid(
     matrix: Tensor, energy: Tensor, block: int, format: Format, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     blocks, weights = torch.unflatten(matrix, 1, (-1, block)), energy.reshape(-1, block) + _DAMPING
-    (lowest, highest), (least, most) = format.codes, blocks.aminmax(dim=-1, keepdim=True)
+    (lowest, highest), (least, most) = format.qrange, blocks.aminmax(dim=-1, keepdim=True)
     least, most, trials = least.clamp(max=0), most.clamp(min=0), []
     for clipping in _CLIPPINGS if format.bits < 8 else _CLIPPINGS[:1]:
-        if format.has_offsets:
+        if format.has_zero_points:
             scales = (most - least) / (highest - lowest)
         else:
             scales = torch.maximum(most / highest, least / lowest)
         if format.activations == "token":
             pairs = torch.unflatten(torch.nn.functional.pad(blocks, (0, block % 2)), -1, (-1, 2)).sum(-1)
-            scales = torch.maximum(scales, pairs.abs().amax(-1, keepdim=True) / MOST_IN_A_PAIR)
+            scales = torch.maximum(scales, pairs.abs().amax(-1, keepdim=True) / MAX_IN_A_PAIR)
         scales = (
             (scales * clipping).clamp(min=torch.finfo(dtype).tiny * 2**-8).to(dtype).float().clamp(min=1e-30)
         )
         middle = (lowest + highest) / 2 - (most + least) * clipping / 2 / scales
-        offsets = middle.round().clamp(lowest, highest) if format.has_offsets else torch.zeros_like(scales)
-        errors = _nearest(blocks, scales, offsets, format).sub_(offsets).mul_(scales).sub_(blocks)
-        trials.append((errors.square_().mul_(weights).sum(-1, keepdim=True), scales, offsets))
-    errors, scales, offsets = (torch.cat(each, dim=-1) for each in zip(*trials, strict=True))
+        zero_points = (
+            middle.round().clamp(lowest, highest) if format.has_zero_points else torch.zeros_like(scales)
+        )
+        errors = _nearest(blocks, scales, zero_points, format).sub_(zero_points).mul_(scales).sub_(blocks)
+        trials.append((errors.square_().mul_(weights).sum(-1, keepdim=True), scales, zero_points))
+    errors, scales, zero_points = (torch.cat(each, dim=-1) for each in zip(*trials, strict=True))
     best = errors.argmin(dim=-1, keepdim=True)
-    return scales.gather(-1, best)[..., 0], offsets.gather(-1, best)[..., 0]
+    return scales.gather(-1, best)[..., 0], zero_points.gather(-1, best)[..., 0]
 
 
 def _compensating(
-    matrix: Tensor, moments: Tensor, scales: Tensor, offsets: Tensor, block: int, format: Format
+    matrix: Tensor, moments: Tensor, scales: Tensor, zero_points: Tensor, block: int, format: Format
 ) -> Tensor:
     """The inputs with most energy come first, while many columns are left to make up for them."""
     energy = moments.diagonal()
@@ -94,8 +97,8 @@ def _compensating(
     backwards = order.flip(0)
     spread = torch.linalg.cholesky(damped[backwards][:, backwards]).flip(0, 1)
     spread, columns = spread / spread.diagonal(), matrix.t()[order].contiguous()
-    codes = torch.zeros(matrix.shape[1] + 1, len(matrix), dtype=torch.int8)
-    by_block = list(zip(scales.t().contiguous(), offsets.t().contiguous(), strict=True))
+    qweight = torch.zeros(matrix.shape[1] + 1, len(matrix), dtype=torch.int8)
+    by_block = list(zip(scales.t().contiguous(), zero_points.t().contiguous(), strict=True))
     for start in range(0, len(order), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(order))
         targets = torch.addmm(columns[start:end], spread[:start, start:end].t(), columns[:start])
@@ -104,8 +107,8 @@ def _compensating(
             target = torch.addmv(targets[at - start], columns[start:at].t(), spread[start:at, at])
             rounded = _nearest(target, scale, offset, format)
             if format.activations == "token":
-                partner = codes[original ^ 1].float()
-                rounded.clamp_(-MOST_IN_A_PAIR - partner, MOST_IN_A_PAIR - partner)
-            codes[original] = rounded
+                partner = qweight[original ^ 1].float()
+                rounded.clamp_(-MAX_IN_A_PAIR - partner, MAX_IN_A_PAIR - partner)
+            qweight[original] = rounded
             column.addcmul_(rounded.sub_(offset), scale, value=-1)  # it now holds its error
-    return codes[:-1].t().contiguous()
+    return qweight[:-1].t().contiguous()

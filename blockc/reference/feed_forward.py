@@ -10,8 +10,8 @@ from blockc.reference.parts import NONLINEARITIES, Context, Sublayer
 from blockc.spec import model
 
 
-class Network(nn.Module):
-    def add_projections(self, spec: model.Spec, ffn: model.FeedForward) -> "Network":
+class MLP(nn.Module):
+    def add_projections(self, spec: model.Spec, ffn: model.FeedForward) -> "MLP":
         self.activate = NONLINEARITIES[ffn.activation.nonlinearity]
         self.gate = nn.Linear(spec.width, ffn.hidden, ffn.bias) if ffn.activation.gated else None
         self.up = nn.Linear(spec.width, ffn.hidden, ffn.bias)
@@ -35,15 +35,13 @@ class Adapter(nn.Module):
         return result + self.spec.scale * self.up(NONLINEARITIES[self.spec.activation](self.down(read)))
 
 
-class FeedForward(Sublayer, Network):
+class FeedForward(Sublayer, MLP):
     def __init__(self, spec: model.Spec, index: int) -> None:
         super().__init__(spec, index, spec.layers[index].placement is not model.Placement.PARALLEL_SHARED)
         ffn = self.layer.ffn
         if ffn.experts:
             self.router = nn.Linear(spec.width, ffn.experts.count, bias=False)
-            self.experts = nn.ModuleList(
-                Network().add_projections(spec, ffn) for _ in range(ffn.experts.count)
-            )
+            self.experts = nn.ModuleList(MLP().add_projections(spec, ffn) for _ in range(ffn.experts.count))
         else:
             self.add_projections(spec, ffn)
         self.adapter = Adapter(ffn.adapter, spec.width) if ffn.adapter else None
@@ -63,7 +61,7 @@ class FeedForward(Sublayer, Network):
         )
         result = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
-            assert isinstance(expert, Network)
+            assert isinstance(expert, MLP)
             rows, tokens, ranks = torch.where(chosen == number)
             share = expert.transform(x[rows, tokens]) * weights[rows, tokens, ranks, None]
             result = result.index_put((rows, tokens), share.to(x.dtype), accumulate=True)

@@ -11,7 +11,7 @@ from blockc.reference.attention import Attention
 from blockc.reference.feed_forward import FeedForward
 from blockc.reference.parts import NONLINEARITIES, Context, Sublayer, capped, make_norm, real_tokens
 from blockc.reference.positions import sinusoids
-from blockc.spec.model import LearnedPositions, Placement, Pooling, Spec, Waves
+from blockc.spec.model import LearnedPositions, Placement, Pooling, RopeFrequencies, Spec
 from blockc.spec.parameters import ties
 
 
@@ -52,7 +52,7 @@ class Embeddings(nn.Module):
         if self.position and isinstance(self.encoding, LearnedPositions):
             rows = slice(x.shape[1]) if context.position_ids is None else context.position_ids
             x = x + self.position.weight[self.encoding.offset :][rows]
-        elif isinstance(self.encoding, Waves):
+        elif isinstance(self.encoding, RopeFrequencies):
             x = x + sinusoids(self.encoding, x, context.position_ids)
         return self.norm(x)
 

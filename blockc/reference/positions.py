@@ -3,25 +3,27 @@
 import torch
 from torch import Tensor
 
-from blockc.spec.model import Pairs, Waves
+from blockc.spec.model import Pairs, RopeFrequencies
 
 
-def _cosines_and_sines(waves: Waves, like: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+def _cosines_and_sines(
+    waves: RopeFrequencies, like: Tensor, positions: Tensor | None
+) -> tuple[Tensor, Tensor]:
     positions = torch.arange(like.shape[-2]) if positions is None else positions[0]
     angles = torch.outer(positions.double(), torch.tensor(waves.frequencies, dtype=torch.float64))
     return (angles.cos() * waves.magnitude).to(like), (angles.sin() * waves.magnitude).to(like)
 
 
-def _paired(waves: Waves, first: Tensor, second: Tensor) -> Tensor:
+def _paired(waves: RopeFrequencies, first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([first, second], dim=-2 if waves.pairs is Pairs.HALVES else -1).flatten(-2)
 
 
-def sinusoids(waves: Waves, like: Tensor, positions: Tensor | None = None) -> Tensor:
+def sinusoids(waves: RopeFrequencies, like: Tensor, positions: Tensor | None = None) -> Tensor:
     cos, sin = _cosines_and_sines(waves, like, positions)
     return _paired(waves, sin, cos)
 
 
-def rotate(waves: Waves, x: Tensor, positions: Tensor | None = None) -> Tensor:
+def rotate(waves: RopeFrequencies, x: Tensor, positions: Tensor | None = None) -> Tensor:
     """On [..., sequence, head size]."""
     cos, sin = _cosines_and_sines(waves, x, positions)
     turned, rest = x[..., : waves.size], x[..., waves.size :]

@@ -1,6 +1,6 @@
 """All that a service imports: the bundle and the `Engine`."""
 
-from blockc.runtime.bundle import Bundle
+from blockc.bundle.folder import Bundle
 from blockc.runtime.cache import Cache
 from blockc.runtime.engine import Engine
 from blockc.runtime.generation import Token

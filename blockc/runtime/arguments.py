@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from blockc.dtypes import DType
 from blockc.errors import CheckError, InputError, suggest
 
 
@@ -32,8 +33,8 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-def require_finite(dtype: str, outputs: Mapping[str, np.ndarray]) -> None:
-    if dtype == "fp16" and not all(np.isfinite(x).all() for x in outputs.values()):
+def require_finite(dtype: DType, outputs: Mapping[str, np.ndarray]) -> None:
+    if dtype is DType.FP16 and not all(np.isfinite(x).all() for x in outputs.values()):
         raise overflow()
 
 

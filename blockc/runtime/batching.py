@@ -11,7 +11,7 @@ import numpy as np
 _CALL_COST = 16
 _PAIRS_PER_WIDTH = 2
 # Some kernels hold all scores at once. This bounds them to 16 MiB a head, unless one row needs more.
-_MOST_PAIRS = 2**22
+_MAX_PAIRS = 2**22
 
 
 def plan_calls(lengths: np.ndarray, max_batch: int, width: int) -> list[np.ndarray]:
@@ -21,7 +21,7 @@ def plan_calls(lengths: np.ndarray, max_batch: int, width: int) -> list[np.ndarr
     worthwhile = _CALL_COST * _PAIRS_PER_WIDTH * width
     calls, start = [], 0
     while start < len(order):
-        rows = pairs[start : start + min(max_batch, max(1, _MOST_PAIRS // pairs[start]))]
+        rows = pairs[start : start + min(max_batch, max(1, _MAX_PAIRS // pairs[start]))]
         wasted = np.cumsum(rows[0] - rows)
         # Cut once the padding so far costs as much as a call, if the rows left then gain as much.
         cut = int(np.searchsorted(wasted, worthwhile))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from blockc.runtime.manifest import Bound, Measure
+from blockc.bundle.manifest import Bound, Measure
 
 MANTISSA_BITS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7, "int8": 6}
 MULTIPLE = 4.0

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import (
+from blockc.backends.runner import (
     CHOSEN,
     DRAWS,
     MEMORY_LENGTHS,
@@ -22,12 +22,12 @@ from blockc.engines import (
     Step,
     Tensors,
 )
+from blockc.bundle.manifest import Manifest
+from blockc.bundle.signature import ADAPTER_IDS, MEMORY, SEQUENCE, sized
 from blockc.errors import InputError, reporting_lack_of_memory
 from blockc.runtime.arguments import each, require_finite, token_ids, whole_number
-from blockc.runtime.manifest import Manifest
 from blockc.runtime.memory import Memory
 from blockc.runtime.sampling import Draw
-from blockc.runtime.signature import ADAPTER_IDS, MEMORY, SEQUENCE, sized
 
 Results = dict[str, np.ndarray]
 

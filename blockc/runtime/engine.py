@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.engines import (
-    CUDA,
+from blockc.backends.cuda.dlpack import DeviceArray, is_on_gpu
+from blockc.backends.forks import never_free_in_a_child
+from blockc.backends.runner import (
     DEVICE_PASSES,
     READ_ALL,
     DeviceRunner,
@@ -17,19 +18,18 @@ from blockc.engines import (
     SelectiveRunner,
     Tensors,
 )
-from blockc.engines.dlpack import DeviceArray, is_on_gpu
-from blockc.engines.forks import never_free_in_a_child
+from blockc.bundle.folder import CHAT_TEMPLATE, Bundle
+from blockc.bundle.signature import ADAPTER_IDS, SEQUENCE
+from blockc.devices import CUDA
 from blockc.errors import InputError, MachineError, reporting_lack_of_memory, suggest
 from blockc.runtime.arguments import adapter_ids, each, require_finite, token_ids, whole_number
 from blockc.runtime.batching import plan_calls
-from blockc.runtime.bundle import CHAT_TEMPLATE, Bundle
 from blockc.runtime.cache import Cache, Stepped
 from blockc.runtime.generation import Generation, Token, source_ids
 from blockc.runtime.inputs import prepare_inputs
 from blockc.runtime.memory import Memory
 from blockc.runtime.samples import sample_inputs
 from blockc.runtime.sampling import Sampling
-from blockc.runtime.signature import ADAPTER_IDS, SEQUENCE
 from blockc.runtime.text import Tokenizer, require_tokenizer
 
 Texts = Sequence[str | Sequence[str]]

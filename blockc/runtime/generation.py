@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blockc.engines import GraphRunner
+from blockc.backends.runner import GraphRunner
+from blockc.bundle.manifest import Manifest
+from blockc.bundle.signature import MEMORY, SEQUENCE, Signature
 from blockc.errors import InputError
 from blockc.runtime.arguments import adapter_ids, each, overflow, token_ids
 from blockc.runtime.cache import Cache
-from blockc.runtime.manifest import Manifest
+from blockc.runtime.detokenizer import Detokenizer
 from blockc.runtime.memory import Memory
 from blockc.runtime.sampling import Draw, Sampling
-from blockc.runtime.signature import MEMORY, SEQUENCE, Signature
-from blockc.runtime.spelling import Speller
 from blockc.runtime.text import Tokenizer, require_tokenizer
 
 
@@ -43,7 +43,7 @@ class Continuation:
     sampling: Sampling
     stop_ids: set[int]
     is_text: bool
-    speller: Speller | None
+    detokenizer: Detokenizer | None
     made: int = 0
 
     def __post_init__(self) -> None:
@@ -60,9 +60,9 @@ class Continuation:
             raise overflow()
         self.made += 1
         stops, is_last, text = chosen in self.stop_ids, self.made == self.most, None
-        if self.speller:
-            spelt = self.speller.add([] if stops else [chosen], stops or is_last)
-            stops, text = stops or self.speller.has_stopped, spelt if self.is_text else None
+        if self.detokenizer:
+            spelt = self.detokenizer.add([] if stops else [chosen], stops or is_last)
+            stops, text = stops or self.detokenizer.has_stopped, spelt if self.is_text else None
         self.unread = [] if stops or is_last else [chosen]
         return Token(self.index, chosen, text, "stop" if stops else "length" if is_last else None)
 
@@ -173,12 +173,12 @@ class Generation:
                 f"{most} more are asked for, and this model holds {limit}",
                 f"{fix}, or compile with a higher `limits.sequence`",
             )
-        is_text, speller = is_text or self._front.as_text, None
+        is_text, detokenizer = is_text or self._front.as_text, None
         if is_text or self._stop_strings:
             context = [] if is_chat or start else ids.tolist()
-            speller = Speller(require_tokenizer(self._tokenizer), context, self._stop_strings)
+            detokenizer = Detokenizer(require_tokenizer(self._tokenizer), context, self._stop_strings)
         return Continuation(
-            index, ids, start, most, adapter, self._sampling, self._stop_ids, is_text, speller
+            index, ids, start, most, adapter, self._sampling, self._stop_ids, is_text, detokenizer
         )
 
     def _cut(self, name: str, ids: Any, messages: Sequence[Mapping[str, Any]] | None) -> Any:

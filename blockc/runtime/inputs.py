@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from blockc.engines.dlpack import DeviceArray
-from blockc.errors import InputError, suggest
-from blockc.runtime.arguments import adapter_ids, all_below, checked_ids
-from blockc.runtime.signature import (
+from blockc.backends.cuda.dlpack import DeviceArray
+from blockc.bundle.signature import (
     ADAPTER_IDS,
     GLOBAL_MASK,
     MASK,
@@ -18,6 +16,8 @@ from blockc.runtime.signature import (
     Signature,
     TensorSpec,
 )
+from blockc.errors import InputError, suggest
+from blockc.runtime.arguments import adapter_ids, all_below, checked_ids
 
 _TAKES = {
     PAIR_MASK: "compile it with `block.attention.mask: true`",

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from blockc.engines import CUDA, GraphRunner, Tensors
+from blockc.backends.runner import GraphRunner, Tensors
+from blockc.bundle.folder import MANIFEST, open_bundle
+from blockc.bundle.manifest import Ownership
+from blockc.devices import CUDA
 from blockc.errors import BlockcError, reporting_lack_of_memory
 from blockc.runtime.arguments import whole_number
-from blockc.runtime.bundle import MANIFEST, open_bundle
 from blockc.runtime.cache import Stepped
 from blockc.runtime.engine import Engine
-from blockc.runtime.manifest import Ownership
 from blockc.runtime.replay import replay
 from blockc.runtime.start import start_runner
 

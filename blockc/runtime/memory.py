@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from blockc.engines import BoundCache, GraphRunner, Step, Tensors
+from blockc.backends.runner import BoundCache, GraphRunner, Step, Tensors
+from blockc.bundle.manifest import Manifest
+from blockc.bundle.signature import ADAPTER_IDS, MASK
+from blockc.onnx.conventions import MEMORY_SLOTS
 from blockc.runtime.inputs import right_padded
-from blockc.runtime.manifest import MEMORY_SLOTS, Manifest
-from blockc.runtime.signature import ADAPTER_IDS, MASK
 
 
 class Paired:

@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from blockc.engines import LAYOUT, BoundCache, GraphRunner, SelectiveRunner, Step, Tensors
-from blockc.engines.buckets import SHORTEST, Buckets
-from blockc.runtime.signature import Signature
+from blockc.backends.buckets import SHORTEST, Buckets
+from blockc.backends.runner import LAYOUT, BoundCache, GraphRunner, SelectiveRunner, Step, Tensors
+from blockc.bundle.signature import Signature
 
 
 class _Tokens:

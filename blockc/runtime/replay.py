@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from blockc.engines import Tensors
+from blockc.backends.runner import Tensors
+from blockc.bundle.folder import PROBES, Bundle
+from blockc.bundle.manifest import Manifest, Measure
+from blockc.bundle.signature import EXPERT_IDS
+from blockc.bundle.summary import describe
 from blockc.errors import CheckError
 from blockc.runtime.budget import judge, token_errors
-from blockc.runtime.bundle import PROBES, Bundle
-from blockc.runtime.manifest import Manifest, Measure
-from blockc.runtime.signature import EXPERT_IDS
-from blockc.runtime.summary import describe
 
 _REMEDY = "reinstall the runtime; or recompile here, which shows whether the graph or the runtime is at fault"
 

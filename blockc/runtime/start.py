@@ -4,16 +4,16 @@ import shlex
 from collections.abc import Callable
 from functools import partial
 
-from blockc.engines import INDUCTOR, TENSORRT_TARGETS, GraphRunner
-from blockc.engines.availability import require_gpu
-from blockc.engines.buckets import buckets_for
-from blockc.engines.plans import SYSTEM, PlanInfo
-from blockc.engines.trt_library import library
+from blockc.backends.availability import require_gpu
+from blockc.backends.buckets import buckets_for
+from blockc.backends.plans import SYSTEM, PlanInfo
+from blockc.backends.runner import INDUCTOR, TENSORRT_TARGETS, GraphRunner
+from blockc.backends.tensorrt.library import library
+from blockc.bundle.folder import ENCODER_GRAPH, STEP_GRAPH, WEIGHTS, Bundle, is_built
+from blockc.bundle.signature import MEMORY, SEQUENCE
 from blockc.errors import MachineError
-from blockc.runtime.bundle import ENCODER_GRAPH, STEP_GRAPH, WEIGHTS, Bundle, is_built
 from blockc.runtime.memory import Paired
 from blockc.runtime.packing import Packed
-from blockc.runtime.signature import MEMORY, SEQUENCE
 
 
 def start_runner(bundle: Bundle, threads: int | None = None, spin: bool = True) -> GraphRunner:
@@ -42,14 +42,17 @@ def _start(bundle: Bundle, threads: int | None, spin: bool, graph: str) -> Graph
         return _start_inductor(bundle, graph, threads)
     if manifest.target == "cuda":
         require_gpu(manifest.target)
-        from blockc.engines import driver, ort_cuda
+        from blockc.backends.cuda import driver
+        from blockc.backends.onnxruntime import cuda_runner
 
-        return ort_cuda.Session(bundle.path / graph, manifest.tf32, driver.find_gpu(), bundle.path / WEIGHTS)
+        return cuda_runner.Session(
+            bundle.path / graph, manifest.tf32, driver.find_gpu(), bundle.path / WEIGHTS
+        )
     if manifest.target not in ("cpu", "onnx"):
         raise MachineError(f"this version of blockc has no engine for `{manifest.target}`", "upgrade blockc")
-    from blockc.engines import ort_cpu
+    from blockc.backends.onnxruntime import cpu_runner
 
-    return ort_cpu.Session(
+    return cpu_runner.Session(
         bundle.path / graph,
         threads,
         is_quantized=manifest.quantization is not None,
@@ -62,25 +65,25 @@ def _start_tensorrt(bundle: Bundle, graph: str) -> GraphRunner:
     target, plan, axis = bundle.manifest.target, _plan(bundle), MEMORY if graph == ENCODER_GRAPH else SEQUENCE
     _require_none(bundle, plan.mismatches(library(target).name, SYSTEM, None))
     _require_none(bundle, plan.mismatches(plan.library, plan.system, require_gpu(target)))
-    from blockc.engines import trt_runner
+    from blockc.backends.tensorrt import runner
 
     path, mask_of = (
         bundle.path / bundle.served_graphs[graph],
         partial(bundle.manifest.signature.mask, axis=axis),
     )
-    return trt_runner.Session(target, path, _remedy(bundle), mask_of)
+    return runner.Session(target, path, _remedy(bundle), mask_of)
 
 
 def _start_inductor(bundle: Bundle, graph: str, threads: int | None) -> GraphRunner:
     manifest, plan = bundle.manifest, _plan(bundle)
-    from blockc.engines.inductor import machine, session
+    from blockc.backends.inductor import machine, runner
 
     here = machine.this_machine(manifest.device_kind)
     _require_none(
         bundle, plan.mismatches(here.library, here.system, here.architectures[0], here.instructions)
     )
     path = bundle.path / bundle.served_graphs[graph]
-    return session.Session(path, bundle.path / WEIGHTS, manifest.device_kind, manifest.tf32, threads)
+    return runner.Session(path, bundle.path / WEIGHTS, manifest.device_kind, manifest.tf32, threads)
 
 
 def _plan(bundle: Bundle) -> PlanInfo:

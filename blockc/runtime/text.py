@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from blockc.bundle.folder import CHAT_TEMPLATE, TOKENIZER
+from blockc.bundle.manifest import Text
+from blockc.bundle.signature import MASK, Signature
 from blockc.errors import InputError, suggest
 from blockc.runtime.arguments import each, encodable
-from blockc.runtime.bundle import CHAT_TEMPLATE, TOKENIZER
 from blockc.runtime.chat import ChatTemplate
 from blockc.runtime.conversations import ConversationEncoder
-from blockc.runtime.manifest import Text
 from blockc.runtime.shortening import Shortener
-from blockc.runtime.signature import MASK, Signature
 
 _AT_ONCE = 64
 

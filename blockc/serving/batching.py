@@ -9,17 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockc.engines import Tensors
+from blockc.backends.runner import Tensors
+from blockc.bundle.signature import SEQUENCE, sized
 from blockc.errors import CheckError
 from blockc.runtime import Engine
-from blockc.runtime.signature import SEQUENCE, sized
 from blockc.serving.metrics import Metrics
 
 # Padding costs no arithmetic, but the arrays around a call hold it.
-_MOST_PADDED_BYTES = 2**26
-_MOST_ROWS = 128
+_MAX_PADDED_BYTES = 2**26
+_MAX_ROWS = 128
 # A call cannot be interrupted, so this bounds how long others wait, unless one row is longer.
-_MOST_TOKENS = 8192
+_MAX_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Batcher:
     def __init__(self, engine: Engine, thread: Executor, metrics: Metrics) -> None:
         self._engine, self._signature, self._thread, self._metrics = engine, engine.signature, thread, metrics
         decoding = engine.bundle.manifest.decoding
-        self._most_tokens = decoding.most_tokens if decoding else _MOST_TOKENS
+        self._most_tokens = decoding.most_tokens if decoding else _MAX_TOKENS
         self._waiting: deque[_Job] = deque()
         self._working: asyncio.Task[None] | None = None
 
     async def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         """On checked inputs. A large request goes a part at a time, so that others get their turns."""
         rows, length = self._signature.mask(inputs).shape
-        parts, size = [], min(self._signature.max_batch, _MOST_ROWS, max(1, self._most_tokens // length))
+        parts, size = [], min(self._signature.max_batch, _MAX_ROWS, max(1, self._most_tokens // length))
         for start in range(0, rows, size):
             part = {name: x[start : start + size] for name, x in inputs.items()}
             job = _Job(part, tuple(outputs), (min(size, rows - start), length), asyncio.Future())
@@ -79,9 +79,9 @@ class Batcher:
             more = rows + job.shape[0]
             if not batch or (
                 job.outputs == batch[0].outputs
-                and more <= _MOST_ROWS
+                and more <= _MAX_ROWS
                 and tokens + math.prod(job.shape) <= self._most_tokens
-                and more * self._bytes_per_row(job.outputs, wider) <= _MOST_PADDED_BYTES
+                and more * self._bytes_per_row(job.outputs, wider) <= _MAX_PADDED_BYTES
             ):
                 batch.append(job)
                 rows, tokens, sizes = more, tokens + math.prod(job.shape), wider

@@ -16,7 +16,7 @@ from blockc.serving.failures import error_body, explain
 from blockc.serving.service import LONGEST_TEXT, Body, Call, Refusal, json_response, parsed, require_at_most
 from blockc.serving.texts import TextRequest, texts_or_ids
 
-_MOST_CHOICES = 128
+_MAX_CHOICES = 128
 _Count = Annotated[int, Field(ge=1)]
 _Stop = Annotated[str, Field(max_length=256)]
 # Clients send these whether or not they are used. Any other value would change the answer.
@@ -114,7 +114,7 @@ def _rows(call: Call, request: _Request, prompts: Sequence[Any], most: int | Non
         request.model_extra and type(request.model_extra.get("logprobs")) is int
     ):  # 0 equals False, and asks for some
         raise Refusal(400, "`logprobs`: this server does not support it")
-    require_at_most(len(prompts) * copies, _MOST_CHOICES, "choices")
+    require_at_most(len(prompts) * copies, _MAX_CHOICES, "choices")
     require_at_most(len(call.body) * copies, 4 * LONGEST_TEXT, "bytes of prompts in all choices")
     temperature = 1.0 if request.temperature is None else request.temperature
     filters = (request.top_k, request.top_p) if temperature else (None, None)

@@ -9,13 +9,13 @@ from pydantic import Field
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from blockc.engines import Tensors
+from blockc.backends.runner import Tensors
+from blockc.bundle.signature import MEMORY, PAIR_MASK, SEQUENCE, TensorSpec
 from blockc.errors import listing
 from blockc.runtime.inputs import prepare_inputs, require_known
-from blockc.runtime.signature import MEMORY, PAIR_MASK, SEQUENCE, TensorSpec
 from blockc.serving.service import (
-    MOST_RESULT_BYTES,
-    MOST_ROWS,
+    MAX_RESULT_BYTES,
+    MAX_ROWS,
     Body,
     Call,
     Refusal,
@@ -150,13 +150,13 @@ def _require_small(call: Call, arrays: Tensors, is_binary: dict[str, bool]) -> N
         signature.max_sequence,
         main.shape[1] if main is not None and main.ndim > 1 else signature.max_sequence,
     )
-    require_at_most(rows, MOST_ROWS, "rows")
+    require_at_most(rows, MAX_ROWS, "rows")
     numbers = rows * length**2 * (PAIR_MASK in signature.inputs) + sum(
         math.prod(signature.outputs[name].sized(rows, length)) * (1 if binary else _JSON_GROWTH)
         for name, binary in is_binary.items()
     )
-    if 4 * numbers > MOST_RESULT_BYTES:
-        cause = f"the answer would take {4 * numbers >> 20:,} MiB, and the most is {MOST_RESULT_BYTES >> 20}"
+    if 4 * numbers > MAX_RESULT_BYTES:
+        cause = f"the answer would take {4 * numbers >> 20:,} MiB, and the most is {MAX_RESULT_BYTES >> 20}"
         raise Refusal(413, f"{cause}; send fewer rows, or ask for fewer outputs and for binary data")
 
 

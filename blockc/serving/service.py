@@ -22,10 +22,10 @@ from blockc.serving.metrics import Metrics
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
 
-MOST_ROWS, MOST_RESULT_BYTES, LONGEST_TEXT = 2048, 2**28, 2**20
+MAX_ROWS, MAX_RESULT_BYTES, LONGEST_TEXT = 2048, 2**28, 2**20
 # Less is read in under a millisecond, which is not worth a thread.
 _QUICK_BYTES = 4096
-_MOST_FAULTS, _NAMES_A_FORM = 100, re.compile(r"(constrained-)?str|list\[.*|_[A-Z]\w+")
+_MAX_FAULTS, _NAMES_A_FORM = 100, re.compile(r"(constrained-)?str|list\[.*|_[A-Z]\w+")
 
 
 class Refusal(Exception):
@@ -86,7 +86,7 @@ def parsed(kind: type[B], content: bytes) -> B:
     try:
         return kind.model_validate_json(content)
     except ValidationError as error:
-        if error.error_count() > _MOST_FAULTS:
+        if error.error_count() > _MAX_FAULTS:
             raise Refusal(
                 400, f"the body has {error.error_count():,} fields that are wrong or unknown"
             ) from None

@@ -8,15 +8,15 @@ import numpy as np
 from pydantic import Field
 from starlette.responses import Response
 
-from blockc.engines import Tensors
+from blockc.backends.runner import Tensors
+from blockc.bundle.signature import MASK
 from blockc.runtime.arguments import token_ids
 from blockc.runtime.engine import SCORES
 from blockc.runtime.inputs import prepare_inputs, right_padded
-from blockc.runtime.signature import MASK
 from blockc.runtime.text import require_tokenizer
 from blockc.serving.service import (
     LONGEST_TEXT,
-    MOST_ROWS,
+    MAX_ROWS,
     Body,
     Call,
     Refusal,
@@ -62,7 +62,7 @@ def texts_or_ids(name: str, given: Any) -> list[str] | list[list[int]]:
         raise Refusal(
             400, f"`{name}` must be a string, a list of token ids, or a list of either that is not empty"
         )
-    require_at_most(len(items), MOST_ROWS, f"items in `{name}`")
+    require_at_most(len(items), MAX_ROWS, f"items in `{name}`")
     require_at_most(max(map(len, items)), LONGEST_TEXT, f"characters or ids in one item of `{name}`")
     if isinstance(items[0], list) and not all(row and {*map(type, row)} == {int} for row in items):
         raise Refusal(400, f"each list in `{name}` must hold token ids, and at least one")

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from blockc.dtypes import DType
 from blockc.spec.model import Attention, AttentionKind, Layer, Spec
 from blockc.spec.parameters import parameter_shapes, ties
-
-_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Cost:
     """For one row, once it has been read."""
 
 
-def costs(spec: Spec, dtype: str, length: int) -> list[Cost]:
+def costs(spec: Spec, dtype: DType, length: int) -> list[Cost]:
     """A memory is taken to be as long as the row, or as its own limit allows."""
     shapes, tied = parameter_shapes(spec), ties(spec)
     memory, found = min(length, spec.limits.memory or length), []
@@ -62,7 +61,7 @@ def costs(spec: Spec, dtype: str, length: int) -> list[Cost]:
                 flops += (memory - tokens) * 2 * products(f"{scope}.cross_attention.key")
                 flops += 4 * cross.heads * cross.head_size * tokens * memory
             cached = (
-                sum(_cached(layer, _BYTES[dtype], tokens, memory)) if spec.generates and not prefix else 0
+                sum(_cached(layer, dtype.itemsize, tokens, memory)) if spec.generates and not prefix else 0
             )
             found.append(Cost(scope, held(scope), flops, cached))
         if stack.final_norm:
@@ -90,7 +89,7 @@ def _mixing(attention: Attention, length: int, global_tokens: int) -> int:
 def _cached(layer: Layer, size: int, length: int, memory: int) -> Iterator[int]:
     own, cross = layer.attention, layer.cross_attention
     if own.kind is AttentionKind.LINEAR:
-        yield own.kv_heads * own.head_size * (own.head_size + 1) * _BYTES["fp32"]
+        yield own.kv_heads * own.head_size * (own.head_size + 1) * DType.FP32.itemsize
     else:
         yield 2 * own.kv_heads * own.head_size * length * size
     if cross:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import yaml
 
-from blockc.errors import InputError, Place, Problem
+from blockc.errors import InputError, Problem, SourceLocation
 
-MOST_BYTES = 256 * 1024
-MOST_VALUES = 50_000
-MOST_DEPTH = 32
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 50_000
+MAX_DEPTH = 32
 BLANK = "???"
 """Without quotes, it stands for a value that the user has still to give."""
 
@@ -34,7 +34,7 @@ def dotted(key: Key) -> str:
 @dataclass(frozen=True)
 class Node:
     value: "str | list[Node] | dict[str, Node] | None"
-    place: Place
+    place: SourceLocation
     is_blank: bool = False
 
     def data(self) -> object:
@@ -44,7 +44,7 @@ class Node:
             return [child.data() for child in self.value]
         return self.value
 
-    def blanks(self, above: Key = ()) -> Iterator[tuple[Key, Place]]:
+    def blanks(self, above: Key = ()) -> Iterator[tuple[Key, SourceLocation]]:
         if self.is_blank:
             yield above, self.place
         for name, child in self._children().items():
@@ -56,7 +56,7 @@ class Node:
         child = self._children().get(str(key[0]))
         return child.find(key[1:]) if child else None
 
-    def locate(self, key: Key) -> Place:
+    def locate(self, key: Key) -> SourceLocation:
         """Where the key is written, or else the nearest section around it."""
         node = self.find(key)
         return node.place if node else self.locate(key[:-1])
@@ -91,7 +91,7 @@ class Node:
 def read_content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(MOST_BYTES + 1)
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", "give the path of a YAML file") from None
 
@@ -102,9 +102,9 @@ def read_document(path: Path, problems: list[Problem]) -> Node:
 
 def parse_document(content: bytes | str, file: str, problems: list[Problem]) -> Node:
     """Faults that leave the rest readable are added to `problems`; any other raises with them."""
-    if len(content) > MOST_BYTES:
+    if len(content) > MAX_BYTES:
         raise InputError(
-            f"{file} is larger than {MOST_BYTES // 1024} KiB, the limit for a spec",
+            f"{file} is larger than {MAX_BYTES // 1024} KiB, the limit for a spec",
             "give a YAML spec here; a checkpoint goes in `weights.source` or `--weights`",
         )
     reader = _Reader(yaml.parse(content, yaml.SafeLoader), file, problems)
@@ -114,7 +114,7 @@ def parse_document(content: bytes | str, file: str, problems: list[Problem]) -> 
         fatal = [reader.syntax_problem(error)]
     except yaml.reader.ReaderError as error:
         cause = f"not readable as text at byte {error.position}: {error.reason}"
-        fatal = [Problem(cause, "save the file as UTF-8", Place(file))]
+        fatal = [Problem(cause, "save the file as UTF-8", SourceLocation(file))]
     except InputError as error:
         fatal = list(error.problems)
     raise InputError(problems + fatal)
@@ -134,7 +134,7 @@ class _Reader:
         roots = [root for root in roots if root.value is not None]
         if len(roots) > 1:
             raise InputError("a second YAML document starts here", "keep one per file", roots[1].place)
-        return roots[0] if roots else Node(None, Place(self.file))
+        return roots[0] if roots else Node(None, SourceLocation(self.file))
 
     def node(self, event: yaml.Event, depth: int) -> Node:
         assert isinstance(event, yaml.NodeEvent)
@@ -182,28 +182,28 @@ class _Reader:
                 entries = source.value | entries
         return entries
 
-    def count(self, depth: int, place: Place) -> None:
+    def count(self, depth: int, place: SourceLocation) -> None:
         self.values += 1
-        if depth > MOST_DEPTH:
-            raise InputError(f"nesting is deeper than {MOST_DEPTH} levels", "flatten it", place)
-        if self.values > MOST_VALUES:
+        if depth > MAX_DEPTH:
+            raise InputError(f"nesting is deeper than {MAX_DEPTH} levels", "flatten it", place)
+        if self.values > MAX_VALUES:
             raise InputError(
-                f"with its aliases expanded, the file holds more than {MOST_VALUES:,} values",
+                f"with its aliases expanded, the file holds more than {MAX_VALUES:,} values",
                 "remove aliases that repeat other aliases",
                 place,
             )
 
-    def count_alias(self, node: Node, depth: int, place: Place) -> None:
+    def count_alias(self, node: Node, depth: int, place: SourceLocation) -> None:
         self.count(depth, place)
         for child in node._children().values():
             self.count_alias(child, depth + 1, place)
 
-    def place(self, mark: object) -> Place:
+    def place(self, mark: object) -> SourceLocation:
         if not isinstance(mark, yaml.Mark):
-            return Place(self.file)
+            return SourceLocation(self.file)
         self.lines = self.lines or _LINE_BREAK.split((mark.buffer or "").strip("\0\ufeff"))
         text = self.lines[mark.line] if mark.line < len(self.lines) else ""
-        return Place(self.file, mark.line + 1, mark.column + 1, text)
+        return SourceLocation(self.file, mark.line + 1, mark.column + 1, text)
 
     def syntax_problem(self, error: yaml.MarkedYAMLError) -> Problem:
         place = self.place(error.problem_mark)

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from blockc.errors import InputError, Place, Problem
+from blockc.errors import InputError, Problem, SourceLocation
 from blockc.spec.document import Key, Node, dotted, parse_document, read_content
 from blockc.spec.model import Spec
 from blockc.spec.resolve import resolve
-from blockc.spec.schema import MOST_LAYERS, SpecSection
+from blockc.spec.schema import MAX_LAYERS, SpecSection
 from blockc.spec.stack import RIVALS
 from blockc.spec.validation import is_key, validate
 
@@ -30,7 +30,7 @@ class SpecFile:
     settings: tuple[str, ...] = ()
     """With `content`, what `read_spec` was given."""
 
-    def place(self, key: str) -> Place:
+    def place(self, key: str) -> SourceLocation:
         return self.root.locate(_split(key))
 
     def states(self, key: str) -> bool:
@@ -61,7 +61,7 @@ def read_spec(
         source, written = os.fspath(weights), root.find(("weights", "source"))
         if not written or written.value != source:
             root = root.assign(("weights", "revision"), None).assign(("weights", "seed"), None)
-        root = root.assign(("weights", "source"), Node(source, Place(f"--weights {source}")))
+        root = root.assign(("weights", "source"), Node(source, SourceLocation(f"--weights {source}")))
     folder = path.parent if weights is None else Path()
     file = _finish(path, _apply(root, given, problems), folder, problems)
     return replace(file, content=content, settings=tuple(given))
@@ -94,7 +94,7 @@ def _finish(path: Path, root: Node, source_folder: Path, problems: list[Problem]
     remedy = "fill it in from the model's code"
     if blanks := [Problem(f"`{dotted(key)}` is blank", remedy, place) for key, place in root.blanks()]:
         raise InputError(problems + blanks)
-    written = validate(root, SpecSection, problems, stand_ins={("layers",): str(MOST_LAYERS)})
+    written = validate(root, SpecSection, problems, stand_ins={("layers",): str(MAX_LAYERS)})
     spec = resolve(written, root, path.stem, problems) if written else None
     if problems or not written or not spec:
         raise InputError(sorted(problems, key=lambda problem: problem.place.line if problem.place else 0))
@@ -103,7 +103,7 @@ def _finish(path: Path, root: Node, source_folder: Path, problems: list[Problem]
 
 def _assign(root: Node, assignment: str, problems: list[Problem]) -> Node:
     name, equals, text = assignment.partition("=")
-    key, place = _split(name.strip()), Place(f"--set {assignment}")
+    key, place = _split(name.strip()), SourceLocation(f"--set {assignment}")
     if not equals or not all(key) or len(key) > 8:
         raise InputError("a setting is KEY=VALUE", "for example, --set block.attention.heads=4", place)
     value = parse_document(text, place.file, problems)

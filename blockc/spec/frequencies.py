@@ -2,7 +2,7 @@
 
 import math
 
-from blockc.spec.model import Pairs, ScalingKind, Waves
+from blockc.spec.model import Pairs, RopeFrequencies, ScalingKind
 from blockc.spec.schema import ScalingSection
 
 # Turns over the original context, as published with Llama 3.1 and in YaRN (arXiv 2309.00071).
@@ -14,11 +14,11 @@ def slow_and_fast(scaling: ScalingSection) -> tuple[float, float]:
     return scaling.slow or slow, scaling.fast or fast
 
 
-def waves(size: int, base: float, pairs: Pairs, scaling: ScalingSection | None = None) -> Waves:
+def waves(size: int, base: float, pairs: Pairs, scaling: ScalingSection | None = None) -> RopeFrequencies:
     """`scaling` must hold the keys that its kind needs."""
     plain = [base ** (-channel / size) for channel in range(0, size, 2)]
     if scaling is None:
-        return Waves(tuple(plain), pairs)
+        return RopeFrequencies(tuple(plain), pairs)
     factor, original, magnitude = scaling.factor or 1.0, scaling.original or 1, 1.0
     match scaling.kind:
         case ScalingKind.LINEAR:
@@ -40,7 +40,7 @@ def waves(size: int, base: float, pairs: Pairs, scaling: ScalingSection | None =
             first, last = max(first, 0), min(last, size - 1)
             scaled = [_blend(each, factor, _ramp(pair, first, last)) for pair, each in enumerate(plain)]
             magnitude = 1 + 0.1 * math.log(max(factor, 1))
-    return Waves(tuple(scaled), pairs, scaling.magnitude or magnitude)
+    return RopeFrequencies(tuple(scaled), pairs, scaling.magnitude or magnitude)
 
 
 def _ramp(x: float, zero_at: float, one_at: float) -> float:

@@ -139,7 +139,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Waves:
+class RopeFrequencies:
     """At position p, channel pair i has the angle p * frequencies[i]."""
 
     frequencies: tuple[float, ...]
@@ -197,7 +197,7 @@ class Attention:
     input_norm: bool = True
     qk_norm: bool = False
     softcap: float | None = None
-    rotary: Waves | None = None
+    rotary: RopeFrequencies | None = None
     alibi: bool = False
     mask: bool = False
     global_tokens: GlobalTokens | None = None
@@ -328,7 +328,7 @@ class Spec:
     name: str
     width: int
     embeddings: Embeddings | None
-    positions: LearnedPositions | Waves | None
+    positions: LearnedPositions | RopeFrequencies | None
     """What is added to the embeddings. Rotary positions and ALiBi belong to each layer's attention."""
     layers: tuple[Layer, ...]
     final_norm: Norm | None

@@ -7,12 +7,12 @@ from blockc.spec.frequencies import slow_and_fast, waves
 from blockc.spec.kinds import fits_its_kind
 from blockc.spec.refusals import Refuse
 
-_MOST_ROTATED = 4096
+_MAX_ROTATED = 4096
 
 
 def added_positions(
     spec: schema.SpecSection | schema.EncoderSection, width: int, refuse: Refuse
-) -> model.LearnedPositions | model.Waves | None:
+) -> model.LearnedPositions | model.RopeFrequencies | None:
     written = spec.positions
     if not (written and written.kind is model.PositionKind.ROTARY):
         for entry, changes in enumerate(spec.overrides):
@@ -32,13 +32,13 @@ def added_positions(
 
 def rotary_waves(
     written: schema.PositionsSection | None, head_size: int, limits: model.Limits, refuse: Refuse
-) -> model.Waves | None:
+) -> model.RopeFrequencies | None:
     if not (written and written.kind is model.PositionKind.ROTARY):
         return None
     size, scaling = int(head_size * written.fraction), written.scaling
-    if size % 2 or not 0 < size <= _MOST_ROTATED:
+    if size % 2 or not 0 < size <= _MAX_ROTATED:
         cause = f"it would rotate {size} channels of a head of {head_size}"
-        refuse(("positions", "fraction"), cause, f"make that an even number from 2 to {_MOST_ROTATED}")
+        refuse(("positions", "fraction"), cause, f"make that an even number from 2 to {_MAX_ROTATED}")
         return None
     if scaling and not _is_sound(scaling, size, limits, refuse):
         return None

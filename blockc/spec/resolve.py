@@ -66,7 +66,7 @@ def _patches(whole: schema.SpecSection, refuse: Refuse) -> model.Patches | None:
     if any(side % written.size for side in image):
         cause = f"patches of {written.size} do not tile an image of {image[0]} by {image[1]}"
         refuse(("patches", "size"), cause, "use a size that divides both sides")
-    elif patches.tokens > schema.MOST_TOKENS:
+    elif patches.tokens > schema.MAX_TOKENS:
         refuse(("patches", "size"), f"that makes {patches.tokens:,} tokens", "use larger patches")
     elif whole.limits.sequence not in (None, patches.tokens):
         refuse(("limits", "sequence"), f"an image always has {patches.tokens} tokens", "remove it")

@@ -39,7 +39,7 @@ def attention(
     written: schema.AttentionChanges,
     heads: int,
     width: int,
-    rotary: model.Waves | None,
+    rotary: model.RopeFrequencies | None,
     alibi: bool,
     refuse: Refuse,
 ) -> model.Attention:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from blockc import MachineError
-from blockc.engines.availability import require_builder
+from blockc.backends.availability import require_builder
 
 
 class Collector:

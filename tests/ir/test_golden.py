@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from blockc.frontend.weights import load_weights
 from blockc.ir import build_graph, run_passes
-from blockc.lowering import TARGETS
+from blockc.onnx.targets import TARGETS
 from blockc.spec import read_spec
-from blockc.weights import load_weights
 from tests.support import ROOT
 
 

@@ -3,7 +3,7 @@
 | module | stands in for | what stays real above it |
 | --- | --- | --- |
 | `libraries` | CUDA's shared libraries | ONNX Runtime's CUDA provider, NVIDIA's Python bindings |
-| `driver` | the CUDA driver: memory, streams and graphs | `blockc.engines.driver` |
+| `driver` | the CUDA driver: memory, streams and graphs | `blockc.backends.cuda.driver` |
 | `tensorrt` | a TensorRT plan | TensorRT's parser, blockc's builder and runner |
 | `cuda_provider` | the results of the provider's kernels | its placement, checks and choice of kernels |
 | `torch_cuda` | `torch.cuda`, and compiled packages | the `inductor` runner |

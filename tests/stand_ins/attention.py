@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from blockc.executor import kernels
+from blockc.backends.inductor.aot import kernels
 
 
 def _plain(query, key, value, offsets, scale):

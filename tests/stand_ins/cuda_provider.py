@@ -13,8 +13,8 @@ import onnx_ir
 import onnxruntime
 import torch
 
-from blockc.engines.ort_cuda import PROVIDER
-from blockc.executor.table import DTYPES
+from blockc.backends.onnxruntime.cuda_runner import PROVIDER
+from blockc.onnx.interpreter.table import DTYPES
 from tests.stand_ins.driver import require
 from tests.stand_ins.interpreter import Interpreter, device_tensor, write
 from tests.stand_ins.proxy import Proxy

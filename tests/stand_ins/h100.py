@@ -19,7 +19,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import fake_tensor
 from triton.backends.compiler import GPUTarget
 
-from blockc.aot import exporting
+from blockc.backends.inductor.aot import exporting
 from tests.stand_ins import libraries
 from tests.stand_ins.proxy import Proxy
 

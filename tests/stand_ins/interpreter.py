@@ -7,7 +7,7 @@ import threading
 
 import torch
 
-from blockc.executor import Executor
+from blockc.verify.executor import Executor
 from tests.stand_ins.driver import DRIVER
 
 _MAX_REMEMBERED_BYTES = 2**28

@@ -8,8 +8,9 @@ from importlib.util import find_spec
 import onnxruntime
 import pytest
 
-from blockc.engines import driver, ort_cuda
-from blockc.runtime.manifest import CheckResult
+from blockc.backends.cuda import driver
+from blockc.backends.onnxruntime import cuda_runner
+from blockc.bundle.manifest import CheckResult
 from tests.stand_ins import cuda_provider, libraries
 from tests.stand_ins.attention import cuda_operators
 from tests.stand_ins.driver import DRIVER, NAME
@@ -36,7 +37,7 @@ def stand_in_machine():
     """Yields its `torch.cuda`."""
     DRIVER.reset()
     use_gpu(DRIVER.capability)
-    ort_cuda.require_provider.cache_clear()
+    cuda_runner.require_provider.cache_clear()
     with pytest.MonkeyPatch.context() as patch, cuda_operators():
         patch.setattr(CheckResult, "confirmed_on", _never_confirmed_on_a_stand_in)
         patch.setattr(onnxruntime, "InferenceSession", cuda_provider.inference_session)

@@ -7,7 +7,8 @@ import pytest
 
 import blockc
 from blockc import MachineError
-from blockc.engines import driver, ort_cuda
+from blockc.backends.cuda import driver
+from blockc.backends.onnxruntime import cuda_runner
 from tests.stand_ins import libraries
 from tests.stand_ins.machine import use_gpu
 from tests.support import DECODER, MASK, merged, states
@@ -20,7 +21,7 @@ def session_of_edited_graph(write_spec, edit):
     model = onnx.load(path, load_external_data=False)
     edit(model.graph)
     onnx.save(model, path)
-    return ort_cuda.Session(path, False, driver.find_gpu())
+    return cuda_runner.Session(path, False, driver.find_gpu())
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_the_provider_checks_its_inputs(build):
 
 
 def test_a_missing_cudnn_is_named_before_any_work(write_spec, monkeypatch):
-    monkeypatch.setattr(ort_cuda, "_CUDNN", "libcudnn.so.missing")
+    monkeypatch.setattr(cuda_runner, "_CUDNN", "libcudnn.so.missing")
     with pytest.raises(MachineError, match=r"(?s)needs cuDNN.*onnxruntime-gpu\[cuda,cudnn\]"):
         blockc.compile(write_spec(), target="cuda", require_device=True)
 

@@ -11,8 +11,9 @@ import torch
 
 import blockc
 from blockc import MachineError
-from blockc.engines import DEVICE_PASSES
-from blockc.engines.inductor import cuda_graphs, grouped, session
+from blockc.backends.inductor import cuda_graphs, grouped
+from blockc.backends.inductor import runner as session
+from blockc.backends.runner import DEVICE_PASSES
 from blockc.runtime.start import start_runner
 from tests.stand_ins.machine import use_gpu
 from tests.support import assert_close, states

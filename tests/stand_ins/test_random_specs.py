@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 import blockc
-from tests.random_specs import random_spec
 from tests.stand_ins.driver import NAME
 from tests.support import needs_rtx, on_this_cpu
+from tests.support.random_specs import random_spec
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.usefixtures("gpu")]
 

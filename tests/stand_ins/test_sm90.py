@@ -9,7 +9,7 @@ import torch
 
 import blockc
 from blockc import MachineError
-from blockc.aot import build_plans, compiling
+from blockc.backends.inductor.aot import build_plans, compiling
 from blockc.progress import silent
 from tests.support import DECODER, TOKENS, merged
 

@@ -11,9 +11,11 @@ import pytest
 
 import blockc
 from blockc import InputError, MachineError
-from blockc.engines import DEVICE_PASSES, driver, trt_runner
-from blockc.engines.dlpack import CUDA, DeviceArray
-from blockc.engines.repeats import Repeats
+from blockc.backends.cuda import driver
+from blockc.backends.cuda.dlpack import CUDA, DeviceArray
+from blockc.backends.cuda.graph_cache import GraphCache
+from blockc.backends.runner import DEVICE_PASSES
+from blockc.backends.tensorrt import runner as trt_runner
 from blockc.runtime.start import start_runner
 from tests.stand_ins.driver import Status, Violation
 from tests.stand_ins.machine import use_gpu
@@ -93,9 +95,11 @@ def plant_an_unbound_cache(patch):
 
 
 def plant_a_forgotten_cache(patch):
-    run = trt_runner._Lane.run
+    run = trt_runner.ExecutionContext.run
     patch.setattr(
-        trt_runner._Lane, "run", lambda self, inputs, outputs, caches: run(self, inputs, outputs, caches[1:])
+        trt_runner.ExecutionContext,
+        "run",
+        lambda self, inputs, outputs, caches: run(self, inputs, outputs, caches[1:]),
     )
 
 
@@ -104,7 +108,7 @@ def plant_a_misaligned_row(patch):
 
 
 def plant_graphs_that_outlive_their_buffers(patch):
-    patch.setattr(Repeats, "clear", lambda self: None)
+    patch.setattr(GraphCache, "clear", lambda self: None)
 
 
 def plant_graphs_that_ignore_addresses(patch):
@@ -112,12 +116,14 @@ def plant_graphs_that_ignore_addresses(patch):
         return lambda self, key, *rest: method(self, tuple(x for x in key if isinstance(x, tuple)), *rest)
 
     for name in ("get", "is_worth_keeping", "keep"):
-        patch.setattr(Repeats, name, by_shape(getattr(Repeats, name)))
+        patch.setattr(GraphCache, name, by_shape(getattr(GraphCache, name)))
 
 
 def plant_a_context_for_all_graphs(patch):
-    create = trt_runner._Lane._new_context
-    patch.setattr(trt_runner._Lane, "_new_context", lambda self: vars(self).get("_context") or create(self))
+    create = trt_runner.ExecutionContext._new_context
+    patch.setattr(
+        trt_runner.ExecutionContext, "_new_context", lambda self: vars(self).get("_context") or create(self)
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,10 @@ import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from blockc.aot import exporting, plan
-from blockc.engines.inductor import cuda_graphs, grouped, machine, session
-from blockc.executor.tracer import Tracer
+from blockc.backends.inductor import cuda_graphs, grouped, machine
+from blockc.backends.inductor import runner as session
+from blockc.backends.inductor.aot import exporting, plan
+from blockc.backends.inductor.aot.tracer import Tracer
 from tests.stand_ins import libraries
 from tests.stand_ins.driver import DRIVER, NAME, require
 from tests.stand_ins.proxy import Proxy

@@ -7,14 +7,14 @@ from blockc.spec.schema.block import (
     FeedForwardSection,
     NormSection,
 )
-from blockc.spec.schema.fields import MOST_LAYERS, MOST_TOKENS, Section
+from blockc.spec.schema.fields import MAX_LAYERS, MAX_TOKENS, Section
 from blockc.spec.schema.sources import FamilySection, LayoutSection, LoraAdapterSection, SourceSection
 from blockc.spec.schema.stack import EmbeddingsSection, EncoderSection, PositionsSection, ScalingSection
 from blockc.spec.schema.whole import HeadSection, SpecSection, json_schema
 
 __all__ = [
-    "MOST_LAYERS",
-    "MOST_TOKENS",
+    "MAX_LAYERS",
+    "MAX_TOKENS",
     "AttentionChanges",
     "BlockSection",
     "CrossAttentionSection",

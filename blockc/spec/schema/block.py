@@ -14,7 +14,7 @@ from blockc.spec.model import (
     Placement,
 )
 from blockc.spec.schema.fields import (
-    MOST_TOKENS,
+    MAX_TOKENS,
     AnyActivation,
     AnyNonlinearity,
     AnyNormKind,
@@ -27,7 +27,7 @@ from blockc.spec.schema.fields import (
     switch,
 )
 
-MOST_EXPERTS = 1024
+MAX_EXPERTS = 1024
 
 
 def _bias(value: object) -> object:
@@ -138,7 +138,7 @@ CrossAttention = Annotated[
 
 
 class ExpertsSection(Section):
-    count: Annotated[int, Field(ge=2, le=MOST_EXPERTS)]
+    count: Annotated[int, Field(ge=2, le=MAX_EXPERTS)]
     """Feed-forward networks in each layer."""
     top_k: Count = 2
     """How many of them the router picks for each token."""
@@ -162,7 +162,7 @@ class AdapterSection(Section):
 class FeedForwardSection(Section):
     activation: AnyActivation = Activation.GELU
     """The names that hold `glu` are gated: act(gate(x)) * up(x)."""
-    ratio: Annotated[float, Field(gt=0, le=MOST_TOKENS)] | None = None
+    ratio: Annotated[float, Field(gt=0, le=MAX_TOKENS)] | None = None
     """The hidden size is int(width * ratio). Default: 4."""
     hidden: Count | None = None
     """The hidden size, in place of `ratio`."""

@@ -13,9 +13,9 @@ from blockc.spec.model import (
     Placement,
 )
 
-MOST_LAYERS = 1024
+MAX_LAYERS = 1024
 # Graphs count positions in fp32, which is exact up to here.
-MOST_TOKENS = 2**24
+MAX_TOKENS = 2**24
 
 
 def spellings(kind: type[StrEnum], **aliases: str) -> BeforeValidator:
@@ -38,7 +38,7 @@ def listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-Count = Annotated[int, Field(ge=1, le=MOST_TOKENS)]
+Count = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 # Graphs hold these constants in fp32, so they must be normal numbers there.
 Positive = Annotated[float, Field(ge=1e-37, le=1e37)]
 Names = Annotated[
@@ -52,7 +52,7 @@ ACTIVATIONS = {"swish": "silu", "gelunew": "gelu_tanh", "gelupytorchtanh": "gelu
 AnyActivation = Annotated[Activation, spellings(Activation, **ACTIVATIONS)]
 AnyNonlinearity = Annotated[Nonlinearity, spellings(Nonlinearity, **ACTIVATIONS)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Index = Annotated[int, Field(ge=0, le=MOST_TOKENS)]
+Index = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 
 
 class Section(BaseModel):

@@ -18,7 +18,7 @@ from blockc.spec.schema.block import (
     OuterNorm,
 )
 from blockc.spec.schema.fields import (
-    MOST_LAYERS,
+    MAX_LAYERS,
     Count,
     Index,
     Positive,
@@ -110,7 +110,7 @@ class PatchesSection(Section):
 
 
 class EncoderSection(Section):
-    layers: Annotated[int, Field(ge=1, le=MOST_LAYERS)]
+    layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)]
     """The number of blocks."""
     embeddings: EmbeddingsSection | None = None
     """Makes the input `input_ids` in place of `hidden_states`."""

@@ -12,7 +12,7 @@ from blockc.spec.model import (
 )
 from blockc.spec.schema.block import BlockSection, OuterNorm
 from blockc.spec.schema.fields import (
-    MOST_LAYERS,
+    MAX_LAYERS,
     AnyNonlinearity,
     Count,
     Index,
@@ -136,7 +136,7 @@ class SpecSection(Section):
     """Names the default output folder. Default: the file's stem."""
     width: Count
     """The size of the residual stream."""
-    layers: Annotated[int, Field(ge=1, le=MOST_LAYERS)]
+    layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)]
     """The number of blocks."""
     embeddings: EmbeddingsSection | None = None
     """Makes the input `input_ids` in place of `hidden_states`."""

@@ -1,5 +1,0 @@
-"""Builds an `inductor` plan: a graph's pieces go through the executor, `torch.export` and AOTInductor."""
-
-from blockc.aot.plan import build_plans
-
-__all__ = ["build_plans"]

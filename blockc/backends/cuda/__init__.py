@@ -1,0 +1,1 @@
+"""What the CUDA backends share: the driver, device tensors, and the choice of CUDA graphs."""

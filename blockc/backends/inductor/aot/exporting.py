@@ -1,0 +1,96 @@
+"""One piece of a graph as an exported program, which holds for all sizes within the bundle's limits."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from blockc.backends.buckets import SHORTEST
+from blockc.backends.inductor.aot.kernels import reshaped
+from blockc.backends.inductor.aot.pieces import Piece
+from blockc.backends.inductor.aot.tracer import Tracer
+from blockc.onnx.interpreter.table import DTYPES
+
+# Inductor tunes its kernels for these. They differ, so that no two axes can be taken for one.
+_USUAL_SIZES = {"batch": 6, "sequence": 112, "memory": 80, "capacity": 320, "reads": 5}
+_USUAL_TOKENS = {"sequence_tokens": 640, "memory_tokens": 448}
+
+
+def export(
+    piece: Piece,
+    tracer: Tracer,
+    device: torch.device,
+    limits: Mapping[str, int],
+    in_place: Mapping[str, str],
+) -> torch.export.ExportedProgram:
+    """`in_place` names each output that is not returned, and the cache that it replaces."""
+    layout = {x.name for x in piece.inputs}
+    usual, shapes = _USUAL_SIZES | _USUAL_TOKENS, [_axes(x) for x in piece.inputs]
+    names = {axis for shape in shapes for axis in shape if isinstance(axis, str)}
+    least = {name: SHORTEST if f"{name}.columns" in layout else 1 for name in names}
+    dims = {
+        name: torch.export.Dim(name, min=least[name], max=max(limits[name], 2 * usual[name]))
+        for name in names
+    }
+    examples = tuple(
+        torch.empty([usual.get(str(axis)) or int(axis) for axis in shape], dtype=dtype_of(x), device=device)
+        for x, shape in zip(piece.inputs, shapes, strict=True)
+    )
+    dynamic = tuple(
+        {at: dims[axis] for at, axis in enumerate(shape) if isinstance(axis, str)} for shape in shapes
+    )
+    # With named sizes, a program that holds only for some of them is refused. Deferring such conditions to
+    # run time is no way out: Inductor 2.13 then takes false ones for true, and miscompiles reshapes.
+    return torch.export.export(
+        _Traced(piece, tracer, in_place), examples, dynamic_shapes=(dynamic,), strict=False
+    )
+
+
+def dtype_of(value: ir.Value) -> torch.dtype:
+    assert value.dtype
+    return DTYPES[value.dtype]
+
+
+class _Traced(torch.nn.Module):
+    def __init__(self, piece: Piece, tracer: Tracer, in_place: Mapping[str, str]) -> None:
+        super().__init__()
+        self._parts = piece, tracer, in_place
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        piece, tracer, in_place = self._parts
+        given = dict(zip(piece.inputs, tensors, strict=True))
+        sizes: dict[int | str, Any] = {
+            axis: size for x in given for axis, size in zip(_axes(x), given[x].shape, strict=True)
+        }
+        flat = {x: tensor.view(_shape(x, sizes)) if _is_folded(x) else tensor for x, tensor in given.items()}
+        found = dict(zip(piece.outputs, tracer.evaluate(piece.nodes, flat, piece.outputs), strict=True))
+        by_name = {x.name: tensor for x, tensor in given.items()}
+        for x, tensor in found.items():
+            if x.name in in_place and (cache := by_name[in_place[str(x.name)]]) is not tensor:
+                cache.copy_(tensor)
+        return tuple(
+            reshaped(tensor, [sizes.get(axis, axis) for axis in _axes(x)] if _is_folded(x) else tensor.shape)
+            for x, tensor in found.items()
+            if x.name not in in_place
+        )
+
+
+def _factors(value: ir.Value) -> list[Sequence[int | str]]:
+    assert value.shape is not None
+    return [[axis] if isinstance(axis, int) else str(axis).split("*") for axis in value.shape]
+
+
+def _axes(value: ir.Value) -> list[int | str]:
+    """Between pieces an axis `batch*sequence` is two, since no input's size may be a product of others."""
+    return [factor for axis in _factors(value) for factor in axis]
+
+
+def _is_folded(value: ir.Value) -> bool:
+    return any(len(axis) > 1 for axis in _factors(value))
+
+
+def _shape(value: ir.Value, sizes: Mapping[int | str, Any]) -> list[int]:
+    return [math.prod(sizes[factor] for factor in axis) for axis in _factors(value)]

@@ -1,0 +1,172 @@
+"""Runs a plan. On a GPU, a shape that recurs is replayed as one CUDA graph, from upload to chosen token."""
+
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockc.backends.buckets import buckets_for
+from blockc.backends.cores import usable_cores
+from blockc.backends.inductor import grouped  # noqa: F401 (packages call its operator)
+from blockc.backends.inductor.cuda_graphs import CudaGraphCache, MemoryMeter
+from blockc.backends.inductor.machine import LIBRARY
+from blockc.backends.inductor.precision import PRECISIONS
+from blockc.backends.inductor.program import Program, StoredWeight
+from blockc.backends.inductor.sampling import Effort, choose
+from blockc.backends.inductor.transfer import Upload, download
+from blockc.backends.runner import CHOSEN, DRAWS, BoundCache, Step, Tensors
+from blockc.devices import CUDA
+from blockc.errors import LESS_MEMORY, MachineError, is_lack_of_memory
+
+
+class Session:
+    """Calls take turns: each uses the whole device."""
+
+    samples = True
+
+    def __init__(self, plan: Path, weights: Path, device: str, tf32: bool, threads: int | None) -> None:
+        self._program = program = Program.model_validate_json(plan.read_bytes())
+        self._tf32 = tf32
+        self._turn = threading.Lock()
+        self._threads = threads or min(torch.get_num_threads(), usable_cores() or torch.get_num_threads())
+        self._process = os.getpid()
+        on_gpu = device == CUDA
+        self._device = torch.device(device, 0) if on_gpu else torch.device(device)
+        self._stream = torch.cuda.Stream(self._device) if on_gpu else None  # type: ignore[no-untyped-call]
+        self.device = f"{torch.cuda.get_device_name(0) if on_gpu else device} (AOTInductor, {LIBRARY})"
+        self.groups_rows = not on_gpu
+        self._buckets = buckets_for(device)
+        self._graphs = CudaGraphCache(self._device) if on_gpu and not program.waits_for_the_device else None
+        # A value is freed after its last use, so that memory does not grow with depth.
+        last_uses = {name: call for call in program.calls for name in (*call.outputs, *call.inputs)}
+        self._spent = [
+            [name for name in {*call.inputs, *call.outputs} - {*program.outputs} if last_uses[name] is call]
+            for call in program.calls
+        ]
+        with self._using_the_device():
+            self._packages = {
+                name: _load(plan.with_name(name)) for name in {x.package for x in program.calls}
+            }
+            self._weights = {name: _read(weights, x).to(self._device) for name, x in program.weights.items()}
+
+    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
+        return self._run(inputs, self._program.outputs, {})
+
+    def run_for(self, inputs: Tensors, outputs: Collection[str]) -> dict[str, np.ndarray]:
+        return self._run(inputs, outputs, {})
+
+    def zeros(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A little longer than asked, so that one generation's CUDA graphs fit the next one's cache."""
+        if name in self._program.growing:
+            shape = (*shape[:2], self._buckets.length(shape[2]), *shape[3:])
+        with self._using_the_device():
+            return torch.zeros(shape, dtype=getattr(torch, self._program.inputs[name]), device=self._device)
+
+    def hold(self, name: str, values: np.ndarray) -> Tensor:
+        with self._using_the_device():
+            return torch.tensor(values, dtype=getattr(torch, self._program.inputs[name]), device=self._device)
+
+    def bind(self, caches: Sequence[BoundCache]) -> Step:
+        every, held = self._program.outputs, {cache.past: cache.buffer for cache in caches}
+        sampled = [CHOSEN, *self._program.states]
+        # A graph holds addresses as well as shapes. It suits any cache that lies where its own did.
+        places = str([(x.data_ptr(), x.shape) for x in held.values()])
+        return lambda inputs: self._run(inputs, sampled if DRAWS in inputs else every, held, places)
+
+    def _run(
+        self, inputs: Tensors, wanted: Collection[str], caches: dict[str, Tensor], places: str = ""
+    ) -> dict[str, np.ndarray]:
+        arrays = {name: x for name, x in inputs.items() if name in self._program.inputs or name == DRAWS}
+        effort = Effort.of(arrays[DRAWS]) if DRAWS in arrays else None
+        key = effort, places, *wanted, frozenset((name, x.shape) for name, x in arrays.items())
+
+        def compute(after_each: Callable[[], None] = lambda: None) -> dict[str, Tensor]:
+            values = self._compute(upload.tensors | caches, effort, after_each)
+            return {name: values[name] for name in wanted}
+
+        with self._using_the_device():
+            graphs = self._graphs
+            if graphs and (captured := graphs.get(key)):
+                captured.upload.send(arrays)
+                captured.graph.replay()
+                return download(captured.results, self._stream)
+            upload = Upload(arrays, self._device)
+            upload.send(arrays)
+            if not (graphs and graphs.wants(key)):
+                return download(compute(), self._stream)
+            meter = MemoryMeter()
+            found = download(compute(meter.mark), self._stream)
+            transfer_bytes = sum(x.nbytes for x in (*arrays.values(), *found.values()))
+            graphs.capture(key, upload, compute, meter.peak, transfer_bytes)
+            return found
+
+    def _compute(
+        self, inputs: dict[str, Tensor], effort: Effort | None, after_each: Callable[[], None]
+    ) -> dict[str, Tensor]:
+        values = self._weights | inputs
+        for call, spent in zip(self._program.calls, self._spent, strict=True):
+            results = self._packages[call.package].run([values[name] for name in call.inputs])
+            values.update(zip(call.outputs, results, strict=True))
+            for name in spent:
+                del values[name]
+            after_each()
+        if effort:
+            values[CHOSEN] = choose(values["logits"], inputs[DRAWS], effort)
+            after_each()
+        return values
+
+    @contextmanager
+    def _using_the_device(self) -> Iterator[None]:
+        """The process's own settings for PyTorch must not change the results, and are put back."""
+        kind = self._device.type
+        with self._turn, PRECISIONS[kind].using(self._tf32), ExitStack() as stack:
+            # OpenMP would wait for ever for the threads that a forked child lacks.
+            wanted = self._threads if os.getpid() == self._process else 1
+            if wanted != (threads := torch.get_num_threads()):
+                stack.callback(torch.set_num_threads, threads)
+                torch.set_num_threads(wanted)
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            if self._stream:
+                stack.enter_context(torch.cuda.stream(self._stream))
+            stack.enter_context(torch.inference_mode())
+            try:
+                yield
+            except RuntimeError as error:
+                _raise_if_out_of_memory(error)
+                raise
+
+
+def _raise_if_out_of_memory(error: RuntimeError) -> None:
+    """An exception loses its type on the way out of a package, and in PyTorch 2.11 its message too."""
+    message = str(error).partition("\n")[0]  # a C++ backtrace follows
+    if is_lack_of_memory(error):
+        raise MachineError(message, LESS_MEMORY) from None
+    if message.startswith("run_func_(") and "API call failed" in message:
+        cause = f"a compiled package failed, and {LIBRARY} has written the cause to stderr"
+        raise MachineError(cause, f"if that is a lack of memory, {LESS_MEMORY}") from error
+
+
+def _load(path: Path) -> Any:
+    try:
+        # For one thread, as only then can a CUDA graph record it.
+        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1)
+    except RuntimeError as error:
+        raise MachineError(
+            f"{LIBRARY} cannot load {path}: {str(error).splitlines()[0]}",
+            "run `blockc build` on this machine; the folder for temporary files must allow programs to run",
+        ) from None
+
+
+def _read(path: Path, weight: StoredWeight) -> Tensor:
+    tensor = torch.empty(weight.shape, dtype=getattr(torch, weight.dtype), device="cpu")
+    with path.open("rb") as file:
+        file.seek(weight.offset)
+        file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+    return tensor

@@ -1,0 +1,1 @@
+"""A compiled model on disk: its manifest, its files, and how it is published."""

@@ -1,0 +1,262 @@
+"""The format of `manifest.json`."""
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from blockc.backends.plans import PlanInfo
+from blockc.backends.runner import GPU_TARGETS
+from blockc.bundle.signature import Record, Signature
+from blockc.devices import CPU, CUDA
+from blockc.dtypes import DType
+
+FORMAT_VERSION = 3
+"""Formats 1 and 2 lack only fields that have defaults, so they read as they are."""
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+def stage_of(node: str) -> str | None:
+    """The sublayer, or other part of the spec, that a graph's node is named after."""
+    match = re.match(r"(encoder\.)?(layers\.\d+\.\w+|embeddings|final_norm|head)", node)
+    return match[0] if match else None
+
+
+class CacheSpec(Record):
+    past: str
+    present: str | None
+    shape: tuple[int | str, ...]
+
+
+class Decoding(Record):
+    """The step graph, and any encoder's."""
+
+    caches: tuple[CacheSpec, ...]
+    """Keys and values, which are updated in place."""
+    states: tuple[CacheSpec, ...]
+    """Linear attention's sums, which are ordinary inputs and outputs."""
+    memories: tuple[CacheSpec, ...]
+    """The encoder graph's outputs, which a step only reads."""
+    inputs: tuple[str, ...]
+    encoder_inputs: tuple[str, ...]
+    most_tokens: Annotated[int, Field(ge=1)]
+    """In one call, unless it takes just one token for each row."""
+    stop: tuple[int, ...]
+
+
+class Router(Record):
+    scope: str
+    experts: int
+    top_k: int
+    first_column: int
+
+    @property
+    def columns(self) -> slice:
+        """Of the output `expert_ids`."""
+        return slice(self.first_column, self.first_column + self.top_k)
+
+
+class Text(Record):
+    """How to use the bundle's tokenizer."""
+
+    source: str
+    revision: str | None
+    token_types: bool
+    """Whether the model is given the tokenizer's token types, rather than zeros."""
+    special_tokens: dict[str, str]
+    """What a chat template may refer to, such as `bos_token`."""
+    prompts: dict[str, str]
+    default_prompt: str | None
+    truncation_side: Literal["left", "right"] = "right"
+    """For a tokenizer that has no limit of its own."""
+
+
+class Provenance(Record):
+    """Where the weights came from: a checkpoint, or else a seed."""
+
+    source: str | None = None
+    revision: str | None = None
+    key: str | None = None
+    layout: dict[str, Any] | None = None
+    sha256: dict[str, str] = {}
+    seed: int | None = None
+    lora: "dict[str, Provenance]" = {}
+    ignored: tuple[str, ...] = ()
+    """The learned tensors that only the user's own `ignore` excuses."""
+
+
+class Fusion(Record):
+    scope: str
+    pattern: str
+    kernel: str | None
+    """The fused operator, or None if the pattern was written as separate ones."""
+    reasons: tuple[str, ...]
+    """Why each kernel that comes earlier in the target's list was not taken."""
+    note: str | None = None
+
+
+class Bound(Record):
+    """A relative L2 error, the reference's own rounding noise, and the budget that follows from it."""
+
+    error: float
+    noise: float
+    budget: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.budget
+
+    @property
+    def share(self) -> float:
+        return self.error / self.budget if self.budget else math.inf if self.error else 0.0
+
+
+class Measure(Record):
+    overall: Bound
+    worst_token: Bound
+    worst_probe: str
+
+    @property
+    def passed(self) -> bool:
+        return self.overall.passed and self.worst_token.passed
+
+    @property
+    def share(self) -> float:
+        """Of its budget, how much the error takes."""
+        return max(self.overall.share, self.worst_token.share)
+
+
+class StoredMatrix(Record):
+    """Where `model.onnx` holds a quantised parameter."""
+
+    tensors: dict[str, str]
+    """The initializers, under the names of the fields of `Quantized`."""
+    rows: tuple[int, int]
+    layout: Literal["blocks", "columns", "rows"]
+    format: dict[str, Any]
+    input_zero: int
+
+
+class Quantization(Record):
+    kind: str
+    rounds_activations: bool
+    calibration: str
+    """What it was calibrated on. The inputs themselves are not kept."""
+    most_loss: float
+    matrices: dict[str, StoredMatrix]
+    wide: dict[str, str]
+    """The projections that are not quantised, and why."""
+
+
+class Loss(Record):
+    """The engine's distance from the unquantised reference."""
+
+    inputs: str
+    measure: str
+    value: float
+    bound: float
+
+
+class CheckResult(Record):
+    device: str
+    """Where `outputs` was measured."""
+    engine_has_run: bool
+    """False while only the graph has been checked, on the CPU."""
+    why_not_run: str | None = None
+    probes: tuple[str, ...]
+    longest: int
+    outputs: dict[str, Measure]
+    sublayers: dict[str, Measure] = {}
+    """Each stage judged on its own input. Filled only for a model that amplifies rounding."""
+    structure: dict[str, Measure] = {}
+    """For half precision: the same nodes with fp32 types, which shows faults that rounding would hide."""
+    steps: dict[str, Measure] = {}
+    """For a decoder: the step graph, fed in pieces on its cache."""
+    unreached_experts: tuple[str, ...] = ()
+    """Those that no token of any probe was routed to, and whose weights are therefore unchecked."""
+    kernels: int = 0
+    """The quantised products that matched integer arithmetic on their own input."""
+    losses: tuple[Loss, ...] = ()
+
+    def confirmed_on(self, device: str, outputs: dict[str, Measure]) -> "CheckResult":
+        return self.model_copy(
+            update={"device": device, "engine_has_run": True, "why_not_run": None, "outputs": outputs}
+        )
+
+
+class Comparison(Record):
+    """The reference against the user's own model."""
+
+    subject: str
+    longest: int
+    outputs: dict[str, Measure]
+
+
+class Proof(Record):
+    """The comparison with transformers that `blockc import` made."""
+
+    layers: int
+    tokens: int
+
+
+class Ownership(Record):
+    """The fields that every format version has: enough to know which files blockc wrote."""
+
+    producer: Literal["blockc"]
+    format_version: int
+    files: dict[FileName, str]
+    """The SHA-256 of each file beside the manifest."""
+
+
+class Manifest(Ownership):
+    name: str
+    target: str
+    dtype: DType
+    tf32: bool
+    plan: PlanInfo | None
+    parameters: int
+    signature: Signature
+    weights: Provenance
+    versions: dict[str, str]
+    check: CheckResult | None
+    """None only while the bundle is staged. A bundle is published once it has passed."""
+    against: Comparison | None
+    unconfirmed: dict[str, str]
+    """Spec values that leave no trace in the weights, and that no comparison has confirmed."""
+    fusions: tuple[Fusion, ...]
+    taps: dict[str, str]
+    """For each stage of the model, the graph value that holds the residual stream after it."""
+    spec: dict[str, Any]
+    settings: tuple[str, ...] = ()
+    """What `--set` changed in the bundle's copy of the spec."""
+    fuse: bool = True
+    decoding: Decoding | None = None
+    text: Text | None = None
+    routers: tuple[Router, ...] = ()
+    labels: tuple[str, ...] = ()
+    score: Literal["identity", "sigmoid", "tanh"] = "identity"
+    quantization: Quantization | None = None
+    head_alone: str | None = None
+    """The output that `reading.onnx` can give without computing the last layer at every token."""
+    device: Annotated[str, Field(pattern=f"^({CPU}|{CUDA})$")] | None = None
+    """For a target that serves either."""
+    proof: Proof | None = None
+
+    @property
+    def device_kind(self) -> str:
+        return self.device or (CUDA if self.target in GPU_TARGETS else CPU)
+
+    @property
+    def precision(self) -> str:
+        """The coarsest rounding that the real engine may use."""
+        return "tf32" if self.tf32 else self.graph_precision
+
+    @property
+    def graph_precision(self) -> str:
+        return "int8" if self.rounds_activations else self.dtype.value
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.quantization is not None and self.quantization.rounds_activations

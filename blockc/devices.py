@@ -1,0 +1,3 @@
+"""The kinds of device that an engine can run on."""
+
+CPU, CUDA = "cpu", "cuda"

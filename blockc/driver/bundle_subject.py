@@ -1,0 +1,96 @@
+"""A bundle as a subject: its saved graphs, and this machine's engine."""
+
+from collections.abc import Sequence
+
+import onnx_ir
+
+from blockc.backends.availability import require_gpu
+from blockc.backends.runner import GPU_TARGETS, PLAN_TARGETS
+from blockc.bundle.folder import GRAPH, Bundle
+from blockc.bundle.manifest import Loss
+from blockc.bundle.summary import not_run
+from blockc.devices import CUDA
+from blockc.driver.describe import signature_for
+from blockc.driver.pinned import pinned_weights
+from blockc.errors import InputError, MachineError
+from blockc.progress import Progress
+from blockc.quantization.calibration import calibration_for
+from blockc.quantization.stage import check_quantization, stored_matrices
+from blockc.runtime.text import Tokenizer
+from blockc.spec import SpecFile
+from blockc.verify import Reference, make_probes
+from blockc.verify.external.constants import restore_constants
+from blockc.verify.external.file import read_graph
+from blockc.verify.external.input_contract import InputContract
+from blockc.verify.external.lint import find
+from blockc.verify.external.precision import widen
+from blockc.verify.reports.subject import Subject
+from blockc.verify.rows import Probe
+from blockc.verify.setups import device_setup, graph_setups
+
+
+class BundleSubject(Subject):
+    def __init__(self, bundle: Bundle, file: SpecFile, target: str | None, require_device: bool) -> None:
+        self._bundle, manifest = bundle, bundle.manifest
+        self.graph, self.file, self.precision = bundle.path / GRAPH, file, manifest.precision
+        self.target, self.score, self.limits = target or manifest.target, manifest.score, []
+        why_not_run = self._why_not_run(require_device)
+        self.weights = pinned_weights(bundle, file)
+        if signature_for(file.spec, self.weights.parameters) != manifest.signature:
+            cause = f"{file.path} has other inputs, outputs or limits than {bundle.path}"
+            raise InputError(cause, "give the spec and the --set that it was compiled with")
+        self.reference = Reference(
+            file.spec, {**self.weights.rounded(manifest.dtype), **stored_matrices(bundle)}
+        )
+        self.contract = InputContract(file.spec, manifest.signature)
+        self.probes = make_probes(file.spec, manifest.signature)
+        self.cover_tables(read_graph(self.graph), manifest.dtype)
+        self.findings = [
+            finding
+            for name in bundle.served_graphs
+            for finding in find(read_graph(bundle.path / name), self.target)
+        ]
+        graphs = {GRAPH, *bundle.served_graphs} if manifest.dtype != "fp32" else ()
+        self.setups = graph_setups(bundle, {name: self._widened(name) for name in graphs})
+        if why_not_run:
+            self.limits.append(f"{not_run(manifest)}, only its graph on the CPU: {why_not_run}")
+        elif manifest.target in GPU_TARGETS:
+            self.setups.append(device_setup(bundle))
+        if manifest.weights.source is None:
+            self.limits.append("the weights are RANDOM")
+
+    def tokenizer(self) -> Tokenizer | None:
+        manifest = self._bundle.manifest
+        return Tokenizer(self._bundle.path, manifest.text, manifest.signature) if manifest.text else None
+
+    def accept(self, probe: Probe) -> list[Probe]:
+        return probe.batches()
+
+    def check_quantization(self, own: Sequence[Probe], progress: Progress) -> tuple[int, tuple[Loss, ...]]:
+        if not self._bundle.manifest.quantization:
+            return 0, ()
+        held_out = calibration_for(self.file.spec, self.contract.signature, self.tokenizer(), None).held_out
+        for probe in own:
+            held_out.setdefault(probe.name, []).append(probe)
+        return check_quantization(
+            self._bundle, self.file, self.weights.parameters, self.reference, self.probes, held_out, progress
+        )
+
+    def _widened(self, name: str) -> onnx_ir.Model:
+        """From the saved graph, since a twin compiled afresh would say nothing about this file."""
+        model = read_graph(self._bundle.path / name)
+        restore_constants(model, self.file.spec, widen(model))
+        return model
+
+    def _why_not_run(self, require_device: bool) -> str | None:
+        manifest = self._bundle.manifest
+        try:
+            if manifest.device_kind == CUDA:
+                require_gpu(manifest.target)
+            if manifest.target in PLAN_TARGETS and not manifest.plan:
+                raise MachineError("its plan is not built", "run `blockc build` first")
+        except MachineError as error:
+            if require_device:
+                raise
+            return error.problems[0].cause
+        return None

@@ -1,0 +1,240 @@
+"""Anyone's ONNX file as a subject."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir
+
+from blockc.backends.runner import Runner, Tensors
+from blockc.bundle.signature import EXPERT_IDS
+from blockc.driver.describe import routers_of, signature_of
+from blockc.driver.text import save_text
+from blockc.dtypes import DType
+from blockc.errors import InputError, listing
+from blockc.frontend.weights import Parameters, load_weights
+from blockc.frontend.weights.tensors import Rounded, Shifted
+from blockc.ir import build_graph
+from blockc.runtime.text import Tokenizer
+from blockc.spec import SpecFile
+from blockc.verify import Reference
+from blockc.verify.comparison import RunFailure, Setup
+from blockc.verify.external.constants import perturb, restore_constants
+from blockc.verify.external.file import nodes, read_graph
+from blockc.verify.external.input_contract import contract_of
+from blockc.verify.external.instrument import Edit, InstrumentedGraph, expose
+from blockc.verify.external.interface import FORMS, POSITIONS, Interface, Names, understand
+from blockc.verify.external.io_adapter import IOAdapter
+from blockc.verify.external.lint import KINDS, Finding, find
+from blockc.verify.external.matching import Doubts, match_sublayers
+from blockc.verify.external.precision import PEAK, precision_of, round_values
+from blockc.verify.external.weight_matching import match_weights
+from blockc.verify.probes import LEFT, STEPPED
+from blockc.verify.reports.subject import Subject
+from blockc.verify.rows import POSITION_IDS, Probe
+
+_FP16_ROUNDS_TO_INFINITY = 65520
+
+
+class GraphSubject(Subject):
+    def __init__(self, path: Path, file: SpecFile, names: Names, target: str | None, scratch: Path) -> None:
+        self.graph, self.file, self.target, self._scratch = path, file, target, scratch
+        model = read_graph(path)
+        if file.written.weights.source is None and not file.states("weights.seed"):
+            raise InputError(
+                f"{file.path} names no weights, so there is nothing to compare the graph with",
+                "give the checkpoint that the graph was exported from, as `weights.source` or --weights; "
+                "for a graph that blockc compiled with random weights, add --set weights.seed=0",
+                file.place("weights"),
+            )
+        self.weights, self.precision = load_weights(file), precision_of(model)
+        meaning = build_graph(file.spec, self.weights.parameters)
+        self._interface = understand(model, signature_of(file.spec, meaning), names)
+        self._routers = routers_of(meaning) if EXPERT_IDS in self._interface.outputs else ()
+        self.contract = contract_of(self._interface, file.spec)
+        self.probes, self.findings = self.contract.probes(), find(model, target)
+        if self.contract.unmasked:
+            self.findings.append(Finding(kind="no-mask", message=KINDS["no-mask"]))
+        self.score = file.written.head.score.value if file.written.head else "identity"
+        self._is_quantised = any(
+            sign in node.op_type for node in nodes(model) for sign in ("uantize", "Integer", "NBits")
+        )
+        self._variants, self._held = InstrumentedGraph(path, model, scratch), set[str]()
+        self.reference = Reference(file.spec, self._as_held(model), fp32_angles=True)
+        self._doubts = self._find_doubts() if self.precision != "fp32" else None
+        if self._gives_the_last_token_only():
+            self._interface = replace(self._interface, is_last_only=True)
+        self.setups = [
+            self._setup(self._interface, precision, on_cache)
+            for precision in dict.fromkeys(["fp32", self.precision])
+            for on_cache in ((False, True) if self._interface.caches else (False,))
+        ]
+        self.limits = list(self._limits())
+        self.cover_tables(model, self.precision)
+        self.takes_positions = POSITIONS in self._interface.inputs and not file.spec.encoder
+        if self.takes_positions:
+            self._cover_position_ids()
+
+    def tokenizer(self) -> Tokenizer | None:
+        text = save_text(self._scratch, self.file, self.weights)
+        return Tokenizer(self._scratch, text, self.contract.signature) if text else None
+
+    def accept(self, probe: Probe) -> list[Probe]:
+        return self.contract.accept(probe)
+
+    def other_masks(self, setup: Setup) -> Iterator[tuple[str, Setup]]:
+        for role in self._interface.signature.masks.values():
+            if (port := self._interface.inputs.get(role)) and port.form != "lengths":
+                for form in ["real", "padding", *(["additive"] if port.dtype.kind == "f" else [])]:
+                    if form != port.form:
+                        how = "inverted" if "additive" not in (form, port.form) else "in another form"
+                        yield (
+                            f"the error is gone when the mask is {how}: `{port.name}` seems to take "
+                            f"{FORMS[form]}. If that is meant, say so with --map '{port.name}={role}:{form}'",
+                            self._setup(
+                                self._interface.with_form(role, form), setup.precision, setup.on_cache
+                            ),
+                        )
+
+    def feed(self, setup: Setup, probe: Probe) -> Tensors:
+        calls: list[Tensors] = []
+        with suppress(RunFailure):
+            IOAdapter(
+                self._start(setup.precision), self._interface, self.file.spec, setup.on_cache, calls.append
+            ).run(probe.inputs)
+        halves = self._variants.halves if self.precision == "fp16" else {}
+        return {name: x.astype("float16") if name in halves else x for name, x in calls[-1].items()}
+
+    def overflowing(self, probe: Probe) -> str | None:
+        graph, calls = (
+            self._variants.start(partial(round_values, halves=self._variants.halves, peaks=True)),
+            list[Tensors](),
+        )
+        IOAdapter(graph, self._interface, self.file.spec, False, calls.append).run(probe.inputs)
+        peaks = ((name, x) for call in calls for name, x in graph.run(call).items() if name.startswith(PEAK))
+        name = next((name for name, x in peaks if _FP16_ROUNDS_TO_INFINITY <= x < float("inf")), None)
+        return name and name.removeprefix(PEAK).rpartition(":")[0]
+
+    def hints(self) -> list[str]:
+        return (
+            ["the graph is quantised, and this check allows only for rounding"] if self._is_quantised else []
+        )
+
+    def _cover_position_ids(self) -> None:
+        (probe,) = self.contract.uneven_positions()
+        if self.contract.unmasked and self._heeds_positions(probe):
+            # Without a mask, transformers takes each jump for the start of another text.
+            self.limits.append(
+                "`position_ids` has an effect, but with no mask only consecutive ones were compared"
+            )
+        else:
+            self.probes.append(probe)
+
+    def _heeds_positions(self, probe: Probe) -> bool:
+        run = self.setups[0].started()
+        consecutive = {name: x for name, x in probe.inputs.items() if name != POSITION_IDS}
+        with suppress(RunFailure):
+            first, second = run(probe.inputs), run(consecutive)
+            return not all(np.array_equal(first[name], second[name]) for name in first)
+        return False
+
+    def _as_held(self, model: onnx_ir.Model) -> Parameters:
+        """Mixed precision keeps some parameters in fp32, and Gemma rounds its gains before it adds 1."""
+        exact, rounded = self.weights.parameters, self.weights.rounded(DType(self.precision))
+        if self.precision == "fp32":
+            return exact
+        early = {
+            name: Shifted(Rounded(x.source.source, x.dtype, name), x.source.amount)
+            for name, x in rounded.items()
+            if isinstance(x, Rounded) and isinstance(x.source, Shifted)
+        }
+        forms, held = (exact, {**rounded, **early}, rounded), dict(rounded)
+        for form, holdings in zip(forms, match_weights(model, self.file.spec, *forms), strict=True):
+            held |= {name: form[name] for name in form.keys() - holdings.missing}
+            self._held |= holdings.constants
+        return held
+
+    def _find_doubts(self) -> Doubts | None:
+        self._variants.require_valid()
+        model = self._variants.widened()
+        uncertain = [str(value.name) for value in self._restore(model)]
+        outputs = {role: port.name for role, port in self._interface.outputs.items()}
+        values = onnx_ir.convenience.create_value_mapping(model.graph)
+        return Doubts(self.precision, uncertain, values, outputs) if uncertain else None
+
+    def _gives_the_last_token_only(self) -> bool:
+        """An exporter may leave that size open, so the graph is asked."""
+        probe = next((each for each in self.probes if each.real.shape[1] > 1), None)
+        if not (self.file.spec.generates and "logits" in self._interface.outputs and probe):
+            return False
+        if self._interface.inputs[self.file.spec.main_input].size(1) == 1:
+            return False
+        interface = replace(self._interface, is_last_only=True)
+        try:
+            IOAdapter(self._start("fp32"), interface, self.file.spec, False).run(probe.inputs)
+        except RunFailure:
+            return False
+        return True
+
+    def _restore(self, model: onnx_ir.Model) -> list[onnx_ir.Value]:
+        return restore_constants(model, self.file.spec, self._variants.halves, self._held)
+
+    def _start(self, precision: str, *edits: Edit) -> Runner:
+        if self.precision == "fp32":
+            return self._variants.start(*edits) if edits else self._variants.as_it_is()
+        if precision == "fp32":
+            return self._variants.start(self._restore, *edits)
+        return self._variants.start(partial(round_values, halves=self._variants.halves), *edits)
+
+    def _setup(self, interface: Interface, precision: str, on_cache: bool) -> Setup:
+        def called(graph: Runner) -> Runner:
+            return IOAdapter(graph, interface, self.file.spec, on_cache)
+
+        def traced(wanted: Collection[str] | None) -> Runner:
+            return called(self._start(precision, partial(expose, wanted=wanted)))
+
+        def perturbed() -> Runner:
+            return called(
+                self._variants.start(lambda model: perturb(self._restore(model), self._variants.halves))
+            )
+
+        doubts = self._doubts if precision == "fp32" else None
+        return Setup(
+            precision,
+            lambda: called(self._start(precision)),
+            on_cache,
+            probes=[self.contract.renamed(name) for name in (*STEPPED, LEFT)] if on_cache else None,
+            sublayers=partial(match_sublayers, traced, self._routers, precision, doubts),
+            routers=self._routers,
+            clears_padding=False,
+            perturbed=perturbed if doubts else None,
+            coarsest=doubts.precision if doubts else None,
+        )
+
+    def _limits(self) -> Iterator[str]:
+        interface, contract = self._interface, self.contract
+        if contract.signature.masks and not contract.unmasked and len(contract.sides) == 1:
+            yield f"padding was tried on the {contract.sides[0]} only: the graph's inputs promise no more"
+            if contract.sides[0] == "right" and all(each.attention.causal for each in self.file.spec.layers):
+                role = self.file.spec.main_mask
+                yield (
+                    "so THE MASK IS NOT TESTED, since no causal token sees padding on its right. "
+                    f"If you pad on the left, add --map '{interface.inputs[role].name}={role}:left:right'"
+                )
+        if contract.absent:
+            yield f"the graph has no {listing(contract.absent)}, so the defaults were used"
+        if interface.ignored:
+            yield f"NOT COMPARED, as --map asks: {listing(interface.ignored, 4)}"
+        if interface.is_last_only:
+            yield "logits are given, and so compared, for the last token only"
+        if self._doubts:
+            names = self._doubts.constants
+            yield (
+                f"neither the spec nor the checkpoint explains {len(names)} constants, so the stages that "
+                f"use them are held to {self.precision} only, which can hide faults: {listing(names, 3)}"
+            )
+        if self.precision != "fp32":
+            yield f"{self.precision} was simulated by rounding each operator's result; no GPU kernel ran"

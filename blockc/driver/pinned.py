@@ -1,0 +1,69 @@
+"""The spec and the checkpoint that a bundle was compiled from."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from blockc.bundle.folder import SPEC, Bundle, require_spec
+from blockc.bundle.manifest import Provenance
+from blockc.driver.describe import provenance
+from blockc.errors import InputError, Problem, listing
+from blockc.frontend.weights import Weights, load_weights
+from blockc.frontend.weights.layout import recorded_layout
+from blockc.spec import SpecFile, read_spec
+from blockc.spec.file import assignments
+
+
+def pinned_spec(bundle: Bundle, weights: str | os.PathLike[str] | None = None) -> SpecFile:
+    """The bundle's copy of its spec, with the sources as they were resolved. `weights` has moved there."""
+    manifest, origin = bundle.manifest, bundle.manifest.weights
+    require_spec(bundle)
+    pins: dict[str, object] = {"name": manifest.name}
+    if weights is not None and origin.source is None:
+        raise InputError(f"{bundle.path} has random weights, and no checkpoint", "remove --weights")
+    if origin.source is not None:
+        pins["weights"] = (_where(origin) if weights is None else {"source": os.fspath(weights)}) | {
+            "key": origin.key
+        }
+    if origin.source is not None and origin.lora:
+        pins["lora"] = {
+            "mode": "switchable" if manifest.signature.adapters else "merged",
+            "adapters": {name: _where(each) for name, each in origin.lora.items()},
+        }
+    file = read_spec(bundle.path / SPEC, [*manifest.settings, *assignments(pins)])
+    return replace(file, source_folder=Path())
+
+
+def pinned_weights(bundle: Bundle, file: SpecFile) -> Weights:
+    """Raises `InputError` unless they are, byte for byte, those of the compile."""
+    origin = bundle.manifest.weights
+    try:
+        weights = load_weights(file, layout=recorded_layout(origin.layout) if origin.layout else None)
+    except InputError as error:
+        remedy = "the reference is recomputed from that checkpoint; if it has moved, give --weights"
+        raise InputError([Problem(each.cause, remedy) for each in error.problems]) from None
+    found = provenance(file, weights)
+    if _contents(found) != _contents(origin):
+        raise InputError(
+            f"the weights are not those that {bundle.path} was compiled from: "
+            f"it has {_describe(origin)}, and these are {_describe(found)}",
+            "give the original checkpoint with --weights, or compile again",
+        )
+    return weights
+
+
+def _where(origin: Provenance) -> dict[str, str | None]:
+    return {"source": origin.source, "revision": origin.revision}
+
+
+def _contents(origin: Provenance) -> object:
+    return origin.seed, sorted(origin.sha256.values()), [_contents(each) for each in origin.lora.values()]
+
+
+def _describe(origin: Provenance) -> str:
+    files = [
+        f"{name} ({digest[:12]})"
+        for each in (origin, *origin.lora.values())
+        for name, digest in each.sha256.items()
+    ]
+    return listing(files, 4) if origin.source else f"random, from seed {origin.seed}"

@@ -1,0 +1,81 @@
+"""Puts the tokenizer and the chat template in the bundle."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import normalizers
+
+from blockc.bundle.folder import CHAT_TEMPLATE, TOKENIZER
+from blockc.bundle.manifest import Text
+from blockc.errors import InputError
+from blockc.frontend.hub.repository import find_repository
+from blockc.frontend.hub.tokenizer import Tokenization, read_tokenization
+from blockc.frontend.weights import Weights
+from blockc.runtime.chat import ChatTemplate
+from blockc.spec import SpecFile
+
+
+def save_text(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
+    try:
+        return _save(folder, file, weights)
+    except InputError as error:
+        raise InputError([replace(problem, place=file.place("text")) for problem in error.problems]) from None
+
+
+def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
+    written, embeddings = file.written.text, (file.spec.encoder or file.spec).embeddings
+    if not (written and embeddings):
+        return None
+    if written.source is not None:
+        repository, merged = find_repository(written.source, written.revision, file.path.parent), []
+    else:
+        assert weights.source
+        repository = weights.source.repository
+        merged = [] if file.spec.adapters else [each.repository for each in weights.adapters.values()]
+    if not (found := read_tokenization(repository, merged)):
+        raise InputError(
+            f"there is no tokenizer.json with {repository.name}",
+            "say where it is with `text.source`, or do without text: --set text=null",
+        )
+    if file.spec.adapters and written.source is None:
+        _require_one_tokenizer(found, weights)
+    tokenizer = found.tokenizer
+    if written.lowercase:
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
+        )
+    if written.truncate:
+        if written.truncate <= tokenizer.num_special_tokens_to_add(True):
+            raise InputError(
+                f"`text.truncate` of {written.truncate} leaves room for special tokens only", "raise it"
+            )
+        tokenizer.enable_truncation(written.truncate, direction=found.truncation_side)
+    (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
+    if found.chat_template and file.spec.generates:
+        # So that a broken one fails now, not in service.
+        ChatTemplate(found.chat_template, found.special_tokens)
+        (folder / CHAT_TEMPLATE).write_text(found.chat_template, encoding="utf-8")
+    return Text(
+        source=found.origin.name,
+        revision=found.origin.revision,
+        token_types=found.gives_token_types and (embeddings.token_types or 0) > 1,
+        special_tokens=found.special_tokens,
+        truncation_side="left" if found.truncation_side == "left" else "right",
+        prompts=written.prompts,
+        default_prompt=written.default_prompt,
+    )
+
+
+def _require_one_tokenizer(base: Tokenization, weights: Weights) -> None:
+    """Switchable adapters share it."""
+
+    def habits(found: Tokenization) -> tuple[object, ...]:
+        return found.chat_template, found.tokenizer.get_vocab(), found.tokenizer.encode("A b", "c").ids
+
+    for name, adapter in weights.adapters.items():
+        own = read_tokenization(base.origin, [adapter.repository])
+        if own and habits(own) != habits(base):
+            raise InputError(
+                f"the adapter `{name}` has another tokenizer or chat template than its base model",
+                "compile it with `lora.mode: merged`, or choose one for all adapters with `text.source`",
+            )

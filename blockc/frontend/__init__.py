@@ -1,0 +1,1 @@
+"""From published models and checkpoints to specs and weights."""

@@ -1,0 +1,162 @@
+"""From a model's id or path to a spec file."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from blockc.errors import InputError, SourceLocation, real_path, reporting_lack_of_memory
+from blockc.frontend.hub.repository import Folder, HubModel, find_repository
+from blockc.frontend.importer.adapted import Adapted, read_adapted
+from blockc.frontend.importer.draft import draft
+from blockc.frontend.importer.family import choose_family
+from blockc.frontend.importer.proof import Unproved, prove
+from blockc.frontend.importer.published import Published, describe_published
+from blockc.frontend.importer.writing import Manuscript
+from blockc.frontend.weights import load_weights
+from blockc.frontend.weights.checkpoint import read_checkpoint
+from blockc.frontend.weights.layout import FAMILIES
+from blockc.frontend.weights.proof import digest
+from blockc.frontend.weights.sources import STANDARD_NAMES, Source
+from blockc.spec import SpecFile, parse_spec
+
+
+@reporting_lack_of_memory
+def import_model(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    family: str | os.PathLike[str] | None = None,
+    head: str | None = None,
+    ignore: Iterable[str] = (),
+    key: str | None = None,
+    force: bool = False,
+) -> Path:
+    """Write a spec for a Hugging Face model, or draft one for a bare checkpoint, and return its path.
+
+    Args:
+        source: A Hugging Face id, a folder, or a checkpoint file. A peft adapter is merged into its base.
+        output: The spec. Default: the model's name with `.yaml`, in the current folder.
+        revision: A branch, tag or commit on the hub. The spec gets the commit.
+        family: A family file of your own.
+        head: `none` or a `head.kind`, in place of the checkpoint's.
+        ignore: Settings in `config.json` that you know to have no effect.
+        key: Which state dict to take from a training checkpoint.
+        force: Replace `output` if it exists.
+
+    Raises:
+        InputError: The model is missing or damaged, or has something that blockc does not model.
+        CheckError: The spec does not compute what transformers does. Nothing is written.
+        MachineError: The hub cannot be reached.
+    """
+    repository = find_repository(os.fspath(source), revision, Path())
+    destination = Path(output or f"{_name(repository)}.yaml")
+    ignored = [ignore] if isinstance(ignore, str) else list(ignore)
+    try:
+        if adapted := read_adapted(repository):
+            text = _published(adapted.base, destination, family, head or adapted.head, ignored, key, adapted)
+        elif _is_published(repository):
+            text = _published(repository, destination, family, head, ignored, key)
+        else:
+            tensors = read_checkpoint(Source(repository), key)
+            if family or head or ignored:
+                cause = f"{repository.name} has no config.json for --family, --head or --ignore to apply to"
+                raise InputError(cause, "give the model's folder, or remove the option")
+            text = _with_weights(draft(tensors), repository, destination, key).text()
+        _write(destination, text, force)
+    except OSError as error:
+        cause = f"cannot use {error.filename or destination}: {error.strerror}"
+        raise InputError(cause, "check the path and its permissions") from None
+    return destination
+
+
+def _name(repository: Folder | HubModel) -> str:
+    path = Path(repository.name)
+    return path.stem if isinstance(repository, Folder) and path.is_file() else real_path(path).name
+
+
+def _is_published(repository: Folder | HubModel) -> bool:
+    """A config.json that merely lies beside a training checkpoint is not about it."""
+    if isinstance(repository, Folder) and repository.path.is_file():
+        return repository.path.name in STANDARD_NAMES and repository.file("config.json") is not None
+    return repository.file("config.json") is not None
+
+
+def _published(
+    repository: Folder | HubModel,
+    destination: Path,
+    own_family: str | os.PathLike[str] | None,
+    head: str | None,
+    ignored: list[str],
+    key: str | None,
+    adapted: Adapted | None = None,
+) -> str:
+    config = repository.json("config.json")
+    family = choose_family(config.get("model_type"), None if own_family is None else Path(own_family))
+    layout = family.path.stem if family.path.parent == FAMILIES else _relative(family.path, destination)
+    model = Published(repository, config, family, layout, head, ignored)
+
+    def described(model: Published) -> Manuscript:
+        return _with_weights(describe_published(model), repository, destination, key)
+
+    def parsed(manuscript: Manuscript) -> SpecFile:
+        return parse_spec(manuscript.text(), destination)
+
+    if adapted:
+        manuscript = described(replace(model, config=adapted.config(family.path), adapter=adapted.adapter))
+        manuscript.data["lora"] = {"adapters": {"adapter": _origin(adapted.adapter, destination)}}
+    else:
+        manuscript = described(model)
+    try:
+        file = parsed(manuscript)
+        weights = load_weights(file, repository)
+        if adapted:  # transformers alone runs only the base model, which may lack the head
+            sizes = {key: value for key, value in config.items() if key == "vocab_size"}
+            config = adapted.config(family.path) | sizes
+            model = replace(model, config=config, head="none", with_text=False)
+            weights = load_weights(parsed(described(model)), repository)
+    except InputError as error:  # its places are in a file that will not be written
+        place = SourceLocation(str(own_family)) if own_family else None
+        raise InputError([replace(problem, place=place) for problem in error.problems]) from None
+
+    def with_layers(count: int) -> SpecFile:
+        return parsed(described(replace(model, max_layers=count, with_text=False)))
+
+    try:
+        proof = prove(with_layers, file, weights, config, ignored)
+    except Unproved as reason:
+        manuscript.preface.append(f"NOT COMPARED with transformers: {reason}.")
+    else:
+        manuscript.data["proof"] = proof | {"digest": digest(file, weights)}
+        manuscript.notes["proof"] = "it matched transformers" + " before the adapter" * bool(adapted)
+    return manuscript.text()
+
+
+def _with_weights(
+    manuscript: Manuscript, repository: Folder | HubModel, destination: Path, key: str | None
+) -> Manuscript:
+    where = _origin(repository, destination) | ({"key": key} if key else {})
+    manuscript.data["weights"] = where | manuscript.data["weights"]
+    return manuscript
+
+
+def _origin(repository: Folder | HubModel, spec: Path) -> dict[str, str]:
+    source = _relative(repository.path, spec) if isinstance(repository, Folder) else repository.name
+    return {"source": source} | ({"revision": repository.revision} if repository.revision else {})
+
+
+def _relative(path: Path, spec: Path) -> str:
+    """It starts with a dot, so that it is never taken for a Hugging Face id."""
+    # A hub cache links its files.
+    real = real_path(path) if path.is_dir() else real_path(path.parent) / path.name
+    relative = Path(os.path.relpath(real, real_path(spec.parent))).as_posix()
+    return relative if relative.startswith(".") else f"./{relative}"
+
+
+def _write(destination: Path, text: str, force: bool) -> None:
+    content = text.encode()
+    if not force and destination.exists() and destination.read_bytes() != content:
+        raise InputError(f"{destination} exists", "choose another name with -o, or replace it with --force")
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    destination.write_bytes(content)

@@ -1,0 +1,154 @@
+"""Family files: how to recognise a kind of model, and how its config.json becomes a spec.
+
+A value that starts with `=` is a Jinja expression. It runs in a sandbox.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from blockc.errors import InputError, Problem, listing
+from blockc.frontend.importer import conventions
+from blockc.frontend.weights.layout import FAMILIES, find_base
+from blockc.sandbox import BoundedSandbox, time_limit
+from blockc.spec.document import Node, read_document
+from blockc.spec.schema import FamilySection
+from blockc.spec.validation import validate
+
+_ENVIRONMENT = BoundedSandbox(undefined=jinja2.StrictUndefined)
+
+
+@dataclass(frozen=True)
+class Family:
+    path: Path
+    root: Node
+    """With what it extends merged in."""
+    written: FamilySection
+
+    def settings(self, config: Mapping[str, Any], ignored: list[str]) -> dict[str, Any]:
+        """The values that expressions may use. Raises for each setting that is not modelled."""
+        written = self.written
+        config = {written.aliases.get(key, key): value for key, value in config.items()}
+        allowed, problems = conventions.REQUIRED | self.part("require", {}), []
+        for key, value in config.items():
+            if key in written.config or value is None:
+                continue
+            # A model's own code may do what its family does. The other requirements are known to matter.
+            waived = ignored if key not in allowed or key == "auto_map" else []
+            if any(fnmatchcase(key, pattern) for pattern in (*written.harmless, *waived)):
+                continue
+            stated = f"`{key}: {json.dumps(value)[:80]}` in config.json"
+            if key in allowed and value not in allowed[key]:
+                values = " or ".join(map(json.dumps, allowed[key])) or "a model without it"
+                problems.append(Problem(f"{stated} is not modelled", f"blockc computes only {values}"))
+            elif key not in allowed and not conventions.is_harmless(key):
+                cause = (
+                    f"{stated} is unknown to the family `{self.path.stem}`, and may change the mathematics"
+                )
+                problems.append(Problem(cause, f"if it has no effect on the outputs, pass --ignore {key}"))
+        if problems:
+            raise InputError(problems)
+        return {key: config.get(key, default) for key, default in self.part("config", {}).items()}
+
+    def spec_for(self, layer: int, settings: Mapping[str, Any]) -> Any:
+        """The spec as it would be if all layers were like this one."""
+        variables = {**settings, "layer": layer}
+        for name in self.written.let:
+            variables[name] = self.part(f"let.{name}", variables)
+        spec = self.part("spec", variables)
+        if not isinstance(spec.get("block"), dict):
+            raise InputError("`spec.block` is required", "add it, or `extends`", self.root.locate(("spec",)))
+        return spec
+
+    def part(self, key: str, variables: Mapping[str, Any]) -> Any:
+        """A section of the file, with its expressions evaluated. It is empty if the file lacks it."""
+        node = self.root.find(tuple(key.split(".")))
+        return _evaluate(node, variables) if node else {}
+
+
+def shipped_families() -> list[Family]:
+    return [read_family(path) for path in sorted(FAMILIES.glob("*.yaml"))]
+
+
+def choose_family(model_type: object, own: Path | None) -> Family:
+    if not isinstance(model_type, str):
+        raise InputError(
+            "config.json states no `model_type`", "add it; or name the checkpoint file, to get a draft"
+        )
+    families = [read_family(own)] if own else shipped_families()
+    for family in families:
+        if model_type in family.written.model_type:
+            return family
+    known = listing((name for family in families for name in family.written.model_type), most=40)
+    if own:
+        cause = f"config.json has the `model_type` `{model_type}`, and {own} is for {known}"
+        raise InputError(cause, "add it to that file's `model_type`")
+    raise InputError(
+        f"blockc has no family for the `model_type` `{model_type}`",
+        f"describe it in a family file, and pass that with --family. The shipped ones are for {known}",
+    )
+
+
+def read_family(path: Path, depth: int = 0) -> Family:
+    problems: list[Problem] = []
+    root = read_document(path, problems)
+    written = validate(root, FamilySection, problems)
+    if problems or not written:
+        raise InputError(problems)
+    if written.extends is None:
+        return Family(path, root, written)
+    base = read_family(find_base(written.extends, path.parent, root.locate(("extends",)), depth), depth + 1)
+    root = _merged(base.root.assign(("examples",), None), root)
+    merged = FamilySection.model_validate(root.data())
+    return Family(
+        path, root, merged.model_copy(update={"harmless": base.written.harmless + written.harmless})
+    )
+
+
+def _merged(base: Node, changes: Node) -> Node:
+    if not (isinstance(base.value, dict) and isinstance(changes.value, dict)):
+        return changes
+    merged = {name: _merged(base.value.get(name, node), node) for name, node in changes.value.items()}
+    return Node(base.value | merged, changes.place)
+
+
+def _evaluate(node: Node, variables: Mapping[str, Any]) -> Any:
+    if isinstance(node.value, dict):
+        return {name: _evaluate(child, variables) for name, child in node.value.items()}
+    if isinstance(node.value, list):
+        return [_evaluate(child, variables) for child in node.value]
+    if node.value is None or not node.value.startswith("="):
+        return _literal(node.value)
+    try:
+        with time_limit():
+            value = _compiled(node.value[1:])({**conventions.FUNCTIONS, **variables})
+        return json.loads(json.dumps(value, default=_not_data))
+    except InputError:
+        raise
+    except Exception as error:  # an expression may raise anything
+        remedy = "check the expression, and the settings of config.json that it reads"
+        raise InputError(f"this expression fails: {error}", remedy, node.place) from None
+
+
+def _not_data(value: object) -> None:
+    str(value)  # an undefined name raises its own error here
+    raise TypeError(f"its result is a {type(value).__name__}")
+
+
+@cache
+def _compiled(expression: str) -> jinja2.environment.TemplateExpression:
+    return _ENVIRONMENT.compile_expression(expression, undefined_to_none=False)
+
+
+def _literal(text: str | None) -> Any:
+    """Typed as config.json would have it."""
+    try:
+        return None if text is None else json.loads(text)
+    except ValueError:
+        return text

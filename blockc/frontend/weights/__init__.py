@@ -1,0 +1,134 @@
+"""Checkpoints to named lazy tensors."""
+
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from blockc.dtypes import DType
+from blockc.errors import InputError, listing
+from blockc.frontend.hub.repository import Folder, HubModel, find_repository
+from blockc.frontend.weights.binding import bind, bind_any
+from blockc.frontend.weights.checkpoint import read_checkpoint
+from blockc.frontend.weights.layout import Layout, build_layout
+from blockc.frontend.weights.lora import Adapter, Updates, kept_apart, merged, read_adapter
+from blockc.frontend.weights.seeded import seeded_updates, seeded_weights
+from blockc.frontend.weights.slots import Slot
+from blockc.frontend.weights.sources import Source
+from blockc.frontend.weights.tensors import Rounded, Weight, torch_dtype
+from blockc.spec import SpecFile
+
+__all__ = ["Parameters", "Weight", "Weights", "load_weights"]
+
+Parameters = Mapping[str, Weight]
+"""A weight for each name in `parameter_shapes`, and any switchable adapters' under their `lora_names`."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    parameters: Parameters
+    source: Source | None = None
+    layout: Layout | None = None
+    seed: int | None = None
+    is_bf16: bool = False
+    """Whether the checkpoint holds bf16 tensors."""
+    adapters: Mapping[str, Source] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+    """The checkpoint's learned tensors that only the user's own `ignore` excuses."""
+
+    def rounded(self, dtype: DType) -> Parameters:
+        """The parameters as an engine of this dtype holds them. The reference is given the same."""
+        if dtype is DType.FP32:
+            return self.parameters
+        return {name: Rounded(weight, torch_dtype(dtype), name) for name, weight in self.parameters.items()}
+
+
+def load_weights(
+    file: SpecFile,
+    repository: Folder | HubModel | None = None,
+    fresh: Container[str] = (),
+    layout: Layout | None = None,
+) -> Weights:
+    """Find every parameter of the spec, except that the `fresh` ones may be missing.
+
+    `repository` and `layout` stand in for the spec's, where they are known already.
+    """
+    written, wanted = file.written.weights, file.written.lora.adapters if file.written.lora else {}
+    if written.source is None:
+        seed = written.seed or 0
+        with _blaming(file, "lora"):
+            updates = [seeded_updates(file.spec, seed, *named) for named in wanted.items()]
+            return Weights(_adapted(file, seeded_weights(file.spec, seed), updates), seed=seed)
+    adapters: dict[str, Adapter] = {}
+    for name, each in wanted.items():
+        with _blaming(file, f"lora.adapters.{name}"):
+            adapters[name] = read_adapter(str(each.source), each.revision, file.path.parent)
+    retrained = {name for adapter in adapters.values() for name in adapter.retrained}
+
+    def excused(slot: Slot, layout: Layout) -> bool:
+        return all(name in fresh for name in slot.parameters) or not retrained.isdisjoint(slot.names(layout))
+
+    node = file.root.find(("weights", "layout"))
+    if written.layout and node and not layout:
+        layout = build_layout(written.layout, node, file.path.parent)
+    with _blaming(file, "weights.source"):
+        source = Source(repository or find_repository(written.source, written.revision, file.source_folder))
+        tensors = read_checkpoint(source, written.key)
+        binding = (
+            bind(file.spec, layout, tensors, excused) if layout else bind_any(file.spec, tensors, excused)
+        )
+        _require_model_type(source, binding.layout)
+    with _blaming(file, "weights.layout" if layout else "weights.source"):
+        if binding.problems:
+            raise InputError(binding.problems)
+    with _blaming(file, "lora"):
+        replaced = {
+            name: x for each in adapters.values() for name, x in each.replacements(file.spec, binding).items()
+        }
+        if replaced and file.spec.adapters:
+            cause = f"a switchable adapter cannot replace whole tensors: {listing(replaced)}"
+            raise InputError(cause, "use `mode: merged`, and compile an engine for each adapter")
+        updates = [each.updates(file.spec, binding) for each in adapters.values()]
+        parameters = _adapted(file, binding.weights | replaced, updates)
+    return Weights(
+        parameters,
+        source,
+        binding.layout,
+        is_bf16=any(tensors[name].dtype == "bfloat16" for name in binding.used),
+        adapters={name: adapter.source for name, adapter in adapters.items()},
+        ignored=tuple(binding.ignored),
+    )
+
+
+def _adapted(file: SpecFile, parameters: Parameters, adapters: list[Updates]) -> Parameters:
+    for number, updates in enumerate(adapters, start=1):
+        parameters = (
+            {**parameters, **kept_apart(updates, number)}
+            if file.spec.adapters
+            else merged(parameters, updates)
+        )
+    return parameters
+
+
+def _require_model_type(source: Source, layout: Layout) -> None:
+    found = source.repository.json("config.json").get("model_type") if layout.model_types else None
+    if found and found not in layout.model_types:
+        raise InputError(
+            f"`config.json` says that this is a `{found}` model, "
+            f"and the layout is for `{layout.model_types[0]}`",
+            "the same names can hide other mathematics, as with RoBERTa's positions. Try `blockc import`; "
+            f"or if it computes the same, write `layout: {{base: {layout.name}, model_type: {found}}}` "
+            "and prove it with `against`",
+        )
+
+
+@contextmanager
+def _blaming(file: SpecFile, key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot read {error.filename or f'`{key}`'}: {error.strerror or error}"
+        raise InputError(cause, "check the path and its permissions", file.place(key)) from None
+    except InputError as error:
+        raise InputError(
+            [replace(each, place=each.place or file.place(key)) for each in error.problems]
+        ) from None

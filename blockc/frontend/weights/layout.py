@@ -1,0 +1,138 @@
+"""Layouts: for each parameter of the spec, where a checkpoint keeps it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blockc.errors import InputError, Problem, SourceLocation, real_path, suggest
+from blockc.spec.document import Node, read_document
+from blockc.spec.schema import LayoutSection, SourceSection
+from blockc.spec.validation import validate
+
+FAMILIES = Path(__file__).with_name("families")
+_LAYOUTS = Path(__file__).with_name("layouts")
+_LONGEST_CHAIN = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One line of a layout's map."""
+
+    destination: str
+    source: SourceSection
+    place: SourceLocation | None
+    """Set where the line is the spec's own, and so must apply. A layout file serves many specs."""
+
+    def expand(self, layers: int, experts: int = 1) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+        """Pairs of the parameters that lie stacked in one tensor, and that tensor's possible names."""
+        module, _, last = self.destination.rpartition(".")
+        if last in ("weight", "bias"):
+            suffixes = {f".{last}": [""]}
+        else:
+            # A table is often a bare nn.Parameter, whose name has no suffix.
+            module, suffixes = self.destination, {".weight": [".weight", ""], ".bias": [".bias"]}
+        first, *others = module.split("+")
+        modules = [first, *(re.sub(r"[^.]*$", "", first) + other for other in others)]
+        return [
+            (
+                tuple(_numbered(name, layer, expert) + ours for name in modules),
+                tuple(_numbered(name, layer, expert) + end for name in self.source.name for end in theirs),
+            )
+            for layer in range(layers if "{i}" in module else 1)
+            for expert in range(experts if "{e}" in module else 1)
+            for ours, theirs in suffixes.items()
+        ]
+
+    @property
+    def stacks_experts(self) -> bool:
+        """Whether one tensor holds all the experts, along its first axis."""
+        return "{e}" in self.destination and not any("{e}" in name for name in self.source.name)
+
+
+def _numbered(name: str, layer: int, expert: int) -> str:
+    return name.replace("{i}", str(layer)).replace("{e}", str(expert))
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    prefixes: tuple[str, ...] = ()
+    entries: tuple[Entry, ...] = ()
+    """Later entries win. A parameter with no entry is looked for under its own name."""
+    ignore: tuple[str, ...] = ()
+    model_types: tuple[str, ...] = ()
+    shipped_ignore: tuple[str, ...] = ()
+    """Those of `ignore` that come with blockc, and are known to leave out nothing that the model uses."""
+
+    def record(self) -> dict[str, object]:
+        """Its name, and the keys of an inline layout that says the same with no base."""
+        latest = {entry.destination: entry for entry in self.entries}
+        sources = {
+            entry.destination: entry.source.model_dump()
+            for entry in self.entries
+            if latest[entry.destination] is entry
+        }
+        return {"name": self.name, "prefix": self.prefixes, "map": sources, "ignore": self.ignore}
+
+
+def recorded_layout(record: Mapping[str, Any]) -> Layout:
+    entries = (Entry(name, SourceSection.model_validate(each), None) for name, each in record["map"].items())
+    return Layout(record["name"], tuple(record["prefix"]), tuple(entries), tuple(record["ignore"]))
+
+
+def shipped_layouts() -> dict[str, Path]:
+    return {path.stem: path for folder in (_LAYOUTS, FAMILIES) for path in sorted(folder.glob("*.yaml"))}
+
+
+def build_layout(written: LayoutSection, node: Node, folder: Path) -> Layout:
+    """The layout that a spec gives in `weights.layout`."""
+    return _extend(written, node, folder, None, 0)
+
+
+def _extend(written: LayoutSection, node: Node, folder: Path, file: Path | None, depth: int) -> Layout:
+    base = Layout("inline")
+    if written.base is not None:
+        base = read_layout(find_base(written.base, folder, node.locate(("base",)), depth), depth + 1)
+    entries = tuple(
+        Entry(name, source, None if file else node.locate(("map", name)))
+        for name, source in written.map.items()
+    )
+    prefixes = tuple(prefix.removesuffix(".") + "." for prefix in written.prefix)
+    is_shipped = file is not None and file.parent in (_LAYOUTS, FAMILIES)
+    return Layout(
+        name=file.stem if file else base.name,
+        prefixes=(*prefixes, *(outer + inner for outer in ("", *prefixes) for inner in base.prefixes)),
+        entries=base.entries + entries,
+        ignore=base.ignore + tuple(written.ignore),
+        shipped_ignore=base.shipped_ignore + (tuple(written.ignore) if is_shipped else ()),
+        model_types=tuple(written.model_type or base.model_types),
+    )
+
+
+def find_base(name: str, folder: Path, place: SourceLocation, depth: int) -> Path:
+    """The file that a layout's `base` or a family's `extends` names."""
+    if depth > _LONGEST_CHAIN:
+        raise InputError("this file is its own base", "remove the line", place)
+    if name.endswith((".yaml", ".yml")):
+        return real_path((folder / name).parent) / Path(name).name  # an import has yet to make the folder
+    shipped = shipped_layouts()
+    if path := shipped.get(name.lower().replace("_", "-")):
+        return path
+    raise InputError(f"there is no shipped layout or family `{name}`", suggest(name, shipped), place)
+
+
+def read_layout(path: Path, depth: int = 0) -> Layout:
+    """From a layout file, or from a family file, which holds one."""
+    problems: list[Problem] = []
+    root = read_document(path, problems)
+    if root.find(("model_type",)) and (root.find(("spec",)) or root.find(("extends",))):
+        family, root = root, root.find(("layout",)) or Node({}, root.place)
+        for theirs, ours in (("model_type", "model_type"), ("extends", "base")):
+            if (node := family.find((theirs,))) and not root.find((ours,)):
+                root = root.assign((ours,), node)
+    written = validate(root, LayoutSection, problems)
+    if problems or not written:
+        raise InputError(problems)
+    return _extend(written, root, path.parent, path, depth)

@@ -1,5 +1,0 @@
-"""Writes a spec for a trained model."""
-
-from blockc.importer.command import import_model
-
-__all__ = ["import_model"]

@@ -1,0 +1,1 @@
+"""From the IR to ONNX, by ordered rules, and an interpreter for the result."""

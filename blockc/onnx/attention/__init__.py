@@ -1,0 +1,1 @@
+"""Token layouts and attention patterns, which every attention kernel runs on."""

@@ -1,0 +1,56 @@
+"""How a graph holds a quantised matrix, and the way back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+
+from blockc.quantization.formats import Format
+from blockc.quantization.matrix import Quantized
+
+Layout = Literal["blocks", "columns", "rows"]
+"""`MatMulNBits` takes unsigned qweight packed by block. Others take signed ones, transposed or not."""
+
+
+def encode(parts: Sequence[Quantized], field: str, layout: Layout) -> np.ndarray:
+    """The `qweight` or `zero_points` of the stacked parts."""
+    values, bits = np.concatenate([getattr(part, field).numpy() for part in parts]), parts[0].format.bits
+    if layout != "blocks":
+        return np.ascontiguousarray(values.T) if layout == "columns" else values
+    unsigned = values.view(np.uint8) + np.uint8(2 ** (bits - 1))
+    if field == "qweight":
+        unsigned = unsigned.reshape(len(values), -1, parts[0].block)
+    if bits == 8:
+        return unsigned
+    even = np.pad(unsigned, [(0, 0)] * (unsigned.ndim - 1) + [(0, unsigned.shape[-1] % 2)])
+    return np.asarray(even[..., ::2] | even[..., 1::2] << 4)
+
+
+def decode(
+    arrays: Mapping[str, np.ndarray], layout: Layout, format: Format, rows: slice, input_zero: int
+) -> Quantized:
+    """These rows, from the graph's tensors under the names of `Quantized`'s fields."""
+
+    def signed(values: np.ndarray) -> torch.Tensor:
+        values = (values.T if layout == "columns" else values)[rows]
+        if layout == "blocks":
+            values = np.stack([values & 15, values >> 4], axis=-1) if format.bits == 4 else values
+            values = values.reshape(len(values), -1) - np.uint8(2 ** (format.bits - 1))
+        return torch.from_numpy(values.astype(np.int8, order="C"))
+
+    qweight = signed(arrays["qweight"])
+    scales = torch.from_numpy(arrays["scales"][rows].astype(np.float32).reshape(len(qweight), -1))
+    zero_points = (
+        signed(arrays["zero_points"])[:, : scales.shape[1]]
+        if "zero_points" in arrays
+        else torch.zeros_like(scales, dtype=torch.int8)
+    )
+    if "smoothing" not in arrays:
+        return Quantized(format, qweight, scales, zero_points)
+    smoothing, outliers, wide = (
+        torch.tensor(arrays[name]) for name in ("smoothing", "outliers", "outlier_weights")
+    )
+    return Quantized(
+        format, qweight, scales, zero_points, smoothing, input_zero, outliers, wide[rows, : len(outliers)]
+    )

@@ -1,0 +1,93 @@
+"""A matrix as small integers and their scales. As a weight, it is the matrix that they stand for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from blockc.frontend.weights.tensors import Stacked, Weight
+from blockc.quantization.formats import Format
+
+MIN_SCALE = 1e-30
+MAX_IN_A_PAIR = 128
+"""With a scale for each token, the bound on the sum of the qweight of inputs 2i and 2i + 1.
+
+Without VNNI, x86 adds those two products in 16 bits and saturates: 255 * 128 just fits.
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """(qweight - zero_points) * scales, by block, and then times `smoothing`, by input."""
+
+    format: Format
+    qweight: torch.Tensor
+    """int8 [outputs, inputs]"""
+    scales: torch.Tensor
+    """[outputs, blocks]"""
+    zero_points: torch.Tensor
+    """int8, like `scales`."""
+    smoothing: torch.Tensor | None = None
+    """The engine multiplies its input by this before it rounds it, which evens out the channels."""
+    input_zero: int = 128
+    """With a scale for each token, the byte that stands for 0. A low one suits mostly positive inputs."""
+    outliers: torch.Tensor | None = None
+    """The loudest inputs. `smoothing` is 0 there, and they take a thin product of their own in fp32."""
+    outlier_weights: torch.Tensor | None = None
+    """[outputs, outliers]"""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.qweight.shape)
+
+    @property
+    def block(self) -> int:
+        return self.format.block or self.shape[1]
+
+    def load(self) -> torch.Tensor:
+        blocks = torch.unflatten(self.qweight.float(), 1, (-1, self.block))
+        values = blocks.sub_(self.zero_points[..., None]).mul_(self.scales[..., None]).flatten(1)
+        values = values if self.smoothing is None else values.mul_(self.smoothing)
+        if self.outliers is not None and self.outlier_weights is not None:
+            values[:, self.outliers] = self.outlier_weights
+        return values
+
+    def rows(self, start: int, stop: int) -> "Quantized":
+        wide = None if self.outlier_weights is None else self.outlier_weights[start:stop]
+        qweight, scales, zero_points = (
+            each[start:stop] for each in (self.qweight, self.scales, self.zero_points)
+        )
+        return replace(self, qweight=qweight, scales=scales, zero_points=zero_points, outlier_weights=wide)
+
+    def rounded_input(self, x: torch.Tensor) -> torch.Tensor:
+        """What the engine's product makes of its input."""
+        if not self.format.activations:
+            return x
+        smooth = x if self.smoothing is None else x * self.smoothing
+        rounded = round_activations(smooth, self.block, self.input_zero)
+        return (
+            rounded
+            if self.smoothing is None
+            else torch.where(self.smoothing > 0, rounded / self.smoothing, x)
+        )
+
+
+def round_activations(x: torch.Tensor, block: int, zero: int = 128) -> torch.Tensor:
+    blocks = torch.unflatten(x, -1, (-1, block))
+    least, most = blocks.aminmax(dim=-1, keepdim=True)
+    scales = torch.maximum(most / (255 - zero), least / (1 - zero)).clamp(min=MIN_SCALE)
+    return ((blocks / scales).round() * scales).flatten(-2)
+
+
+def quantized_parts(weight: Weight) -> list[Quantized]:
+    """Itself, or the matrices that a pass has stacked. Empty unless one kernel can take them all."""
+    every = weight.parts if isinstance(weight, Stacked) else (weight,)
+    parts = [part for part in every if isinstance(part, Quantized)]
+    agree = len({(part.format, id(part.smoothing), part.input_zero) for part in parts}) == 1
+    return parts if agree and len(parts) == len(every) else []
+
+
+def can_stack(weights: Sequence[Weight]) -> bool:
+    return not any(isinstance(each, Quantized) for each in weights) or bool(
+        quantized_parts(Stacked(tuple(weights)))
+    )

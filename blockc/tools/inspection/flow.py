@@ -1,0 +1,160 @@
+"""One layer's IR on a grid: a row for each step of the data flow, and a column for each parallel branch."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from blockc.bundle.manifest import Fusion
+from blockc.ir import Graph, Node, ops
+
+# A table that all projections share. Drawing its wires would hide the flow.
+_SWITCHES = ".lora.switches"
+
+
+@dataclass(frozen=True)
+class Box:
+    title: str
+    detail: str
+    kind: str
+    row: int
+    column: int
+    width: int
+    """Of the vector that it gives for each token."""
+
+
+@dataclass(frozen=True)
+class Arrow:
+    start: Box
+    end: Box
+    is_residual: bool
+
+
+@dataclass(frozen=True)
+class Region:
+    """The boxes that one operator of the target computes, or could have."""
+
+    boxes: tuple[Box, ...]
+    label: str
+    reasons: str
+    is_fused: bool
+
+
+@dataclass(frozen=True)
+class Flow:
+    boxes: list[Box]
+    arrows: list[Arrow]
+    regions: list[Region]
+
+
+def flow_of(graph: Graph, optimised: Graph, fusions: Sequence[Fusion], scope: str) -> Flow:
+    types = graph.verify()
+    own = [
+        node
+        for node in graph.nodes
+        if node.scope.startswith(f"{scope}.") and not node.scope.endswith(_SWITCHES)
+    ]
+    drawn = {name for name, kind in types.items() if kind.element is ops.Element.FLOAT}
+    boxes, arrows, taken = dict[str, Box](), list[Arrow](), set[tuple[int, int]]()
+
+    def place(name: str, title: str, detail: str, kind: str, sources: Sequence[Box], row: int) -> Box:
+        first = min((each.column for each in sources if each.row == row - 1), default=0)
+        column = next(at for at in itertools.count(0 if kind == "sum" else first) if (row, at) not in taken)
+        taken.add((row, column))
+        boxes[name] = Box(title, detail, kind, row, column, int(types[name].shape[-1]))
+        return boxes[name]
+
+    stream = own[0].inputs[0]
+    place(stream, "input", "", "end", [], 0)
+    for node in own:
+        names = [name for name in node.inputs if name in drawn and not name.endswith(_SWITCHES)]
+        row = 1 + max((boxes[name].row for name in names if name in boxes), default=0)
+        for name in names:
+            if name not in boxes:
+                row = max(row, 1 + boxes[next(reversed(boxes))].row)
+                place(name, "memory", "", "end", [], row - 1)
+        sources = [boxes[name] for name in names]
+        if node.scope.endswith(".skip"):  # DeepNorm's factor belongs to the residual path
+            boxes[node.outputs[0]] = sources[0]
+            continue
+        is_sum = node.scope.endswith(".residual")
+        box = place(node.outputs[0], *_describe(node, scope, own), sources, row)
+        for at, source in enumerate(sources):
+            arrows.append(Arrow(source, box, is_residual=is_sum and at == 0))
+            if not arrows[-1].is_residual:
+                taken.update((between, source.column) for between in range(source.row + 1, row))
+    last = boxes[own[-1].outputs[0]]
+    arrows.append(Arrow(last, Box("output", "", "end", last.row + 1, 0, last.width), False))
+    every = [*dict.fromkeys(boxes.values()), arrows[-1].end]
+    return Flow(every, arrows, _regions(own, optimised, fusions, boxes))
+
+
+def _describe(node: Node, scope: str, own: Sequence[Node]) -> tuple[str, str, str]:
+    name = node.scope.removeprefix(f"{scope}.").partition(".")[2].replace("_", " ").replace(".", " ")
+    match op := node.op:
+        case ops.Linear():
+            rows, columns = op.weight.shape
+            return name, f"{columns} → {rows}" + (" + bias" if op.bias else ""), "product"
+        case ops.Norm() | ops.HeadNorm():
+            norm = op.norm if isinstance(op, ops.HeadNorm) else op
+            title = ("RMSNorm" if norm.kind == "rms" else "LayerNorm") + (
+                " by head" if norm is not op else ""
+            )
+            return title, f"eps {norm.eps:g}", "norm"
+        case ops.TokenMixer():
+            heads = f"{op.heads}" + (f"/{op.kv_heads}" if op.kv_heads != op.heads else "")
+            traits = ["causal"] * op.causal + ["rotary"] * bool(op.rotate)
+            title = "linear attention"
+            if isinstance(op, ops.Attention):
+                title = "cross-attention" if op.keys is ops.Keys.MEMORY else "attention"
+                title += f", window {op.window}" if op.window else ", sparse" if op.sparse else ""
+                traits += ["ALiBi"] * bool(op.slopes)
+            return title, ", ".join([f"{heads} heads of {op.head_size}", *traits]), "mixer"
+        case ops.MoE():
+            return (
+                "experts",
+                f"{op.top_k} of {len(op.networks)}, {op.networks[0].up.weight.shape[0]} wide",
+                "product",
+            )
+        case ops.Activate():
+            return str(op.kind), "", "pointwise"
+        case ops.Scale():
+            return f"scale by {op.factor:g}", "", "pointwise"
+        case ops.Add():
+            skips = [
+                each.op for each in own if each.outputs[0] in node.inputs and each.scope.endswith(".skip")
+            ]
+            detail = (
+                f"residual scaled by {skips[0].factor:.3g}"
+                if skips and isinstance(skips[0], ops.Scale)
+                else ""
+            )
+            return "add", detail, "sum" if name == "residual" else "pointwise"
+    return "the row's adapter only" if name.endswith("chosen") else "multiply", "", "pointwise"
+
+
+def _regions(
+    own: Sequence[Node], optimised: Graph, fusions: Sequence[Fusion], boxes: dict[str, Box]
+) -> list[Region]:
+    """A node of the optimised graph stands for those that made its results, and the ones they absorbed."""
+    producers, surviving = {node.outputs[0]: node for node in own}, optimised.verify()
+    by_scope, regions = {fusion.scope: fusion for fusion in fusions}, []
+    for node in optimised.nodes:
+        names = [name for name in node.outputs if name in producers]
+        absorbed = [
+            each
+            for name in names
+            for each in producers[name].inputs
+            if each in producers and each not in surviving
+        ]
+        if isinstance(node.op, ops.TokenMixer) and absorbed:
+            regions.append(Region(tuple(boxes[name] for name in absorbed), "one product", "", True))
+        elif absorbed:
+            names = absorbed + names
+        if names and (fusion := by_scope.get(node.scope)):
+            label = fusion.kernel or "not fused"
+            if isinstance(node.op, ops.AddNorm) and len(names) == 1:
+                is_sum = boxes[names[0]].kind == "sum"
+                label += " with the next norm" if is_sum else " with the add before"
+            reasons = "; ".join(filter(None, [fusion.note, *fusion.reasons]))
+            regions.append(Region(tuple(boxes[name] for name in names), label, reasons, bool(fusion.kernel)))
+    return regions

@@ -1,0 +1,36 @@
+"""One HTML page that needs no other file, and has no script."""
+
+import math
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from blockc.errors import printable
+from blockc.tools.inspection.running import FP16_LIMIT
+
+
+def render(diagram: str, **facts: object) -> str:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"count": "{:,}".format, "short": short, "tiny": "{:.1e}".format, "along": _along}
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    return template.render(diagram=Markup(diagram), limit=FP16_LIMIT, **facts)
+
+
+def short(number: float) -> str:
+    """Three digits, and a prefix."""
+    if not math.isfinite(number):
+        return str(number)
+    power = min(5, int(math.log10(max(1, float(f"{number:.3g}")))) // 3)
+    return f"{number / 1000**power:.3g} {' kMGTP'[power]}".rstrip()
+
+
+def _along(value: float, low: float, high: float) -> str:
+    """Its place on a logarithmic axis."""
+    return f"{100 * math.log(min(max(value, low), high) / low) / math.log(high / low):.1f}%"

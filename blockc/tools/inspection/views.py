@@ -1,0 +1,276 @@
+"""A spec, a bundle or a bare graph, as text, a diagram or a page."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import onnx_ir
+
+from blockc.backends.availability import best_target, device_for
+from blockc.backends.runner import PLAN_TARGETS
+from blockc.bundle.folder import Bundle, open_bundle
+from blockc.bundle.summary import labelled
+from blockc.devices import CUDA
+from blockc.driver.compile import compile
+from blockc.driver.describe import signature_of
+from blockc.driver.pinned import pinned_spec, pinned_weights
+from blockc.driver.text import save_text
+from blockc.dtypes import DType
+from blockc.errors import CheckError, InputError, listing, one_line, printable
+from blockc.frontend.weights import Weights, load_weights
+from blockc.frontend.weights.seeded import seeded_weights
+from blockc.ir import build_graph, run_passes
+from blockc.onnx.lowering import lower
+from blockc.onnx.targets import TARGETS, default_dtype, require_supported
+from blockc.progress import Progress, silent
+from blockc.quantization.stage import stored_matrices
+from blockc.runtime.arguments import whole_number
+from blockc.runtime.text import Tokenizer
+from blockc.spec import Settings, SpecFile, read_spec
+from blockc.spec.costs import Cost, costs
+from blockc.tools.inspection import page
+from blockc.tools.inspection.diagram import draw
+from blockc.tools.inspection.flow import flow_of
+from blockc.tools.inspection.running import stage_errors, stage_ranges
+from blockc.tools.inspection.sublayers import what_became
+from blockc.verify import Reference, make_probes
+from blockc.verify.external.file import constants, fed_inputs, nodes, read_graph
+from blockc.verify.external.lint import find
+from blockc.verify.external.precision import precision_of
+from blockc.verify.own_inputs import read_inputs
+
+Compile = Callable[..., Bundle]
+
+
+def inspect(
+    subject: str | os.PathLike[str],
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    set: Settings = (),
+    target: str | None = None,
+    dtype: str | None = None,
+    length: int | None = None,
+) -> "Inspection":
+    """Describe a spec, a bundle or an ONNX file. Only `html` reads weights and runs anything.
+
+    Args:
+        weights: A checkpoint in place of `weights.source`; for a bundle, where its own has moved to.
+        set: Overrides of a spec's keys.
+        target: What a spec is lowered for, or what a graph's findings go by.
+        dtype: What a spec is lowered in.
+        length: The tokens in the row that the costs are for. Default: `limits.sequence`.
+    """
+    path = Path(subject)
+    if path.is_dir():
+        if set or target or dtype:
+            raise InputError(
+                "a bundle states its own target, dtype and settings", "remove them, or give its spec"
+            )
+        bundle = open_bundle(path)
+        return ModelInspection(
+            pinned_spec(bundle, weights), bundle, bundle.manifest.target, bundle.manifest.dtype, length
+        )
+    if path.suffix.lower() == ".onnx":
+        if weights or set or dtype or length:
+            raise InputError("of these options, a bare graph takes only --target", "remove the others")
+        return GraphInspection(path, target)
+    file, target = read_spec(path, set, weights), target or best_target(False)
+    require_supported(target, dtype)
+    # As `compile` would choose, which takes a look at the checkpoint only where the target has a choice.
+    dtype = dtype or default_dtype(
+        device := device_for(target, None), device == CUDA and load_weights(file).is_bf16
+    )
+    build = partial(compile, path, weights=weights, set=file.settings, target=target, dtype=dtype)
+    return ModelInspection(file, build, target, DType(dtype), length)
+
+
+class Inspection:
+    def summary(self) -> str:
+        raise NotImplementedError
+
+    def ir(self) -> str:
+        raise self._needs_a_spec("the IR")
+
+    def svg(self, layer: int = 0) -> str:
+        raise self._needs_a_spec("a diagram")
+
+    def html(
+        self, layer: int = 0, *, inputs: Iterable[str | os.PathLike[str]] = (), progress: Progress = silent
+    ) -> str:
+        raise self._needs_a_spec("a page")
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _needs_a_spec(self, what: str) -> InputError:
+        return InputError(
+            f"{what} is made from a spec, and a bare graph has none", "inspect the spec or a bundle"
+        )
+
+
+class GraphInspection(Inspection):
+    def __init__(self, path: Path, target: str | None) -> None:
+        if target is not None:
+            require_supported(target, None)
+        self._path, self._model = path, read_graph(path)
+        self.findings = find(self._model, target)
+
+    def summary(self) -> str:
+        model = self._model
+
+        def ports(values: Iterable[onnx_ir.Value]) -> list[str]:
+            lines = [f"{value.name}: {str(value.dtype).lower()}{value.shape or ''}" for value in values]
+            return lines if len(lines) <= 8 else [*lines[:7], f"and {len(lines) - 7} more"]
+
+        size = sum(value.const_value.nbytes for value in constants(model) if value.const_value is not None)
+        counts = Counter(node.op_type for node in nodes(model))
+        rows = {
+            "producer": [f"{model.producer_name or 'not stated'}, opset {model.opset_imports.get('')}"],
+            "weights": [f"{size / 1e6:,.1f} MB, computed in {precision_of(model)}"],
+            "inputs": ports(fed_inputs(model)),
+            "outputs": ports(model.graph.outputs),
+            "operators": [listing((f"{count} {name}" for name, count in counts.most_common()), 40)],
+            "findings": list(map(str, self.findings)) or ["none"],
+        }
+        return labelled(str(self._path), rows)
+
+
+class ModelInspection(Inspection):
+    def __init__(
+        self, file: SpecFile, engine: Bundle | Compile, target: str, dtype: DType, length: int | None
+    ) -> None:
+        self._file, self._engine, self.target, self.dtype, spec = file, engine, target, dtype, file.spec
+        self.length = spec.limits.sequence if length is None else whole_number("length", length)
+        if self.length > spec.limits.sequence or (spec.patches and self.length != spec.patches.tokens):
+            takes = f"{'' if spec.patches else 'up to '}{spec.limits.sequence}"
+            cause = f"`length` is {self.length}, and this model takes {takes}"
+            raise InputError(cause, "correct it")
+        done = engine.manifest.quantization if isinstance(engine, Bundle) else None
+        self._quantization = f" with {done.kind} weights" if done else ""
+        self.costs = costs(spec, dtype, self.length)
+        self.total = Cost(
+            "total",
+            *(
+                sum(getattr(each, name) for each in self.costs)
+                for name in ("parameters", "flops", "cache_bytes")
+            ),
+        )
+        # Only shapes are read. A switchable adapter's are in its checkpoint.
+        self._graph = build_graph(
+            spec, self._weights().parameters if spec.adapters else seeded_weights(spec, 0)
+        )
+        backend = TARGETS[target][dtype]
+        backend = backend.unfused() if isinstance(engine, Bundle) and not engine.manifest.fuse else backend
+        self._optimised = run_passes(self._graph, backend.passes)
+        if isinstance(engine, Bundle):
+            models = [onnx_ir.load(engine.path / name) for name in engine.served_graphs]
+            self._fusions = list(engine.manifest.fusions)
+        else:
+            lowered = lower(self._optimised, backend, dtype)
+            models, self._fusions = [lowered.model], lowered.fusions
+        self.became = what_became(models, self._fusions)
+
+    def summary(self) -> str:
+        table = [["", "parameters", "FLOPs", "cache bytes"]]
+        table += [
+            [x.scope, f"{x.parameters:,}", f"{x.flops:,}", f"{x.cache_bytes:,}"]
+            for x in [*self.costs, self.total]
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            f"{self._file.spec.name} on {self.target}, {self.dtype}{self._quantization}",
+            "",
+            f"For one row of {self.length:,} tokens:",
+        ]
+        lines += [
+            "  " + "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in table
+        ]
+        lines += ["", "What each sublayer became:"]
+        for each in self.became:
+            lines += [f"  {each.scope}: {each.operators}", *(f"      {line}" for line in each.decisions)]
+        return "\n".join(map(one_line, lines))
+
+    def ir(self) -> str:
+        """After the target's passes."""
+        return printable(str(self._optimised))
+
+    def svg(self, layer: int = 0) -> str:
+        """The data flow through one layer."""
+        count = len(self._file.spec.layers)
+        if whole_number("layer", layer, least=0) >= count:
+            raise InputError(f"there is no layer {layer}", f"layers run from 0 to {count - 1}")
+        flow = flow_of(self._graph, self._optimised, self._fusions, f"layers.{layer}")
+        return draw(flow, self._file.spec.name, f"layer {layer} of {count}, on {self.target} in {self.dtype}")
+
+    def html(
+        self, layer: int = 0, *, inputs: Iterable[str | os.PathLike[str]] = (), progress: Progress = silent
+    ) -> str:
+        """A self-contained page. It runs the `inputs`, or else the probes. A spec is compiled first."""
+        diagram, file, weights = self.svg(layer), self._file, self._weights()
+        signature = signature_of(file.spec, self._graph)
+        files = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+        with tempfile.TemporaryDirectory(prefix="blockc-") as scratch:
+
+            def tokenizer() -> Tokenizer | None:
+                engine, folder = self._engine, Path(scratch)
+                folder, text = (
+                    (engine.path, engine.manifest.text)
+                    if isinstance(engine, Bundle)
+                    else (folder, save_text(folder, file, weights))
+                )
+                return Tokenizer(folder, text, signature) if text else None
+
+            probes = [
+                part
+                for each in files
+                for part in read_inputs(Path(each), file.spec, signature, tokenizer).batches()
+            ]
+            probes = probes or make_probes(file.spec, signature)
+            ranges, errors, failure = (
+                stage_ranges(Reference(file.spec, weights.parameters), probes, progress),
+                {},
+                "",
+            )
+            try:  # the ranges matter most when fp16 fails
+                bundle = self._bundle(Path(scratch, "bundle"), progress)
+                errors = stage_errors(
+                    bundle,
+                    file,
+                    Reference(file.spec, {**weights.rounded(self.dtype), **stored_matrices(bundle)}),
+                    probes,
+                    progress,
+                )
+            except CheckError as error:
+                failure = error.render("The check fails: ")
+        return page.render(
+            diagram,
+            name=file.spec.name,
+            target=self.target,
+            dtype=self.dtype + self._quantization,
+            origin=f"weights from {weights.source.repository.name}" if weights.source else "RANDOM weights",
+            inputs=listing(map(str, files)) or "the check's probes",
+            length=self.length,
+            costs=self.costs,
+            total=self.total,
+            became=self.became,
+            errors=errors,
+            failure=failure,
+            ranges=ranges,
+            ir=self.ir(),
+        )
+
+    def _weights(self) -> Weights:
+        return (
+            pinned_weights(self._engine, self._file)
+            if isinstance(self._engine, Bundle)
+            else load_weights(self._file)
+        )
+
+    def _bundle(self, folder: Path, progress: Progress) -> Bundle:
+        if isinstance(self._engine, Bundle):
+            return self._engine
+        return self._engine(folder, graph_only=self.target in PLAN_TARGETS, progress=progress)

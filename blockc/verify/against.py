@@ -1,0 +1,159 @@
+"""Compares the reference with the user's own model, which is the only test of the spec itself."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockc.bundle.manifest import Comparison, Measure
+from blockc.bundle.signature import Signature
+from blockc.bundle.summary import describe
+from blockc.errors import CheckError, InputError, Problem
+from blockc.frontend.weights import Parameters
+from blockc.progress import Progress, track
+from blockc.spec import Spec, SpecFile
+from blockc.spec.model import LearnedPositions
+from blockc.verify.alternatives import Change, alternatives, spell
+from blockc.verify.golden import Golden, read_golden, record
+from blockc.verify.probes import longest_probes, short_probes, variant_probes
+from blockc.verify.reference_runner import Reference, answer
+from blockc.verify.routing import near_ties
+from blockc.verify.rows import Probe, Row, rows_of
+from blockc.verify.tolerance import conclusive, measure
+
+Subject = str | os.PathLike[str] | Callable[..., Any]
+"""An `.npz` file of recorded inputs and outputs, or a module or function to call."""
+
+THEY_MATCH = "they match with"
+_OTHER_CAUSES = (
+    "check that both use the same weights, that the layout swaps no tensors of equal shape (gate and up, "
+    "query and key, the two norms) and has `by_head` and `transpose` right, and that the model ran in fp32 "
+    "with dropout off"
+)
+_Measures = Mapping[str, Measure]
+
+
+class Inconclusive(CheckError):
+    """The comparison shows neither a match nor a mismatch."""
+
+
+def compare(
+    file: SpecFile, parameters: Parameters, signature: Signature, subject: Subject, progress: Progress
+) -> Comparison:
+    """Raises `CheckError` on a mismatch, naming any single change to the spec that removes it."""
+    progress("Comparing with your model", 0, 1)
+    if isinstance(subject, str | os.PathLike):
+        return compare_recordings(file, parameters, [read_golden(Path(subject), signature)], progress)
+    if isinstance(subject, type) or not callable(subject):
+        raise InputError(
+            f"`against` is a {type(subject).__name__}", "give a module instance, a function or an .npz file"
+        )
+    spec = file.spec
+    # Short rows come first, because trying every alternative on a long one would take minutes.
+    short = compare_recordings(
+        file,
+        parameters,
+        record(subject, comparable_rows(spec, short_probes(spec, signature)), signature),
+        progress,
+    )
+    if not (
+        longer := comparable_rows(spec, variant_probes(spec, signature) + longest_probes(spec, signature))
+    ):
+        return short
+    try:
+        recordings = record(subject, longer, signature)
+    except InputError as error:
+        remedy = "shorter inputs work, so set `limits.sequence` to the longest that your model takes"
+        raise InputError(error.problems[0].cause, remedy, file.place("limits.sequence")) from error
+    long = compare_recordings(file, parameters, recordings, progress, only="window")
+    return short.model_copy(update={"longest": max(short.longest, long.longest)})
+
+
+def comparable_rows(spec: Spec, probes: list[Probe]) -> list[Row]:
+    """A position table with an offset comes from a model that takes the id before it for padding."""
+    rows = rows_of(probes)
+    offset = spec.positions.offset if isinstance(spec.positions, LearnedPositions) else 0
+    for ids in (row.inputs["input_ids"] for row in rows if offset > 1 and "input_ids" in row.inputs):
+        ids[ids == offset - 1] = 0
+    return rows
+
+
+def compare_recordings(
+    file: SpecFile,
+    parameters: Parameters,
+    recordings: list[Golden],
+    progress: Progress,
+    only: str = "",
+    fp32_angles: bool = False,
+) -> Comparison:
+    """On a mismatch, it searches the changes to keys that end with `only` for one that removes it."""
+    recording, measures, all_tied = _judge(Reference(file.spec, parameters, fp32_angles), recordings)
+    if _matches(measures):
+        return Comparison(subject=recording.subject, longest=recording.longest, outputs=dict(measures))
+    if not all(np.isfinite(row).all() for rows in recording.outputs.values() for row in rows):
+        raise CheckError(f"the output of {recording.subject} is not finite", "check its weights and masks")
+    if all_tied or all(result.passed for result in measures.values()):
+        doubt = (
+            "every row holds a near-tie in a router, and your model may take either side"
+            if all_tied
+            else "the model amplifies rounding too much"
+        )
+        raise Inconclusive(
+            f"the comparison with {recording.subject} is inconclusive: {doubt}",
+            "record inputs like those that the model was trained on, and pass them as an .npz file",
+        )
+    candidates = [
+        pair for pair in alternatives(file, recording.longest) if next(iter(pair[0])).endswith(only)
+    ]
+    trials = [
+        (change, _judge(Reference(other.spec, parameters, fp32_angles), recordings)[1])
+        for change, other in track(candidates, "Looking for the cause", progress)
+    ]
+    raise CheckError(_explain(file, recording, measures, trials))
+
+
+def _judge(reference: Reference, recordings: list[Golden]) -> tuple[Golden, _Measures, bool]:
+    """The nearest recording, its measures, and whether every row holds a near-tie."""
+    rows = recordings[0].rows
+    answers = answer(reference, rows)
+    # Your model may take either side of a router's near-tie, and does not say which.
+    ties = near_ties(answers, "fp32")
+    untied = [at for at, close in enumerate(ties) if not close.any()]
+    kept = untied or list(range(len(rows)))
+    answers, rows = answers.of_rows(kept), [rows[at] for at in kept]
+    results = []
+    for recording in recordings:
+        outputs = {name: [each[at] for at in kept] for name, each in recording.outputs.items()}
+        results.append((recording, measure(outputs, answers, rows)))
+    return *min(results, key=lambda result: _error(result[1])), bool(ties) and not untied
+
+
+def _error(measures: _Measures) -> float:
+    return max(result.overall.error for result in measures.values())
+
+
+def _matches(measures: _Measures) -> bool:
+    return all(result.passed and conclusive(result) for result in measures.values())
+
+
+def _explain(
+    file: SpecFile, recording: Golden, measures: _Measures, trials: list[tuple[Change, _Measures]]
+) -> list[Problem]:
+    name = max(measures, key=lambda name: measures[name].overall.error)
+    subject = f"{recording.subject} on up to {recording.longest} tokens"
+    cause = f"the spec does not describe {subject}: `{name}` has {describe(measures[name])}"
+    trials.sort(key=lambda trial: (not _matches(trial[1]), _error(trial[1])))
+    if not trials or not _matches(trials[0][1]):
+        remedy = f"no single change to the spec removes the difference; {_OTHER_CAUSES}"
+        if file.spec.adapters:
+            remedy += ". Give the base model, or compare an adapter with `lora.mode: merged`"
+        if trials and _error(trials[0][1]) < _error(measures) / 2:
+            remedy += f". The nearest is {spell(trials[0][0])}, with error {_error(trials[0][1]):.1e}"
+        return [Problem(cause, remedy)]
+    change = trials[0][0]
+    remedy = f"{THEY_MATCH} {spell(change)}"
+    if list(change.items()) == [("block.attention.causal", False)]:
+        remedy += "; if your code passes the model a causal mask, give `against` a function that does so"
+    return [Problem(cause, remedy, file.place(next(iter(change))))]

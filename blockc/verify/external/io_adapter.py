@@ -1,0 +1,190 @@
+"""Calls a graph as its interface asks, so that it takes and gives what an engine of the spec would."""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from blockc.backends.runner import Runner, Tensors
+from blockc.bundle.signature import MEMORY, SEQUENCE
+from blockc.spec import Spec
+from blockc.spec.model import LearnedPositions
+from blockc.verify.comparison import SHOWN, RunFailure
+from blockc.verify.external.interface import (
+    CACHE_POSITIONS,
+    CAUSAL_MASK,
+    POSITIONS,
+    SEQUENCE_FIRST,
+    USES_CACHE,
+    Interface,
+    Port,
+)
+from blockc.verify.rows import POSITION_IDS
+
+Arrays = dict[str, np.ndarray]
+
+
+class IOAdapter:
+    groups_rows = False
+
+    def __init__(
+        self,
+        graph: Runner,
+        interface: Interface,
+        spec: Spec,
+        in_pieces: bool,
+        on_call: Callable[[Tensors], None] | None = None,
+    ) -> None:
+        """With `in_pieces`, rows go through the graph's cache. `on_call` is shown what the graph is fed."""
+        self._graph, self._interface, self._spec, self._in_pieces = graph, interface, spec, in_pieces
+        self._signature, self.device, self._on_call = interface.signature, graph.device, on_call
+        self._main = interface.inputs[spec.main_input]
+
+    def run(self, inputs: Tensors) -> Arrays:
+        """Any further output that holds a vector of the model's width for each token is passed on too."""
+        real = self._signature.mask(inputs) == 1
+        # A cache cannot be continued behind padding.
+        is_alone = self._in_pieces and not real[:, -1].all()
+        fixed, parts = self._main.size(0), []
+        size = 1 if is_alone else fixed or len(real)
+        for start in range(0, len(real), size):
+            rows = np.arange(start, min(start + size, len(real)))
+            chosen = {name: x[np.resize(rows, fixed or len(rows))] for name, x in inputs.items()}
+            end = 1 + int(np.flatnonzero(real[start]).max()) if is_alone else real.shape[1]
+            parts.append({name: x[: len(rows)] for name, x in self._batch(chosen, end).items()})
+        return {
+            name: np.concatenate([part[name] for part in parts])
+            for name in parts[0]
+            if all(name in part for part in parts)
+        }
+
+    def _batch(self, inputs: Tensors, end: int) -> Arrays:
+        real, outputs = self._signature.mask(inputs) == 1, Arrays()
+        caches = {port.name: self._empty(port, len(real)) for port, _ in self._interface.caches}
+        for start, stop in pairwise(self._cuts(real, end)):
+            feed = {
+                port.name: self._fed(role, port, inputs, start, stop)
+                for role, port in self._interface.inputs.items()
+            } | caches
+            if self._on_call:
+                self._on_call(feed)
+            found = self._graph.run(feed)
+            caches = {port.name: found.pop(present) for port, present in self._interface.caches}
+            for role, port in self._interface.outputs.items():
+                self._keep(role, port, found.pop(port.name), outputs, real.shape, start, stop)
+            for name, value in found.items():
+                for axis in self._signature.masks or [SEQUENCE]:
+                    whole = self._signature.mask(inputs, axis) == 1
+                    part = slice(start, stop) if axis == SEQUENCE else slice(None)
+                    if (tokens := self._by_token(value, whole[:, part])) is not None:
+                        shape = *whole.shape, self._spec.width
+                        outputs.setdefault(f"{axis}:{name}", np.zeros(shape, np.float32))[:, part] = tokens
+        return outputs
+
+    def _cuts(self, real: np.ndarray, end: int) -> Sequence[int]:
+        if self._interface.caches and self._main.size(1) == 1:
+            return range(end + 1)
+        if not self._in_pieces:
+            return 0, end
+        is_able = USES_CACHE not in self._interface.inputs and (
+            len(real) == 1 or self._interface.continues_batches
+        )
+        several = [(end - 2) // 2] if is_able else []
+        earliest = 1 + int(real.argmax(axis=1).max())
+        return sorted({0, end, *(cut for cut in [*several, end - 3, end - 2, end - 1] if cut >= earliest)})
+
+    def _empty(self, port: Port, batch: int) -> np.ndarray:
+        number = re.search(r"\d+", port.name)
+        attention = self._spec.layers[
+            min(int(number[0]) if number else 0, len(self._spec.layers) - 1)
+        ].attention
+        usual = (2, batch, attention.kv_heads, 0, attention.head_size)[-len(port.shape) :]
+        return np.zeros([size or own for size, own in zip(port.shape, usual, strict=True)], port.dtype)
+
+    def _fed(self, role: str, port: Port, inputs: Tensors, start: int, stop: int) -> np.ndarray:
+        signature = self._signature
+        real = signature.mask(inputs)[:, :stop] == 1
+        if role == signature.masks.get(SEQUENCE):
+            has_queries = len(port.shape) > 2 and port.shape[-2] != 1
+            x = _mask(port, real[:, None] & self._reach(start, stop) if has_queries else real)
+        elif role == signature.masks.get(MEMORY):
+            x = _mask(port, inputs[role] == 1)
+        elif role == CAUSAL_MASK:
+            form = port.form if port.options else "additive" if port.dtype.kind == "f" else "padding"
+            x = _in_form(port, form, self._reach(start, stop)).reshape(
+                [1] * (len(port.shape) - 2) + [-1, stop]
+            )
+        elif role == POSITIONS:
+            encoding = self._spec.positions
+            given = inputs.get(POSITION_IDS, np.maximum(real.cumsum(axis=1) - 1, 0))
+            x = given[:, start:stop] + (encoding.offset if isinstance(encoding, LearnedPositions) else 0)
+            x = x[0] if len(port.shape) == 1 else x[: port.shape[0]]
+        elif role == CACHE_POSITIONS:
+            x = np.arange(start, stop)
+        elif role == USES_CACHE:
+            x = np.full([1] * len(port.shape), start > 0)
+        else:
+            axes = signature.inputs[role].shape
+            x = inputs[role][:, start:stop] if axes[1:2] == (SEQUENCE,) else inputs[role]
+        return np.array(x.swapaxes(0, 1) if SEQUENCE_FIRST in port.options else x, port.dtype, order="C")
+
+    def _reach(self, start: int, stop: int) -> np.ndarray:
+        """[queries, keys]. A mask for each pair also holds what all layers hide."""
+        behind = np.arange(start, stop)[:, None] - np.arange(stop)
+        every = [layer.attention for layer in self._spec.layers]
+        widest = max(stop if each.global_tokens else each.window or stop for each in every)
+        return np.asarray(
+            (np.abs(behind) < widest) & (behind >= 0 if all(each.causal for each in every) else True)
+        )
+
+    def _keep(
+        self,
+        role: str,
+        port: Port,
+        x: np.ndarray,
+        outputs: Arrays,
+        shape: tuple[int, ...],
+        start: int,
+        stop: int,
+    ) -> None:
+        spec = self._signature.outputs[role]
+        if role == "logits" and self._interface.is_last_only:
+            x = x[:, None] if x.ndim == 2 else x
+            start = stop - 1
+            outputs.setdefault(SHOWN + role, np.zeros(shape, bool))[:, start] = True
+        x = x.swapaxes(0, 1) if SEQUENCE_FIRST in port.options and x.ndim > 1 else x
+        if x.shape != (wanted := spec.sized(shape[0], stop - start)):
+            raise RunFailure(f"`{port.name}` has the shape {list(x.shape)}, and should have {list(wanted)}")
+        if spec.per_token:
+            outputs.setdefault(role, np.zeros(spec.sized(*shape), np.float32))[:, start:stop] = x
+        else:
+            outputs[role] = x
+
+    def _by_token(self, x: object, real: np.ndarray) -> np.ndarray | None:
+        width = self._spec.width
+        if not (isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.shape[-1:] == (width,)):
+            return None
+        is_first = SEQUENCE_FIRST in self._main.options
+        if x.shape[:-1] == real.shape[::-1] and (is_first or x.shape[:-1] != real.shape):
+            return x.swapaxes(0, 1)
+        if x.size == real.size * width:
+            return x.reshape(*real.shape, width)
+        if x.size == real.sum() * width:  # packed
+            tokens = np.zeros((*real.shape, width), np.float32)
+            tokens[real] = x.reshape(-1, width)
+            return tokens
+        return None
+
+
+def _mask(port: Port, visible: np.ndarray) -> np.ndarray:
+    if port.form == "lengths":
+        return np.asarray(visible.sum(axis=1))
+    x = _in_form(port, port.form, visible)
+    return x.reshape(len(x), *[1] * (len(port.shape) - x.ndim), *x.shape[1:])
+
+
+def _in_form(port: Port, form: str, visible: np.ndarray) -> np.ndarray:
+    if form == "additive":
+        return np.where(visible, 0, -1e4 if port.is_fp16 else -1e9)
+    return ~visible if form == "padding" else visible

@@ -1,0 +1,158 @@
+"""What can be said of a graph without running it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from blockc.bundle.signature import Record
+from blockc.errors import listing
+from blockc.verify.external.file import fed_inputs, float32, float_constants, label, nodes, varying
+from blockc.verify.external.precision import half_values
+from blockc.verify.external.support import ignores, lacks
+from blockc.verify.external.weight_matching import fingerprint
+
+KINDS = {
+    "unfused-attention": "attention is written as separate products and a softmax",
+    "baked-shapes": "a batch size or length is fixed",
+    "fp16-reductions": "a sum or a mean is computed in fp16",
+    "duplicate-weights": "the same weights are stored more than once",
+    "unsupported-operators": "the target lacks an operator",
+    "ignored-operators": "the target ignores part of an operator, with no error",
+    "unused-inputs": "an input has no effect",
+    "no-mask": "there is no mask, so the graph cannot take padding",
+}
+NEED_A_TARGET = ("unsupported-operators", "ignored-operators")
+
+_PRODUCTS = {"MatMul", "FusedMatMul", "Einsum", "Gemm"}
+_BETWEEN = {
+    "Add",
+    "Cast",
+    "Clip",
+    "Div",
+    "Dropout",
+    "Identity",
+    "Max",
+    "Mul",
+    "Reshape",
+    "Sub",
+    "Tanh",
+    "Where",
+}
+_SUMS = {"CumSum", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
+_SMALLEST_WEIGHT = 4096
+
+
+class Finding(Record):
+    kind: str
+    message: str
+    sites: tuple[str, ...] = ()
+    """The graph's nodes, inputs or weights."""
+    fails: bool = False
+    """Whether it was named in `fail_on`."""
+
+    def __str__(self) -> str:
+        sites = f" ({listing(self.sites, 2)})" if self.sites else ""
+        return f"{'FAILED ' if self.fails else ''}{self.kind}: {self.message}{sites}"
+
+
+def find(model: ir.Model, target: str | None) -> list[Finding]:
+    found = [*_unfused(model), *_baked(model), *_reductions(model), *_duplicates(model)]
+    if unused := [str(x.name) for x in fed_inputs(model) if not (x.uses() or x.is_graph_output())]:
+        found.append(
+            Finding(kind="unused-inputs", message="the graph never reads these inputs", sites=tuple(unused))
+        )
+    for kind, reason_for in zip(NEED_A_TARGET, (lacks, ignores), strict=True) if target else ():
+        sites = defaultdict(list)
+        for node in nodes(model):
+            if reason := reason_for(str(target), node):
+                sites[reason].append(label(node))
+        found += [
+            Finding(kind=kind, message=f"on `{target}`, {why}", sites=tuple(sites[why])) for why in sites
+        ]
+    return found
+
+
+def _unfused(model: ir.Model) -> Iterator[Finding]:
+    live = varying(model)
+
+    def follows_scores(softmax: ir.Node) -> bool:
+        pending, seen = [softmax], {softmax}
+        while pending:
+            for node in set(pending.pop().predecessors()) - seen:
+                if node.op_type in _PRODUCTS and live.issuperset(node.inputs[:2]):
+                    return True
+                seen.add(node)
+                if node.op_type in _BETWEEN:
+                    pending.append(node)
+        return False
+
+    sites = _labels(model, lambda node: node.op_type in ("Softmax", "BiasSoftmax") and follows_scores(node))
+    if sites:
+        total = len(sites) + len(_labels(model, lambda node: node.op_type.endswith("Attention")))
+        message = f"{len(sites)} of {total} attentions are separate products and a softmax"
+        yield Finding(kind="unfused-attention", message=message, sites=sites)
+
+
+def _baked(model: ir.Model) -> Iterator[Finding]:
+    def fixed(value: ir.Value) -> bool:
+        shape: Sequence[object] = list(value.shape or ())
+        # An axis of 1 in a mask is there to broadcast.
+        axes = (
+            [shape[0], *(size for size in shape[1:2] if len(shape) == 2 or (len(shape) == 3 and size != 1))]
+            if shape[1:]
+            else []
+        )
+        return any(isinstance(size, int) for size in axes)
+
+    if inputs := [f"{value.name} {value.shape}" for value in fed_inputs(model) if fixed(value)]:
+        yield Finding(
+            kind="baked-shapes", message="these inputs have a fixed batch size or length", sites=tuple(inputs)
+        )
+        return
+    live = varying(model)
+
+    def is_constant(node: ir.Node) -> bool:
+        if node.op_type != "Reshape" or node.inputs[0] not in live or node.inputs[-1] is None:
+            return False
+        shape = node.inputs[-1].const_value
+        return shape is not None and bool((shape.numpy() > 0).all()) and shape.size > 1
+
+    if sites := _labels(model, is_constant):
+        message = "the inputs' shapes may vary, and these nodes reshape to a constant one"
+        yield Finding(kind="baked-shapes", message=message, sites=sites)
+
+
+def _reductions(model: ir.Model) -> Iterator[Finding]:
+    narrow = {value for value, dtype in half_values(model).items() if dtype is ir.DataType.FLOAT16}
+
+    def sums(node: ir.Node) -> bool:
+        is_stashed = node.op_type.endswith("Normalization") and node.attributes.get_int("stash_type", 1) != 1
+        return (node.op_type in _SUMS or is_stashed) and node.inputs[0] in narrow
+
+    if sites := _labels(model, sums):
+        message = "these nodes sum in fp16, which ends at 65,504 and counts exactly only to 2,048"
+        yield Finding(kind="fp16-reductions", message=message, sites=sites)
+
+
+def _duplicates(model: ir.Model) -> Iterator[Finding]:
+    by_size, copies = defaultdict(list), defaultdict(list)
+    for value in float_constants(model):
+        if value.const_value is not None and value.const_value.size >= _SMALLEST_WEIGHT:
+            by_size[value.const_value.size].append(value.const_value)
+            value.const_value.name = value.name
+    for size, tensors in by_size.items():
+        for tensor in tensors if len(tensors) > 1 else ():
+            if np.ptp(values := float32(tensor)):
+                copies[size, fingerprint(values)].append(tensor)
+    if repeated := [each for each in copies.values() if len(each) > 1]:
+        wasted = sum(tensor.nbytes for each in repeated for tensor in each[1:])
+        sites = tuple(" = ".join(str(tensor.name) for tensor in each) for each in repeated)
+        yield Finding(
+            kind="duplicate-weights", message=f"{wasted / 1e6:,.2f} MB of weights repeat others", sites=sites
+        )
+
+
+def _labels(model: ir.Model, test: Callable[[ir.Node], bool]) -> tuple[str, ...]:
+    return tuple(label(node) for node in nodes(model) if test(node))

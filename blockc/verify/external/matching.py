@@ -1,0 +1,170 @@
+"""Finds each stage's result among a graph's inner values, by what they hold and not by their names."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir
+
+from blockc.backends.runner import Runner, Tensors
+from blockc.bundle import signature
+from blockc.bundle.manifest import Measure, Router
+from blockc.runtime.budget import token_errors
+from blockc.verify.comparison import SHOWN, comparable, rows_found
+from blockc.verify.expectation import Expectation
+from blockc.verify.external.instrument import SUM
+from blockc.verify.reference_runner import MEMORY, Answers, Values, first_states, joined, marked, updated
+from blockc.verify.routing import choices, near_ties
+from blockc.verify.rows import Probe
+from blockc.verify.sublayers import Judged
+from blockc.verify.tolerance import measure, token_sizes
+
+# Tokens times width times layers. A graph has some tens of candidates in each layer.
+_MAX_TRACED = 2**24
+_SAMPLED_TOKENS = 64
+
+Tracer = Callable[[Collection[str] | None], Runner]
+"""Starts the graph with these inner values as further outputs, or with all."""
+
+
+@dataclass(frozen=True)
+class Doubts:
+    """Constants that may have lost digits. Only the stages that use one are judged in their precision."""
+
+    precision: str
+    constants: Collection[str]
+    values: Mapping[str, onnx_ir.Value]
+    outputs: Mapping[str, str]
+    """The graph's name for each of the spec's."""
+
+    def reach(self, name: str, earlier: Collection[str]) -> bool:
+        """Whether one lies on the way from the earlier stages' results to this value."""
+
+        def producer(each: str) -> onnx_ir.Node | None:
+            value = self.values.get(each.removesuffix(SUM))
+            return value.producer() if value is not None else None
+
+        seen, pending = set(map(producer, earlier)), [producer(name)]
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in seen and node.op_type != "Shape":
+                seen.add(node)
+                if any(value is not None and value.name in self.constants for value in node.inputs):
+                    return True
+                pending += node.predecessors()
+        return False
+
+
+def match_sublayers(
+    tracer: Tracer,
+    routers: Sequence[Router],
+    precision: str,
+    doubts: Doubts | None,
+    expected: Expectation,
+    failed: Collection[str],
+) -> Iterator[Judged]:
+    """A stage whose result is not found is at fault only if the next is not found either: it may be fused."""
+    expected = expected.only(_affordable(expected, failed))
+    values, outputs = _trace(tracer, expected.probes)
+    rows, (*inner, last) = expected.rows, expected.reference.stages()
+    exact = noisy = first_states(
+        expected.file.spec, rows, choices(outputs.pop(signature.EXPERT_IDS, []), routers)
+    )
+    suspect: Judged | None = None
+    precisions, matched = [precision, *([doubts.precision] if doubts else [])], set[str]()
+
+    def coarser(name: str) -> str | None:
+        return doubts.precision if doubts and doubts.reach(name, matched) else None
+
+    for stage in inner:
+        axis, stream = signature.MEMORY if stage.stream == MEMORY else signature.SEQUENCE, stage.stream
+        answers = stage.answer(exact, dict.fromkeys(precisions, noisy))
+        candidates = {
+            name.partition(":")[2]: found for name, found in values.items() if name.startswith(f"{axis}:")
+        }
+        if not candidates:
+            return
+        name = _nearest(candidates, answers.truth[stream])
+        found = {stream: candidates[name]}
+        result = _measure(found, answers, expected, coarser(name) or precision)
+        is_its_input = all(map(np.array_equal, found[stream], (row[stream] for row in exact)))
+        judged = Judged(stage.name, result, None if is_its_input else name, exact, found, coarser(name))
+        if result.passed:
+            matched.add(name)
+            suspect, exact, noisy = None, updated(exact, found), updated(noisy, found)
+            yield judged
+        elif suspect:
+            yield suspect
+            return
+        else:
+            suspect = judged
+            exact = updated(exact, {stream: answers.truth[stream]})
+            noisy = updated(noisy, {stream: answers.rounded[precision][stream]})
+    answers = last.answer(exact, dict.fromkeys(precisions, noisy))
+    found, answers = comparable(outputs, answers, None, expected.file)
+    for name in found:
+        held_to = coarser(doubts.outputs[name]) if doubts else None
+        result = measure({name: found[name]}, answers, rows, held_to or precision)[name]
+        yield (
+            suspect
+            if suspect and not result.passed
+            else Judged(name, result, name, exact, {name: outputs[name]}, held_to)
+        )
+
+
+def _affordable(expected: Expectation, failed: Collection[str]) -> set[str]:
+    sizes = dict.fromkeys((probe.name for probe in expected.probes), 0)
+    for probe in expected.probes:
+        sizes[probe.name] += probe.real.size * expected.file.spec.width * len(expected.file.spec.layers)
+    first, *others = sorted(sizes, key=lambda name: (name not in failed, sizes[name]))
+    chosen = {first}
+    for name in others:
+        if sizes[name] + sum(map(sizes.__getitem__, chosen)) <= _MAX_TRACED:
+            chosen.add(name)
+    return chosen
+
+
+def _trace(tracer: Tracer, probes: Sequence[Probe]) -> tuple[Values, Values]:
+    """The inner values, and the outputs. A first run on the smallest probe shows which values to keep."""
+    smallest = min(probes, key=lambda probe: (probe.real.sum() < 2, probe.real.size))
+    runner = tracer({name.partition(":")[2] for name in tracer(None).run(smallest.inputs)})
+    traced = [(probe, runner.run(probe.inputs)) for probe in probes]
+    by_probe = [_inner(probe, found) for probe, found in traced]
+    shared = [name for name in by_probe[0] if all(name in each for each in by_probe)]
+    outputs = joined(rows_found(probe, found) for probe, found in traced)
+    return joined({name: each[name] for name in shared} for each in by_probe), outputs
+
+
+def _inner(probe: Probe, found: Tensors) -> Values:
+    """The inputs and outputs are candidates too: a stage may do nothing, or be the last."""
+    named = dict(found)
+    for name, spec in (probe.signature.inputs | probe.signature.outputs).items():
+        if name.endswith(("hidden_states", "hidden_state")) and SHOWN + name not in found:
+            named[f"{spec.shape[1]}:{name}"] = {**probe.inputs, **found}[name]
+    return {
+        name: probe.real_rows(x)
+        if name.startswith(signature.SEQUENCE)
+        else probe.memory_rows(x, is_unpadded=False)
+        for name, x in named.items()
+        if name.startswith((f"{signature.SEQUENCE}:", f"{signature.MEMORY}:"))
+    }
+
+
+def _nearest(candidates: Values, truth: list[np.ndarray]) -> str:
+    def sample(rows: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate([row[:: 1 + len(row) * len(rows) // _SAMPLED_TOKENS] for row in rows])
+
+    wanted, sizes = sample(truth), sample(token_sizes("", truth))
+    errors = {
+        name: np.minimum(token_errors(sample(rows), wanted, sizes), 10).mean()
+        for name, rows in candidates.items()
+    }
+    return min(errors, key=errors.__getitem__)
+
+
+def _measure(found: Values, answers: Answers, expected: Expectation, precision: str) -> Measure:
+    """Without the tokens at which a router has a near-tie, unless that is all of them."""
+    clear = [~np.asarray(close.any(axis=1)) for close in near_ties(answers, precision)]
+    kept = dict.fromkeys(found, clear) if any(row.any() for row in clear) else {}
+    (result,) = measure(marked(found, kept), answers.of_tokens(kept), expected.rows, precision).values()
+    return result

@@ -1,0 +1,221 @@
+"""What the user's own model gives: by calling it, or from a file that it wrote."""
+
+import copy
+import inspect
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from blockc.bundle.signature import ADAPTER_IDS, EXPERT_IDS, GLOBAL_MASK, PAIR_MASK, SEQUENCE, Signature
+from blockc.errors import InputError, listing, suggest
+from blockc.runtime.inputs import accepted_names, prepare_inputs
+from blockc.verify.reference_runner import Values
+from blockc.verify.rows import Probe, Row, rows_of, with_defaults
+
+MAX_BYTES = 2**32
+# Inputs that a model need not take, and what it is then taken to have.
+_OPTIONAL = {
+    "token_type_ids": "all token types 0",
+    PAIR_MASK: f"no `{PAIR_MASK}`",
+    GLOBAL_MASK: "the default global tokens",
+    ADAPTER_IDS: "no adapter",
+}
+
+
+@dataclass(frozen=True)
+class Golden:
+    subject: str
+    rows: Sequence[Row]
+    outputs: Values
+    longest: int
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            if sum(each.file_size for each in zipfile.ZipFile(file).infolist()) > MAX_BYTES:
+                raise InputError(f"{path} holds more than {MAX_BYTES >> 30} GiB", "keep fewer rows")
+            arrays = dict(archive)
+        if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+            raise ValueError("it is another kind of archive")
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        remedy = "save plain arrays under their tensor names, with `numpy.savez(path, name=array, ...)`"
+        raise InputError(f"cannot read {path} as an .npz file: {error}", remedy) from None
+    return arrays
+
+
+def read_golden(path: Path, signature: Signature) -> Golden:
+    arrays = read_arrays(path)
+    known = [*accepted_names(signature), *_comparable(signature)]
+    if name := min(arrays.keys() - known, default=None):
+        raise InputError(
+            f"{path} holds `{name}`, which is no input or output of this spec", suggest(name, known)
+        )
+    outputs = {name: arrays.pop(name) for name in _comparable(signature) if name in arrays}
+    if not outputs:
+        raise InputError(
+            f"{path} holds no output to compare", f"save one of: {listing(_comparable(signature))}"
+        )
+    try:
+        probe = Probe(path.name, prepare_inputs(signature, arrays), signature)
+    except InputError as error:
+        raise InputError(f"in {path}, {error.problems[0].cause}", error.problems[0].remedy) from None
+    if probe.real.sum(axis=1).max(initial=0) < min(2, signature.max_sequence):
+        raise InputError(
+            f"{path} has no row of two real tokens, so it cannot test attention", "record longer inputs"
+        )
+    for name, array in outputs.items():
+        _check_output(f"in {path}, `{name}`", array, signature.outputs[name].sized(*probe.real.shape))
+    return Golden(
+        str(path),
+        rows_of([probe]),
+        {name: probe.real_rows(array, signature.outputs[name].per_token) for name, array in outputs.items()},
+        int(probe.real.sum(axis=1).max()),
+    )
+
+
+def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature) -> list[Golden]:
+    """One recording for each order of axes that the model may take."""
+    subject = f"your {type(model).__name__}"
+    if absent := [name for name in _OPTIONAL if name in signature.inputs and name not in _parameters(model)]:
+        subject += f" with {' and '.join(map(_OPTIONAL.__getitem__, absent))}"
+    # Few models take an empty memory.
+    rows = [with_defaults(row, absent, signature) for row in rows if all(x.size for x in row.inputs.values())]
+    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    # Such a module may or may not transpose inside. Only the right order can match the reference.
+    doubtful = any(getattr(module, "batch_first", True) is False for module in modules)
+    recordings, failures = [], []
+    with _evaluating(model) as evaluated:
+        for sequence_first in (True, False) if doubtful else (False,):
+            try:
+                again, *results = (
+                    _call(evaluated, row, signature, sequence_first) for row in [rows[0], *rows]
+                )
+            except InputError as error:
+                failures.append(error)
+                continue
+            if not all(
+                np.allclose(again[name], results[0][name], 1e-3, 1e-5, equal_nan=True) for name in again
+            ):
+                raise InputError(
+                    f"{subject} gives two results for one input", "turn dropout off with `model.eval()`"
+                )
+            label = subject + (", called as [sequence, batch]" if sequence_first else "")
+            recordings.append(
+                Golden(
+                    label,
+                    rows,
+                    {name: [result[name] for result in results] for name in again},
+                    max(_length(row, signature) for row in rows),
+                )
+            )
+    if not recordings:
+        raise failures[-1]
+    return recordings
+
+
+def _comparable(signature: Signature) -> list[str]:
+    return [name for name in signature.outputs if name != EXPERT_IDS]
+
+
+def _length(row: Row, signature: Signature) -> int:
+    return (
+        len(row.inputs[signature.mains[SEQUENCE]]) if SEQUENCE in signature.mains else signature.max_sequence
+    )
+
+
+def _parameters(model: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(model, "forward", model)).parameters
+
+
+@contextmanager
+def _evaluating(model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """The model in fp32 on the CPU with dropout off. The user's own is left as it was."""
+    if not isinstance(model, torch.nn.Module):
+        yield model
+    elif any(tensor.dtype != torch.float32 or not tensor.is_cpu for tensor in model.parameters()):
+        yield copy.deepcopy(model).to("cpu", torch.float32).eval()
+    else:
+        modes = {module: module.training for module in model.modules()}
+        try:
+            yield model.eval()
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+@torch.no_grad()
+def _call(
+    model: Callable[..., Any], row: Row, signature: Signature, sequence_first: bool
+) -> dict[str, np.ndarray]:
+    batch_axis, length, accepted = int(sequence_first), _length(row, signature), _parameters(model)
+    mains = {
+        name: torch.tensor(x).unsqueeze(batch_axis) for name, x in row.inputs.items() if name not in _OPTIONAL
+    }
+    offered = {name: torch.tensor(x)[None] for name, x in row.inputs.items() if name in _OPTIONAL}
+    for axis, name in signature.masks.items():
+        offered[name] = torch.ones(1, len(row.inputs[signature.mains[axis]]), dtype=torch.int64)
+    extras = {name: tensor for name, tensor in offered.items() if name in accepted}
+    for name, parameter in accepted.items():
+        if name.endswith("padding_mask") and parameter.default is parameter.empty:
+            extras[name] = torch.zeros(1, length, dtype=torch.bool)
+    kinds = [parameter.kind.name for parameter in accepted.values()]
+    only_by_name = (
+        "VAR_KEYWORD" in kinds and "POSITIONAL_OR_KEYWORD" not in kinds and "VAR_POSITIONAL" not in kinds
+    )
+    by_name = len(mains) > 1 and (mains.keys() <= accepted.keys() or only_by_name)
+    try:
+        result = model(**mains, **extras) if by_name else model(*mains.values(), **extras)
+    except Exception as error:  # the user's code may raise anything
+        given = " and ".join(f"`{name}` {list(x.shape)}" for name, x in mains.items())
+        raise InputError(f"calling your model on {given} failed: {error!r}", _wrap_it(mains)) from error
+
+    outputs = {}
+    for name, tensor in _named(result, signature).items():
+        array = (tensor.transpose(0, batch_axis) if tensor.ndim == 3 else tensor).cpu()
+        outputs[name] = (array if array.element_size() >= 4 else array.half()).numpy()
+        _check_output(f"your model's `{name}`", outputs[name], signature.outputs[name].sized(1, length))
+    return {name: np.atleast_2d(array[0]) for name, array in outputs.items()}
+
+
+def _wrap_it(inputs: Iterable[str]) -> str:
+    names = ", ".join(inputs)
+    return (
+        f"pass a function instead, such as `against=lambda {names}: model.encode({names})`, or an .npz file"
+    )
+
+
+def _named(result: object, signature: Signature) -> dict[str, torch.Tensor]:
+    if isinstance(result, tuple | list) and result:
+        result = result[0]
+    if isinstance(result, torch.Tensor | np.ndarray):
+        last = _comparable(signature)[-1]
+        output = signature.outputs[last]
+        is_last = result.ndim == len(output.shape) and (
+            result.ndim == 2 or result.shape[-1] == output.shape[-1]
+        )
+        return {last if is_last else "last_hidden_state": torch.as_tensor(result)}
+    if isinstance(result, Mapping) and (
+        named := {name: result[name] for name in _comparable(signature) if name in result}
+    ):
+        return {name: torch.as_tensor(value) for name, value in named.items()}
+    cause = f"your model returned a {type(result).__name__} with no output to compare"
+    raise InputError(cause, f"return a tensor, or a dict with one of: {listing(_comparable(signature))}")
+
+
+def _check_output(label: str, array: np.ndarray, wanted: tuple[int, ...]) -> None:
+    if array.shape != wanted:
+        remedy = f"the spec gives {list(wanted)}; compare the part of the model that the spec describes"
+        raise InputError(f"{label} has shape {list(array.shape)}", remedy)
+    if array.dtype not in (np.float32, np.float64):
+        raise InputError(
+            f"{label} is neither float32 nor float64", "run the model in fp32: less hides a wrong spec"
+        )

@@ -1,0 +1,240 @@
+"""Runs the reference one stage at a time, so that only one stage's weights are ever in memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from blockc.backends.runner import Tensors
+from blockc.bundle.signature import ADAPTER_IDS, GLOBAL_MASK, PAIR_MASK
+from blockc.frontend.weights import Parameters
+from blockc.progress import Progress, silent, track
+from blockc.quantization.matrix import Quantized
+from blockc.reference import Context, Transformer
+from blockc.runtime.budget import folded
+from blockc.spec import Spec
+from blockc.spec.parameters import lora_names
+from blockc.verify.rounding import Rounding
+from blockc.verify.rows import POSITION_IDS, Row
+
+STREAM, MEMORY = "stream", "memory"
+"""The names under which the decoder's and the encoder's stages take and return their residual stream."""
+CHOSEN, SCORES = "chosen:", "scores:"
+"""Before a router's scope, the names of its choices and of its logits."""
+
+BEST_IDS, BEST_LOGITS = "best:ids", "best:logits"
+"""The highest logits of each token, which folding would lose."""
+TOP_K = 5
+Values = dict[str, list[np.ndarray]]
+"""By name, a [tokens, width] array for each row. Wide outputs are folded."""
+
+_CONTEXT = ("token_type_ids", POSITION_IDS, PAIR_MASK, GLOBAL_MASK, MEMORY)
+
+
+@dataclass(frozen=True)
+class Answers:
+    truth: Values
+    """In float64."""
+    rounded: dict[str, Values]
+    """In each precision asked for. The distance from the truth is the noise."""
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name in self.truth if not name.startswith((CHOSEN, SCORES, BEST_IDS, BEST_LOGITS))]
+
+    @property
+    def routers(self) -> list[str]:
+        return [name.removeprefix(CHOSEN) for name in self.truth if name.startswith(CHOSEN)]
+
+    def of_rows(self, rows: Sequence[int]) -> "Answers":
+        return self._mapped(
+            lambda values: {name: [found[at] for at in rows] for name, found in values.items()}
+        )
+
+    def of_tokens(self, kept: Values) -> "Answers":
+        """`kept` marks, for some of the values, the tokens of each row that stay."""
+        return self._mapped(lambda values: marked(values, kept))
+
+    def __add__(self, other: "Answers") -> "Answers":
+        """The rows of both."""
+        return self._mapped(lambda *parts: joined(parts), other)
+
+    def _mapped(self, change: Callable[..., Values], *others: "Answers") -> "Answers":
+        every = (self, *others)
+        return Answers(
+            change(*(each.truth for each in every)),
+            {name: change(*(each.rounded[name] for each in every)) for name in self.rounded},
+        )
+
+
+def joined(parts: Iterable[Values]) -> Values:
+    """The rows of all."""
+    whole: Values = {}
+    for part in parts:
+        for name, rows in part.items():
+            whole.setdefault(name, []).extend(rows)
+    return whole
+
+
+def marked(values: Values, kept: Values) -> Values:
+    return {
+        name: [row[marks] for row, marks in zip(rows, kept[name], strict=True)] if name in kept else rows
+        for name, rows in values.items()
+    }
+
+
+@dataclass(frozen=True)
+class Reference:
+    spec: Spec
+    parameters: Parameters
+    fp32_angles: bool = False
+    """Whether the noise includes angles computed in fp32, as exporters do and blockc does not."""
+    folds: bool = True
+
+    def stages(self) -> "list[Stage]":
+        with torch.device("meta"):
+            model = Transformer(self.spec).eval()
+        return [Stage(name, module, self) for name, module in model.stages()]
+
+    def walk(
+        self, rows: Sequence[Row], before: "Callable[[Stage], object]" = id
+    ) -> "Iterator[tuple[Stage, list[Tensors], Values]]":
+        """In fp32: each stage, what it takes and what it gives. `before` may put hooks on it."""
+        states = first_states(self.spec, rows, {})
+        for stage in self.stages():
+            before(stage)
+            found = stage.simulate(states, "fp32")
+            yield stage, states, found
+            if stage.stream in found:
+                states = updated(states, {stage.stream: found[stage.stream]})
+
+
+class Stage:
+    def __init__(self, name: str, module: torch.nn.Module, reference: Reference) -> None:
+        self.name, self.module, self._parameters = name, module, reference.parameters
+        self._fp32_angles, self._folds, self._rounds_activations = (
+            reference.fp32_angles,
+            reference.folds,
+            False,
+        )
+        for scope, part in module.named_modules(prefix=name):
+            if isinstance(weight := self._parameters.get(f"{scope}.weight"), Quantized) and isinstance(
+                part, torch.nn.Linear
+            ):
+                part.register_forward_pre_hook(partial(self._round_input, weight))
+        self.stream = MEMORY if name.startswith("encoder.") else STREAM
+        self._mixtures = {
+            part: scope for scope, part in module.named_modules(prefix=name) if hasattr(part, "router")
+        }
+
+    def answer(self, exact: Sequence[Tensors], rounded: Mapping[str, Sequence[Tensors]]) -> Answers:
+        """A row with no choice of experts in it gets that of the first run, so that all runs route alike."""
+        runs = [(torch.float32, *each) for each in rounded.items()]
+        *coarse, truth = self._results([*runs, (torch.float64, "fp32", exact)])
+        return Answers(truth, dict(zip(rounded, coarse, strict=True)))
+
+    def simulate(self, rows: Sequence[Tensors], precision: str) -> Values:
+        """What a right engine of this precision might give."""
+        return self._results([(torch.float32, precision, rows)])[0]
+
+    @torch.no_grad()
+    def _results(self, runs: Sequence[tuple[torch.dtype, str, Sequence[Tensors]]]) -> list[Values]:
+        results: list[dict[int, Tensors]] = [{} for _ in runs]
+        adapters = [int(row.get(ADAPTER_IDS, 0)) for row in runs[0][2]]
+        # A caller's autocast would make the noise, and so the budget, thousands of times larger.
+        with torch.autocast("cpu", enabled=False):
+            for adapter in sorted(set(adapters)):
+                self._load(adapter, torch.float32)
+                for (dtype, precision, rows), found in zip(runs, results, strict=True):
+                    if dtype != torch.float32:
+                        self._load(adapter, dtype)
+                    for at in np.flatnonzero(np.equal(adapters, adapter)).tolist():
+                        found[at] = self._run({**results[0].get(at, {}), **rows[at]}, dtype, precision)
+        self.module.to("meta")
+        return [{name: [found[at][name] for at in sorted(found)] for name in found[0]} for found in results]
+
+    def _round_input(
+        self, weight: Quantized, _: torch.nn.Module, inputs: tuple[torch.Tensor]
+    ) -> torch.Tensor:
+        return weight.rounded_input(inputs[0]) if self._rounds_activations else inputs[0]
+
+    def _load(self, adapter: int, dtype: torch.dtype) -> None:
+        self.module.to("meta")
+        state = {}
+        for name in self.module.state_dict():
+            state[name] = self._parameters[f"{self.name}.{name}"].load().to(dtype)
+            down, up = lora_names(f"{self.name}.{name}".removesuffix(".weight"), adapter)
+            if down in self._parameters:
+                left, right = (self._parameters[factor].load().to(dtype) for factor in (up, down))
+                state[name] = state[name] + left @ right
+        self.module.load_state_dict(state, assign=True)
+
+    def _run(self, row: Tensors, dtype: torch.dtype, precision: str) -> Tensors:
+        def tensor(name: str) -> torch.Tensor:
+            x = torch.from_numpy(row[name])[None]
+            return x.to(dtype) if x.is_floating_point() else x
+
+        context = Context(
+            expert_ids={
+                part: tensor(CHOSEN + scope)
+                for part, scope in self._mixtures.items()
+                if CHOSEN + scope in row
+            }
+        )
+        is_rounded = precision not in ("fp32", "int8") or (self._fp32_angles and dtype == torch.float32)
+        self._rounds_activations = precision == "int8"
+        # An engine rounds its inputs too.
+        with Rounding(precision, self._fp32_angles) if is_rounded else nullcontext():
+            for name in row.keys() & _CONTEXT:
+                setattr(context, name, tensor(name))
+            x = tensor(self.stream)
+            result = self.module(x) if self.name.endswith("final_norm") else self.module(x, context)
+        if isinstance(result, Mapping):
+            outputs = {name: output.flatten(0, -2) for name, output in result.items()}
+            if (logits := outputs.get("logits")) is not None:
+                outputs[BEST_LOGITS], outputs[BEST_IDS] = logits.topk(min(TOP_K, logits.shape[1]))
+            return {name: folded(x.numpy()) if self._folds else x.numpy() for name, x in outputs.items()}
+        found = {self.stream: result}
+        for part, scope in self._mixtures.items():
+            found |= {CHOSEN + scope: context.expert_ids[part], SCORES + scope: context.router_logits[part]}
+        return {name: value[0].numpy() for name, value in found.items()}
+
+
+def first_states(spec: Spec, rows: Sequence[Row], chosen: Values) -> list[Tensors]:
+    """For each row, what the first stage takes. `chosen` holds any choices of experts to follow."""
+    names = {spec.main_input: STREAM} | (
+        {memory[0]: MEMORY} if (memory := spec.memory_input_and_mask) else {}
+    )
+    return updated([{names.get(name, name): x for name, x in row.inputs.items()} for row in rows], chosen)
+
+
+def updated(states: Sequence[Tensors], values: Values) -> list[Tensors]:
+    return [{**state, **{name: rows[at] for name, rows in values.items()}} for at, state in enumerate(states)]
+
+
+def answer(
+    reference: Reference,
+    rows: Sequence[Row],
+    precisions: Iterable[str] = ("fp32",),
+    progress: Progress = silent,
+    chosen: Values | None = None,
+) -> Answers:
+    """The model's outputs for each row, and what its routers did."""
+    exact = first_states(reference.spec, rows, chosen or {})
+    rounded = dict.fromkeys(sorted(precisions, key=lambda name: name != "fp32"), exact)
+    truth, coarse = Values(), {name: Values() for name in rounded}
+    for stage in track(reference.stages(), "Running the reference", progress):
+        found = stage.answer(exact, rounded)
+        if stage.stream in found.truth:
+            exact = updated(exact, {stage.stream: found.truth.pop(stage.stream)})
+            rounded = {
+                name: updated(rounded[name], {stage.stream: values.pop(stage.stream)})
+                for name, values in found.rounded.items()
+            }
+        truth.update(found.truth)
+        for name, values in found.rounded.items():
+            coarse[name].update(values)
+    return Answers(truth, coarse)

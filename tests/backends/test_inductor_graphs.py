@@ -1,0 +1,241 @@
+"""What needs no C++ compiler: the `inductor` target's graphs, their packing, and the traced kernels."""
+
+import re
+
+import numpy as np
+import onnx
+import onnx_ir
+import pytest
+import torch
+import yaml
+
+import blockc
+from blockc import InputError, MachineError
+from blockc.backends.buckets import COARSE, FINE
+from blockc.backends.inductor.aot import kernels
+from blockc.backends.inductor.aot.compiling import for_all_sizes
+from blockc.backends.inductor.aot.exporting import export
+from blockc.backends.inductor.aot.pieces import cut
+from blockc.backends.inductor.aot.plan import size_limits
+from blockc.backends.inductor.aot.tracer import Tracer
+from blockc.backends.inductor.sampling import Effort, choose
+from blockc.onnx.conventions import function_kind
+from blockc.onnx.interpreter.evaluation import read
+from blockc.runtime.loading import probing
+from blockc.runtime.packing import Packed
+from blockc.runtime.replay import replay
+from blockc.runtime.sampling import Draw
+from blockc.runtime.start import served_by
+from blockc.verify.executor import Executor
+from tests.stand_ins.attention import cuda_operators
+from tests.support import DECODER, MASK, TOKENS, assert_close, bare_session, merged, on_this_cpu, states
+from tests.support.random_specs import random_spec
+
+GRAPH_ONLY = {"target": "inductor", "graph_only": True}
+
+
+@pytest.fixture
+def cuda_operators_on_the_cpu():
+    with cuda_operators():
+        yield
+
+
+class Untraced(Executor):
+    """The kernels that would be compiled, called one by one."""
+
+    def __init__(self, model, flash):
+        super().__init__(model)
+        self._tracer, held = Tracer(model, torch.device("cpu"), flash), model.graph.initializers.values()
+        self._weights = {
+            x: read(x.const_value) for x in held if isinstance(x.const_value, onnx_ir.ExternalTensor)
+        }
+
+    def evaluate(self, nodes, given, wanted):
+        return self._tracer.evaluate(nodes, given | self._weights, wanted)
+
+
+def replay_kernels(bundle, flash):
+    runner = served_by(bundle, lambda name: Untraced(onnx_ir.load(bundle.path / name), flash))
+    assert replay(probing(blockc.Engine(bundle, runner), runner), bundle, everything=True)
+
+
+def check_random(write_spec, request, seed):
+    dtype = ["fp32", "bf16", "fp32", "fp16", "fp32"][seed % 5]
+    bundle = blockc.compile(write_spec(yaml.safe_dump(random_spec(seed))), dtype=dtype, **GRAPH_ONLY)
+    for path in bundle.path.glob("*.onnx"):
+        onnx.checker.check_model(path, full_check=True)
+    replay_kernels(bundle, flash=False)
+    if request.node.get_closest_marker("slow"):
+        run_on_zeroed_examples(bundle)
+    request.getfixturevalue("cuda_operators_on_the_cpu")
+    replay_kernels(bundle, flash=True)
+    return bundle
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_specs(write_spec, request, seed):
+    check_random(write_spec, request, seed)
+
+
+def run_on_zeroed_examples(bundle):
+    """As AOTInductor does on a GPU to tune the kernels, where an index out of range ends the process."""
+    cpu = torch.device("cpu")
+    for model in (onnx_ir.load(bundle.path / name) for name in bundle.served_graphs):
+        for piece in cut(model.graph):
+            with for_all_sizes():
+                program = export(piece, Tracer(model, cpu, False), cpu, size_limits(bundle.manifest), {})
+                assert program.module()(*map(torch.zeros_like, program.example_inputs[0]))
+
+
+def test_examples_longer_than_a_table_of_positions(write_spec):
+    run_on_zeroed_examples(blockc.compile(write_spec(**DECODER, layers=1), dtype="fp32", **GRAPH_ONLY))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6, 60))
+def test_many_more_random_specs_also_export_with_cudas_operators(write_spec, request, seed):
+    """On PyTorch's meta device, which has shapes and no values. No size may be fixed."""
+    bundle, meta = check_random(write_spec, request, seed), torch.device("meta")
+    for model in (onnx_ir.load(bundle.path / name) for name in bundle.served_graphs):
+        for piece in cut(model.graph):
+            with for_all_sizes():
+                assert export(
+                    piece, Tracer(model, meta, True), meta, size_limits(bundle.manifest), {}
+                ).graph.nodes
+
+
+@pytest.mark.parametrize("attention", [{"window": 5}, {"window": 5, "causal": True}, {"kv_heads": 1}])
+def test_flash_attentions_windows_and_groups(write_spec, cuda_operators_on_the_cpu, attention):
+    base = DECODER if "window" not in attention or "causal" in attention else {}
+    replay_kernels(
+        blockc.compile(
+            write_spec(**merged(base, {"block": {"attention": attention}})), dtype="fp32", **GRAPH_ONLY
+        ),
+        True,
+    )
+
+
+def test_depth_adds_calls_and_nothing_to_compile(write_spec):
+    def pieces(layers):
+        overrides = [{"layers": ["::2"], "attention": {"window": 4}}]
+        spec = write_spec(**DECODER, layers=layers, final_norm=True, overrides=overrides)
+        found = cut(onnx_ir.load(blockc.compile(spec, dtype="fp32", **GRAPH_ONLY).path / "step.onnx").graph)
+        return len(found), len({piece.identity for piece in found})
+
+    assert [pieces(5), pieces(9)] == [(6, 4), (10, 4)]
+
+
+def test_plain_onnx_runtime_runs_the_functions_bodies(write_spec):
+    spec = write_spec(**TOKENS, layers=3, block={"ffn": {"experts": {"count": 4, "top_k": 2}}})
+    bundle, ids = (
+        blockc.compile(spec, dtype="fp32", **GRAPH_ONLY),
+        np.arange(MASK.size).reshape(MASK.shape) % 50,
+    )
+    model = onnx_ir.load(bundle.path / "model.onnx")
+    assert {function_kind(each.name) for each in model.functions.values()} == {
+        "Layer",
+        "PackedAttention",
+        "GroupedExperts",
+    }
+    assert {node.domain for body in model.functions.values() for node in body} == {"", "blockc"}
+    inputs = {"input_ids": ids, "attention_mask": MASK, "token_type_ids": ids % 2}
+    expected = blockc.load(blockc.compile(spec, "oracle")).run(**inputs)
+    for found, each in zip(bare_session(bundle).run(None, inputs), expected.values(), strict=True):
+        assert_close(found, each)
+    blockc.assert_valid(bundle)
+
+
+@pytest.mark.parametrize("buckets", [COARSE, FINE])
+def test_any_batch_is_packed_into_a_bucket_and_comes_back_as_it_was(write_spec, buckets):
+    bundle = blockc.compile(write_spec(layers=1), dtype="fp32", **GRAPH_ONLY)
+    graph, shapes, random = (
+        Executor(onnx_ir.load(bundle.path / "packed.onnx")),
+        set(),
+        np.random.default_rng(0),
+    )
+    whole, run, limits = (
+        Executor(onnx_ir.load(bundle.path / "model.onnx")),
+        graph.run,
+        size_limits(bundle.manifest),
+    )
+    graph.run = lambda inputs: (
+        shapes.add((*inputs["hidden_states"].shape[:2], len(inputs["sequence.owners"]))) or run(inputs)
+    )
+    packed = Packed(graph, bundle.manifest.signature, ["sequence"], buckets)
+    for _ in range(150):
+        mask = (random.random(random.integers(1, (9, 49))) < random.choice([0, 0.1, 0.6, 1])).astype(np.int64)
+        inputs = {
+            "hidden_states": np.where(mask[..., None], states(*mask.shape, 32), np.nan),
+            "attention_mask": mask,
+        }
+        assert_close(packed.run(inputs)["last_hidden_state"], whole.run(inputs)["last_hidden_state"])
+    for rows, length, tokens in shapes:
+        assert (rows, length, tokens) == (buckets.rows(rows), buckets.length(length), buckets.tokens(tokens))
+        assert np.less_equal(
+            [rows, length, tokens], [limits[x] for x in ("batch", "sequence", "sequence_tokens")]
+        ).all()
+
+
+def test_buckets_are_few_and_waste_at_most_a_quarter():
+    counts = np.arange(16, 2**14 + 1)
+    buckets = np.array([COARSE.tokens(int(count)) for count in counts])
+    assert len(set(buckets)) == 41
+    assert ((counts <= buckets) & (buckets < 1.25 * counts)).all()
+
+
+def test_tokens_chosen_on_the_device_are_those_chosen_on_the_host():
+    random, efforts = np.random.default_rng(0), set()
+    for trial in range(150):
+        logits = (3 * random.standard_normal((4, 40), np.float32)).round(
+            trial % 2 * 5
+        )  # with ties and without
+        options = [[0, 0.7, 1e-9, 5][: 1 + 3 * bool(trial % 3)], [0, 1, 5, 99], [1, 0.9, 0.01]]
+        draws = [
+            Draw(*(random.choice(each).item() for each in options[: 1 if trial % 3 < 2 else 3]))._replace(
+                uniform=random.random()
+            )
+            for _ in logits
+        ]
+        efforts.add(effort := Effort.of(np.array(draws)))
+        found = choose(torch.from_numpy(logits), torch.tensor(draws, dtype=torch.float64), effort)
+        assert found.tolist() == [draw.choose(row) for draw, row in zip(draws, logits, strict=True)]
+    assert efforts == set(Effort)
+    broken = torch.tensor([[0, torch.inf], [torch.nan, 0], [0, 1]])
+    assert choose(broken, torch.tensor([Draw()] * 3), Effort.GREEDY).tolist() == [-1, -1, 1]
+
+
+def test_a_program_that_holds_only_for_some_sizes_is_refused(write_spec, monkeypatch):
+    bundle, cpu = blockc.compile(write_spec(layers=1), dtype="fp32", **GRAPH_ONLY), torch.device("cpu")
+    monkeypatch.setitem(
+        kernels.KERNELS, ("", "Gelu"), lambda x, approximate: x if x.shape[0] % 2 == 0 else -x
+    )
+    model = onnx_ir.load(bundle.path / "packed.onnx")
+    with for_all_sizes(), pytest.raises(Exception, match="Constraints violated"):
+        export(cut(model.graph)[0], Tracer(model, cpu, False), cpu, size_limits(bundle.manifest), {})
+
+
+def test_a_graph_alone_says_so_and_does_not_load(write_spec):
+    bundle = blockc.compile(write_spec(**DECODER), **GRAPH_ONLY)
+    assert "inductor on cuda, fp16" in bundle.summary()
+    assert "THE ENGINE HAS NOT RUN ON A GPU" in bundle.summary()
+    assert len(on_this_cpu(bundle).generate([[1, 2]], 3)[0]) == 3
+    assert re.search(r"layers.1.attention: .*Gemm.*CachedAttention", blockc.inspect(bundle).summary())
+    with pytest.raises(MachineError, match="blockc build"):
+        blockc.load(bundle)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "cpu", "device": "cuda"}, "runs on `cpu`, not `cuda`"),
+        ({"target": "cuda", "device": "cpu"}, "runs on `cuda`, not `cpu`"),
+        ({"target": "inductor", "device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+        ({"device": "cpu", "require_device": True}, "remove one"),
+        ({"device": "gpu"}, "no device `gpu`"),
+        ({"target": "inductor", "quantize": "int8"}, "no kernels for quantised weights"),
+        ({"target": "inductor", "device": "cpu", "dtype": "fp32", "tf32": True}, "only to fp32 on a GPU"),
+    ],
+)
+def test_options_that_do_not_go_together(write_spec, options, message):
+    with pytest.raises(InputError, match=message):
+        blockc.compile(write_spec(), **options)
