@@ -13,7 +13,7 @@ _INTERNAL_FAULT = 70
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so staging is removed
     try:
-        from blockc.cli.commands import app  # here, since a slim install may lack what it needs
+        from blockc.cli.app import app  # inside the `try`, since a slim install may lack typer or rich
 
         app(prog_name="blockc")
     except BlockcError as error:

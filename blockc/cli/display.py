@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import rich.console
 import rich.progress
+from rich.progress import BarColumn, SpinnerColumn, TimeElapsedColumn
 
 from blockc.progress import Progress
 
@@ -19,12 +20,7 @@ def showing_progress() -> Iterator[Progress]:
     if not console.is_interactive:
         yield _Log()
         return
-    columns = (
-        rich.progress.SpinnerColumn(),
-        "{task.description}",
-        rich.progress.BarColumn(),
-        rich.progress.TimeElapsedColumn(),
-    )
+    columns = (SpinnerColumn(), "{task.description}", BarColumn(), TimeElapsedColumn())
     with rich.progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("")
         yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total)

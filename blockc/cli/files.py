@@ -7,45 +7,33 @@ from pathlib import Path
 from blockc.bundle.folder import MANIFEST
 from blockc.errors import InputError, real_path
 
-_NEVER_A_REPORT = (
-    ".onnx",
-    ".data",
-    ".onnx_data",
-    ".yaml",
-    ".yml",
-    ".npz",
-    ".safetensors",
-    ".pt",
-    ".pth",
-    ".bin",
-)
+_MODEL_SUFFIXES = (".onnx", ".data", ".onnx_data", ".yaml", ".yml")
+_TENSOR_SUFFIXES = (".npz", ".safetensors", ".pt", ".pth", ".bin")
 
 
 def require_writable(outputs: Iterable[Path], inputs: Iterable[Path | str | None]) -> None:
-    """Before any work, so that a slip of the hand costs neither time nor a file."""
+    """Call this before any work, so that a mistyped path wastes no time and overwrites no file."""
     taken = {real_path(each) for each in inputs if each is not None}
     for path in outputs:
-        if real_path(path) in taken or path.suffix in _NEVER_A_REPORT:
-            raise InputError(
-                f"{path} would be overwritten, or is not named like a report", "choose another name"
-            )
-        if (real_path(path).parent / MANIFEST).exists() and real_path(path).parent in taken:
-            raise InputError(
-                f"{path} lies in the bundle, which holds only its own files", "choose another folder"
-            )
-        taken.add(real_path(path))
+        resolved = real_path(path)
+        if resolved in taken or path.suffix in _MODEL_SUFFIXES + _TENSOR_SUFFIXES:
+            cause = f"{path} would be overwritten, or is not named like a report"
+            raise InputError(cause, "choose another name")
+        if (resolved.parent / MANIFEST).exists() and resolved.parent in taken:
+            cause = f"{path} lies in the bundle, which holds only its own files"
+            raise InputError(cause, "choose another folder")
+        taken.add(resolved)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise InputError(
-                f"cannot make {path.parent}: {error.strerror}", "choose another folder"
-            ) from None
+            cause = f"cannot make {path.parent}: {error.strerror}"
+            raise InputError(cause, "choose another folder") from None
         if path.is_dir():
             raise InputError(f"{path} is a folder", "give a file's name")
 
 
 def write(path: Path, text: str) -> None:
-    """A job's summary may hold what other commands wrote, so it is added to."""
+    """Overwrite the file. Only a GitHub job summary is appended to, since other commands write there too."""
     mode = "a" if str(path) == os.environ.get("GITHUB_STEP_SUMMARY") else "w"
     try:
         with path.open(mode, encoding="utf-8") as file:

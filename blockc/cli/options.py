@@ -1,23 +1,32 @@
-"""The arguments and options that several commands share."""
+"""Short forms of typer's declarations, and the parameters that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")]
-Weights = Annotated[
-    str | None, typer.Option(metavar="SRC", help="A checkpoint file, folder or Hugging Face id.")
+
+def argument(metavar: str, help: str) -> object:
+    return typer.Argument(metavar=metavar, help=help)
+
+
+def option(metavar: str, help: str, *names: str) -> object:
+    """Without `names`, the option is named after its parameter."""
+    return typer.Option(*names, metavar=metavar, help=help)
+
+
+def flag(name: str, help: str) -> object:
+    return typer.Option(name, help=help)
+
+
+BundlePath = Annotated[Path, argument("BUNDLE", "The bundle's folder.")]
+Weights = Annotated[str | None, option("SRC", "A checkpoint file, folder or Hugging Face id.")]
+Dtype = Annotated[str | None, option("D", "fp32; on a GPU or with inductor also fp16 or bf16.")]
+Settings = Annotated[list[str] | None, option("KEY=VALUE", "Override a spec key. May be repeated.", "--set")]
+Against = Annotated[Path | None, option("GOLDEN.npz", "Inputs and outputs recorded from your own model.")]
+Inputs = Annotated[
+    list[Path] | None, option("FILE", "Your own inputs: .npz, .safetensors or text. May be repeated.")
 ]
-Dtype = Annotated[
-    str | None, typer.Option(metavar="D", help="fp32; on a GPU or with inductor also fp16 or bf16.")
-]
-Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a spec key. May be repeated.")
-]
-Against = Annotated[
-    Path | None, typer.Option(metavar="GOLDEN.npz", help="Inputs and outputs recorded from your own model.")
-]
-RequireDevice = Annotated[
-    bool, typer.Option("--require-device", help="Exit 3 if a GPU engine cannot be run here.")
-]
+Name = Annotated[str | None, option("NAME", "The model's name. Default: the spec's.", "--name")]
+RequireDevice = Annotated[bool, flag("--require-device", "Exit 3 if a GPU engine cannot be run here.")]
+Truncate = Annotated[bool, flag("--truncate", "Cut long texts. Without it, they are refused.")]

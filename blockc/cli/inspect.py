@@ -1,0 +1,41 @@
+"""`blockc inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import blockc
+from blockc.cli.display import showing_progress
+from blockc.cli.files import require_writable, write
+from blockc.cli.options import Dtype, Inputs, Settings, Weights, argument, flag, option
+
+
+def command(
+    subject: Annotated[Path, argument("SPEC|BUNDLE|GRAPH.onnx", "A spec, a bundle or a graph.")],
+    weights: Weights = None,
+    settings: Settings = None,
+    target: Annotated[str | None, option("T", "For a spec. Default: the best here.")] = None,
+    dtype: Dtype = None,
+    length: Annotated[int | None, option("N", "The tokens in a row, for FLOPs. Default: the limit.")] = None,
+    layer: Annotated[int, option("N", "The layer to draw.")] = 0,
+    ir: Annotated[bool, flag("--ir", "Also print the IR.")] = False,
+    inputs: Inputs = None,
+    html: Annotated[
+        Path | None, option("FILE", "Run the model, and write a page with its errors and ranges.")
+    ] = None,
+    svg: Annotated[Path | None, option("FILE", "Write a diagram of one layer.")] = None,
+) -> None:
+    """Show a model's costs, and what each sublayer becomes on the target."""
+    require_writable(filter(None, (html, svg)), [subject, weights, *(inputs or ())])
+    if inputs and not html:
+        raise blockc.InputError("only --html runs the model, so --inputs has no effect", "add --html FILE")
+    with showing_progress() as progress:
+        progress("Loading the compiler", 0, 1)
+        inspection = blockc.inspect(
+            subject, weights=weights, set=settings or (), target=target, dtype=dtype, length=length
+        )
+        text = inspection.summary() + (f"\n\n{inspection.ir()}" if ir else "")
+        if svg:
+            write(svg, inspection.svg(layer))
+        if html:
+            write(html, inspection.html(layer, inputs=inputs or (), progress=progress))
+    print(text)
