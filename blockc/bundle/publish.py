@@ -1,4 +1,4 @@
-"""Makes a bundle appear whole or not at all, and never touches a file that blockc did not write."""
+"""Writes a bundle atomically, and never touches a file that blockc did not write."""
 
 import ctypes
 import errno
@@ -63,34 +63,32 @@ def _require_replaceable(destination: Path) -> None:
             "move or delete them, or choose another folder with -o",
         )
     if destination == Path.cwd() or os.path.ismount(destination):
-        raise InputError(
-            f"{destination} is the current folder or a mount point, so it cannot be replaced in one step",
-            "choose another folder with -o",
-        )
+        cause = f"{destination} is the current folder or a mount point, so it cannot be replaced in one step"
+        raise InputError(cause, "choose another folder with -o")
 
 
 def _foreign_files(folder: Path) -> list[str]:
     """A file counts as blockc's only while it has the content that the manifest lists."""
     while True:
-        identity, digests = folder.stat().st_ino, None
+        inode = folder.stat().st_ino
+        digests = None
         with suppress(FileNotFoundError, IsADirectoryError, ValidationError):
             digests = Ownership.model_validate_json((folder / MANIFEST).read_bytes()).files
         with suppress(FileNotFoundError):  # here and below: another compile has just swapped the folder
-            foreign = [
-                path.name for path in folder.iterdir() if digests is None or not _is_ours(path, digests)
-            ]
-            if folder.stat().st_ino == identity:
+            foreign = [path.name for path in folder.iterdir() if not _is_ours(path, digests)]
+            if folder.stat().st_ino == inode:
                 return sorted(foreign)
 
 
-def _is_ours(path: Path, digests: dict[str, str]) -> bool:
-    return path.name == MANIFEST or (
-        path.name in digests and path.is_file() and sha256(path) == digests[path.name]
-    )
+def _is_ours(path: Path, digests: dict[str, str] | None) -> bool:
+    if digests is None:
+        return False
+    name = path.name
+    return name == MANIFEST or (name in digests and path.is_file() and sha256(path) == digests[name])
 
 
 def _sweep(parent: Path) -> None:
-    """Remove what killed compiles left. A live one takes its lock before it makes `bundle`."""
+    """Remove what killed compiles left. A running compile takes its lock before it makes `bundle`."""
     for folder in parent.glob(f"{_WORK_PREFIX}*/bundle"):
         with suppress(Timeout, OSError), FileLock(folder.with_name("lock"), timeout=0):
             shutil.rmtree(folder.parent, ignore_errors=True)
@@ -129,6 +127,4 @@ def _exchange(first: Path, second: Path) -> bool:
     if sys.platform == "darwin":
         return bool(ctypes.CDLL(None).renamex_np(*paths, _RENAME_EXCHANGE) == 0)
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    return (
-        renameat2 is not None and renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE) == 0
-    )
+    return bool(renameat2 and renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE) == 0)

@@ -15,28 +15,25 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 
 def require_capacity(file: SpecFile, destination: Path) -> None:
     spec = file.spec
-    sizes, count = [math.prod(shape) for shape in parameter_shapes(spec).values()], parameter_count(spec)
+    sizes = [math.prod(shape) for shape in parameter_shapes(spec).values()]
+    count = parameter_count(spec)
     attentions = {layer.attention for stack in spec.stacks.values() for layer in stack.layers}
-    waves = {
-        each
-        for each in (spec.positions, *(a.rotary for a in attentions))
-        if isinstance(each, RopeFrequencies)
-    }
-    tables = [each.size * spec.limits.sequence for each in waves]
-    engine, logits = 4 * (count + sum(tables)), spec.head.output.size if spec.head and spec.head.output else 0
-    # The check must outgrow every window, so it needs a square mask and, unless tiled, square scores.
-    windows = [
-        (16 + (0 if each.causal and not (each.softcap or each.alibi) else 8 * each.heads)) * each.window**2
-        + 16 * logits * each.window
-        for each in attentions
-        if each.window and each.window < max(spec.limits.sequence, spec.limits.memory or 0)
-    ]
-    # Likewise an image's tokens, and more blocks than a sparse layer sees.
+    positions = [spec.positions, *(each.rotary for each in attentions)]
+    frequencies = {each for each in positions if isinstance(each, RopeFrequencies)}
+    tables = [each.size * spec.limits.sequence for each in frequencies]
+    engine = 4 * (count + sum(tables))
+    logits = spec.head.output.size if spec.head and spec.head.output else 0
+    probe_bytes = [0]
     for each in attentions:
+        # A probe must be longer than the window, so it needs a square mask and, unless tiled, square scores.
+        if each.window and each.window < max(spec.limits.sequence, spec.limits.memory or 0):
+            scores = 0 if each.causal and not (each.softcap or each.alibi) else 8 * each.heads
+            probe_bytes.append((16 + scores) * each.window**2 + 16 * logits * each.window)
+        # A probe also covers all of an image's tokens, and more blocks than a sparse layer sees.
         length = min(spec.limits.sequence, each.sparse.telling_length) if each.sparse else 0
-        windows.append((16 + 8 * each.heads) * (spec.patches.tokens if spec.patches else length) ** 2)
+        probe_bytes.append((16 + 8 * each.heads) * (spec.patches.tokens if spec.patches else length) ** 2)
     # The reference holds one stage in fp32 and float64 at once, and is done before the engine starts.
-    memory = max(engine + max(windows, default=0), 12 * max(sizes + tables))
+    memory = max(engine + max(probe_bytes), 12 * max(sizes + tables))
     existing = next(folder for folder in destination.absolute().parents if folder.exists())
     for need, have, what in (
         (memory, _memory_limit(), "memory"),

@@ -15,16 +15,16 @@ from blockc.spec.file import assignments
 
 
 def pinned_spec(bundle: Bundle, weights: str | os.PathLike[str] | None = None) -> SpecFile:
-    """The bundle's copy of its spec, with the sources as they were resolved. `weights` has moved there."""
-    manifest, origin = bundle.manifest, bundle.manifest.weights
+    """The bundle's spec, with its sources pinned as at compile time. `weights` locates a moved checkpoint."""
+    manifest = bundle.manifest
+    origin = manifest.weights
     require_spec(bundle)
     pins: dict[str, object] = {"name": manifest.name}
     if weights is not None and origin.source is None:
         raise InputError(f"{bundle.path} has random weights, and no checkpoint", "remove --weights")
     if origin.source is not None:
-        pins["weights"] = (_where(origin) if weights is None else {"source": os.fspath(weights)}) | {
-            "key": origin.key
-        }
+        where = _where(origin) if weights is None else {"source": os.fspath(weights)}
+        pins["weights"] = {**where, "key": origin.key}
     if origin.source is not None and origin.lora:
         pins["lora"] = {
             "mode": "switchable" if manifest.signature.adapters else "merged",
@@ -35,7 +35,7 @@ def pinned_spec(bundle: Bundle, weights: str | os.PathLike[str] | None = None) -
 
 
 def pinned_weights(bundle: Bundle, file: SpecFile) -> Weights:
-    """Raises `InputError` unless they are, byte for byte, those of the compile."""
+    """Raises `InputError` unless the weights are, byte for byte, those that were compiled."""
     origin = bundle.manifest.weights
     try:
         weights = load_weights(file, layout=recorded_layout(origin.layout) if origin.layout else None)
@@ -61,9 +61,6 @@ def _contents(origin: Provenance) -> object:
 
 
 def _describe(origin: Provenance) -> str:
-    files = [
-        f"{name} ({digest[:12]})"
-        for each in (origin, *origin.lora.values())
-        for name, digest in each.sha256.items()
-    ]
+    sources = [origin, *origin.lora.values()]
+    files = [f"{name} ({digest[:12]})" for each in sources for name, digest in each.sha256.items()]
     return listing(files, 4) if origin.source else f"random, from seed {origin.seed}"

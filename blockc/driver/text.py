@@ -23,36 +23,34 @@ def save_text(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
 
 
 def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
-    written, embeddings = file.written.text, (file.spec.encoder or file.spec).embeddings
+    written = file.written.text
+    embeddings = (file.spec.encoder or file.spec).embeddings
     if not (written and embeddings):
         return None
     if written.source is not None:
-        repository, merged = find_repository(written.source, written.revision, file.path.parent), []
+        repository = find_repository(written.source, written.revision, file.path.parent)
+        merged = []
     else:
         assert weights.source
         repository = weights.source.repository
         merged = [] if file.spec.adapters else [each.repository for each in weights.adapters.values()]
     if not (found := read_tokenization(repository, merged)):
-        raise InputError(
-            f"there is no tokenizer.json with {repository.name}",
-            "say where it is with `text.source`, or do without text: --set text=null",
-        )
+        remedy = "say where it is with `text.source`, or do without text: --set text=null"
+        raise InputError(f"there is no tokenizer.json with {repository.name}", remedy)
     if file.spec.adapters and written.source is None:
         _require_one_tokenizer(found, weights)
     tokenizer = found.tokenizer
     if written.lowercase:
-        tokenizer.normalizer = normalizers.Sequence(
-            [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
-        )
+        steps = [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
+        tokenizer.normalizer = normalizers.Sequence(steps)
     if written.truncate:
         if written.truncate <= tokenizer.num_special_tokens_to_add(True):
-            raise InputError(
-                f"`text.truncate` of {written.truncate} leaves room for special tokens only", "raise it"
-            )
+            cause = f"`text.truncate` of {written.truncate} leaves room for special tokens only"
+            raise InputError(cause, "raise it")
         tokenizer.enable_truncation(written.truncate, direction=found.truncation_side)
     (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
     if found.chat_template and file.spec.generates:
-        # So that a broken one fails now, not in service.
+        # Parse the template, so that a broken one fails now and not in service.
         ChatTemplate(found.chat_template, found.special_tokens)
         (folder / CHAT_TEMPLATE).write_text(found.chat_template, encoding="utf-8")
     return Text(
@@ -67,14 +65,14 @@ def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
 
 
 def _require_one_tokenizer(base: Tokenization, weights: Weights) -> None:
-    """Switchable adapters share it."""
+    """Switchable adapters must share the base model's tokenizer and chat template."""
 
-    def habits(found: Tokenization) -> tuple[object, ...]:
+    def fingerprint(found: Tokenization) -> tuple[object, ...]:
         return found.chat_template, found.tokenizer.get_vocab(), found.tokenizer.encode("A b", "c").ids
 
     for name, adapter in weights.adapters.items():
         own = read_tokenization(base.origin, [adapter.repository])
-        if own and habits(own) != habits(base):
+        if own and fingerprint(own) != fingerprint(base):
             raise InputError(
                 f"the adapter `{name}` has another tokenizer or chat template than its base model",
                 "compile it with `lora.mode: merged`, or choose one for all adapters with `text.source`",

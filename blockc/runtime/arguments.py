@@ -17,7 +17,7 @@ def each(name: str, items: Any, example: str) -> list[Any]:
 
 
 def token_ids(name: str, value: object, vocab: int) -> np.ndarray:
-    """One unpadded row."""
+    """One unpadded row of token ids, checked against the vocabulary."""
     try:
         ids = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
@@ -39,13 +39,12 @@ def require_finite(dtype: DType, outputs: Mapping[str, np.ndarray]) -> None:
 
 
 def overflow() -> CheckError:
-    return CheckError(
-        "the output is not finite", "if the input is, it overflows fp16: compile with --dtype bf16"
-    )
+    remedy = "if the input is, it overflows fp16: compile with --dtype bf16"
+    return CheckError("the output is not finite", remedy)
 
 
 def all_below(integers: np.ndarray, bound: int) -> bool:
-    """Whether an int64 array lies in [0, bound). One reduction, since a short call feels each of them."""
+    """Whether an int64 array lies in [0, bound). The unsigned view saves a short call a second reduction."""
     return bool(integers.view(np.uint64).max(initial=0) < bound)
 
 
@@ -58,16 +57,12 @@ def checked_ids(name: str, array: np.ndarray, mask: np.ndarray, bound: int) -> n
 
 
 def adapter_ids(adapters: Sequence[str], chosen: object, rows: int) -> np.ndarray:
-    """From one name for all rows, or a list of them. None is the base model."""
-    names = (
-        [chosen] * rows
-        if chosen is None or isinstance(chosen, str)
-        else each("adapter", chosen, '["a", None]')
-    )
+    """Each row's adapter id. `chosen` is one name for all rows, or a list. None means the base model."""
+    is_shared = chosen is None or isinstance(chosen, str)
+    names: list[Any] = [chosen] * rows if is_shared else each("adapter", chosen, '["a", None]')
     if len(names) != rows:
-        raise InputError(
-            f"`adapter` has {len(names)} items for {rows} rows", "give one name, or one for each row"
-        )
+        cause = f"`adapter` has {len(names)} items for {rows} rows"
+        raise InputError(cause, "give one name, or one for each row")
     for name in names:
         if name is not None and name not in adapters:
             remedy = suggest(str(name), adapters) if adapters else "that takes `lora.mode: switchable`"
@@ -81,7 +76,6 @@ def encodable(name: str, text: object) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(
-            f"`{name}` is not valid Unicode at character {error.start}", "decode it as UTF-8"
-        ) from None
+        cause = f"`{name}` is not valid Unicode at character {error.start}"
+        raise InputError(cause, "decode it as UTF-8") from None
     return text

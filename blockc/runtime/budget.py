@@ -13,14 +13,14 @@ WIDEST_OUTPUT = 2048
 
 
 def folded(tokens: np.ndarray, width: int = WIDEST_OUTPUT) -> np.ndarray:
-    """Wide vectors summed down to this width with fixed, scattered signs.
+    """Project long vectors down to `width` columns, by summing with fixed pseudo-random signs.
 
-    That keeps lengths and distances about the same, and unlike a sample it misses no column.
+    Like a count sketch, this roughly keeps norms and distances. Unlike a sample, it misses no column.
     """
     if tokens.shape[1] <= width:
         return tokens
-    mixed = np.arange(tokens.shape[1], dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    signs = 1.0 - 2.0 * (np.bitwise_count(mixed >> np.uint64(32)) & 1)
+    hashed = np.arange(tokens.shape[1], dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    signs = 1.0 - 2.0 * (np.bitwise_count(hashed >> np.uint64(32)) & 1)
     total = np.zeros((len(tokens), width))
     with np.errstate(all="ignore"):
         for start in range(0, len(signs), width):
@@ -29,11 +29,11 @@ def folded(tokens: np.ndarray, width: int = WIDEST_OUTPUT) -> np.ndarray:
     return total
 
 
-def token_errors(found: np.ndarray, truth: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def token_errors(actual: np.ndarray, reference: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The L2 error of each token relative to its size; infinite where a value is not finite."""
-    found = folded(found, truth.shape[1])
+    actual = folded(actual, reference.shape[1])
     with np.errstate(all="ignore"):
-        errors = np.linalg.norm(found - truth.astype(np.float64, copy=False), axis=1) / sizes
+        errors = np.linalg.norm(actual - reference.astype(np.float64, copy=False), axis=1) / sizes
     return np.where(np.isfinite(errors), errors, np.inf)
 
 
@@ -47,5 +47,5 @@ def allowance(noise: float) -> float:
 
 
 def _bound(error: float, noise: float) -> Bound:
-    # Where the reference itself overflows there is no noise to go by, and nothing may pass on it.
+    # If the reference itself overflows, the noise is not finite, so no error is allowed.
     return Bound(error=error, noise=noise, budget=allowance(noise) if math.isfinite(noise) else 0)

@@ -14,7 +14,7 @@ from blockc.sandbox import BoundedSandbox, time_limit
 
 
 class _GenerationTag(Extension):
-    """It marks the assistant's part for training, and changes no text."""
+    """`{% generation %}` marks the assistant's part for training, and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -28,7 +28,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """Replaces Jinja's own `tojson`, which escapes for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -49,18 +49,15 @@ class ChatTemplate:
             with time_limit():
                 self._template: jinja2.Template = environment.from_string(source)
         except (jinja2.TemplateError, RecursionError) as error:
-            raise InputError(
-                f"the chat template is not valid Jinja: {error}", "repair or remove it"
-            ) from None
+            cause = f"the chat template is not valid Jinja: {error}"
+            raise InputError(cause, "repair or remove it") from None
 
     def render(self, name: str, messages: Sequence[Mapping[str, Any]]) -> str:
         """The conversation, ending where the assistant's answer starts."""
         remedy = 'write each message as {"role": "user", "content": "..."}'
         for at, message in enumerate(messages):
-            if not (
-                isinstance(message, Mapping)
-                and all(isinstance(message.get(key), str) for key in ("role", "content"))
-            ):
+            fields = message if isinstance(message, Mapping) else {}
+            if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
                 raise InputError(f"`{name}[{at}]` lacks a `role` or `content` that is a string", remedy)
         try:
             with time_limit():
@@ -68,6 +65,5 @@ class ChatTemplate:
                     messages=messages, add_generation_prompt=True, tools=None, documents=None
                 )
         except Exception as error:  # a template's expressions may raise anything
-            raise InputError(
-                f"the chat template refuses `{name}`: {error}", "check the roles and their order"
-            ) from None
+            cause = f"the chat template refuses `{name}`: {error}"
+            raise InputError(cause, "check the roles and their order") from None

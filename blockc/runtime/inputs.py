@@ -1,4 +1,4 @@
-"""Whatever a caller passes, as the exact tensors that the graph takes, or an error that says why not."""
+"""Checks a caller's inputs, and converts them to the exact tensors that the graph takes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from blockc.bundle.signature import (
 from blockc.errors import InputError, suggest
 from blockc.runtime.arguments import adapter_ids, all_below, checked_ids
 
-_TAKES = {
+_REMEDIES = {
     PAIR_MASK: "compile it with `block.attention.mask: true`",
     GLOBAL_MASK: "compile it with `block.attention.global_tokens`",
 }
@@ -32,7 +32,7 @@ def accepted_names(signature: Signature) -> list[str]:
 def require_known(signature: Signature, names: Iterable[str]) -> None:
     for name in names:
         if name not in signature.inputs and name not in (known := accepted_names(signature)):
-            raise InputError(f"this model has no input `{name}`", _TAKES.get(name) or suggest(name, known))
+            raise InputError(f"this model has no input `{name}`", _REMEDIES.get(name) or suggest(name, known))
 
 
 def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[str, np.ndarray]:
@@ -49,9 +49,8 @@ def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[st
     if PAIR_MASK in signature.inputs:
         tensors[PAIR_MASK] = _pair_mask(arrays.get(PAIR_MASK), signature.mask(tensors))
     if signature.adapters or given.get("adapter") is not None:
-        tensors[ADAPTER_IDS] = _adapters(
-            signature, given.get("adapter"), arrays, len(signature.mask(tensors))
-        )
+        batch = len(signature.mask(tensors))
+        tensors[ADAPTER_IDS] = _adapters(signature, given.get("adapter"), arrays, batch)
     return {name: tensors[name] for name in signature.inputs}
 
 
@@ -72,40 +71,34 @@ def _array(name: str, value: object) -> Any:
     try:
         return value if isinstance(value, DeviceArray) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"`{name}` cannot be read as an array: {error}",
-            "pad rows to one length and pass a mask; for a tensor, pass `x.detach().cpu().float()`",
-        ) from None
+        remedy = "pad rows to one length and pass a mask; for a tensor, pass `x.detach().cpu().float()`"
+        raise InputError(f"`{name}` cannot be read as an array: {error}", remedy) from None
 
 
 def _required(name: str, spec: TensorSpec, arrays: Mapping[str, Any]) -> Any:
     if name not in arrays:
         raise InputError(f"the input `{name}` is missing", "pass it under that name")
-    found, fixed = arrays[name].shape, 1 + isinstance(spec.shape[1], str)
-    if len(found) != len(spec.shape) or found[fixed:] != spec.shape[fixed:]:
-        raise InputError(
-            f"`{name}` has shape {list(found)}", f"it must be [{', '.join(map(str, spec.shape))}]"
-        )
+    shape = arrays[name].shape
+    dynamic_axes = 2 if isinstance(spec.shape[1], str) else 1
+    if len(shape) != len(spec.shape) or shape[dynamic_axes:] != spec.shape[dynamic_axes:]:
+        remedy = f"it must be [{', '.join(map(str, spec.shape))}]"
+        raise InputError(f"`{name}` has shape {list(shape)}", remedy)
     return arrays[name]
 
 
 def _tokens(signature: Signature, axis: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs that have one item for each token along the axis."""
-    main, mask_name, limit = signature.mains[axis], signature.masks[axis], signature.limit(axis)
+    main, mask_name = signature.mains[axis], signature.masks[axis]
     shape = _required(main, signature.inputs[main], arrays).shape[:2]
-    if not 1 <= shape[1] <= limit:
-        raise InputError(
-            f"`{main}` is {shape[1]} tokens long, and this model takes 1 to {limit}",
-            f"shorten it, or compile with a higher `limits.{axis}`"
-            if shape[1]
-            else "pass at least one token",
-        )
+    if not 1 <= shape[1] <= signature.limit(axis):
+        cause = f"`{main}` is {shape[1]} tokens long, and this model takes 1 to {signature.limit(axis)}"
+        remedy = f"shorten it, or compile with a higher `limits.{axis}`"
+        raise InputError(cause, remedy if shape[1] else "pass at least one token")
     others = [name for name, spec in signature.inputs.items() if spec.shape[1:] == (axis,) and name != main]
     for name in (*others, _pytorch_name(mask_name)):
         if name in arrays and arrays[name].shape != shape:
-            raise InputError(
-                f"`{name}` has shape {list(arrays[name].shape)}", f"like `{main}`, it must be {list(shape)}"
-            )
+            cause = f"`{name}` has shape {list(arrays[name].shape)}"
+            raise InputError(cause, f"like `{main}`, it must be {list(shape)}")
     mask = _mask(mask_name, arrays, shape)
     tensors = {mask_name: mask}
     for name in (main, *others):
@@ -117,21 +110,21 @@ def _tokens(signature: Signature, axis: str, arrays: Mapping[str, Any]) -> dict[
 
 
 def _mask(name: str, arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    theirs = _pytorch_name(name)
-    mask, padding = arrays.get(name), arrays.get(theirs)
+    padding_name = _pytorch_name(name)
+    mask, padding = arrays.get(name), arrays.get(padding_name)
 
     def unclear(cause: str) -> InputError:
         return InputError(
             cause,
             f"`{name}` is 1 for a real token and 0 for padding, as in Hugging Face; "
-            f"`{theirs}` is boolean and True for padding, as in PyTorch",
+            f"`{padding_name}` is boolean and True for padding, as in PyTorch",
         )
 
     if mask is not None and padding is not None:
-        raise unclear(f"both `{name}` and `{theirs}` are given")
+        raise unclear(f"both `{name}` and `{padding_name}` are given")
     if padding is not None:
         if padding.dtype != bool:
-            raise unclear(f"`{theirs}` is {padding.dtype}, so its meaning is unclear")
+            raise unclear(f"`{padding_name}` is {padding.dtype}, so its meaning is unclear")
         return np.ascontiguousarray(~padding, np.int64)
     if mask is None:
         return np.ones(shape, np.int64)
@@ -147,13 +140,12 @@ def _mask(name: str, arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -
 def _global_mask(signature: Signature, given: np.ndarray | None, mask: np.ndarray) -> np.ndarray:
     if given is None:
         return np.asarray(mask * (mask.cumsum(axis=1) == 1) * signature.first_token_is_global)
-    marks = mask * _converted(
-        GLOBAL_MASK, signature.inputs[GLOBAL_MASK], given.astype(int) if given.dtype == bool else given, mask
-    )
-    if (most := marks.sum(axis=1).max(initial=0)) > signature.max_global_tokens:
-        cause = f"a row has {most} global tokens, and this model takes {signature.max_global_tokens}"
+    given = given.astype(int) if given.dtype == bool else given
+    is_global = mask * _converted(GLOBAL_MASK, signature.inputs[GLOBAL_MASK], given, mask)
+    if (count := is_global.sum(axis=1).max(initial=0)) > signature.max_global_tokens:
+        cause = f"a row has {count} global tokens, and this model takes {signature.max_global_tokens}"
         raise InputError(cause, "mark fewer, or compile with a higher `limits.global_tokens`")
-    return np.asarray(marks)
+    return np.asarray(is_global)
 
 
 def _pair_mask(given: np.ndarray | None, mask: np.ndarray) -> np.ndarray:
@@ -169,34 +161,32 @@ def _pair_mask(given: np.ndarray | None, mask: np.ndarray) -> np.ndarray:
         remedy = "as for `nn.MultiheadAttention`, pass booleans that are True to hide a key, or floats to add"
         raise InputError(f"`{PAIR_MASK}` is {given.dtype}, so its meaning is unclear", remedy)
     with np.errstate(over="ignore"):
-        offsets = np.broadcast_to(
-            np.where(given, -np.inf, 0) if given.dtype == bool else given, shape
-        ).astype(np.float32, order="C")
-    if len(faulty := np.argwhere(~(offsets < np.inf) & (mask[:, None] * mask[..., None] > 0))):
-        raise InputError(
-            f"`{PAIR_MASK}`{faulty[0].tolist()} is NaN or +infinity", "use -infinity to hide a key"
-        )
-    return offsets
+        additive = np.where(given, -np.inf, 0) if given.dtype == bool else given
+        bias = np.broadcast_to(additive, shape).astype(np.float32, order="C")
+    if len(faulty := np.argwhere(~(bias < np.inf) & (mask[:, None] * mask[..., None] > 0))):
+        cause = f"`{PAIR_MASK}`{faulty[0].tolist()} is NaN or +infinity"
+        raise InputError(cause, "use -infinity to hide a key")
+    return bias
 
 
 def _pixels(signature: Signature, arrays: Mapping[str, Any]) -> Any:
     name = "pixel_values"
     pixels = _required(name, signature.inputs[name], arrays)
     if pixels.dtype.kind != "f":
-        raise InputError(
-            f"`{name}` is {pixels.dtype}", "scale and normalise the image as in training, to floats"
-        )
+        remedy = "scale and normalise the image as in training, to floats"
+        raise InputError(f"`{name}` is {pixels.dtype}", remedy)
     return _converted(name, signature.inputs[name], pixels, np.ones(1, np.int64))
 
 
 def _shifted(
     signature: Signature, arrays: Mapping[str, Any], source: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
-    """With no input of its own the decoder reads the encoder's, a token late, as BART does."""
+    """The decoder's default input: the encoder's ids, shifted right by one token, as in BART."""
     main, mask_name = signature.mains[SEQUENCE], signature.masks[SEQUENCE]
     if arrays.keys() & {mask_name, _pytorch_name(mask_name)}:
         raise InputError(f"the input `{main}` is missing", "pass it with its mask, or neither")
-    ids, mask = source[signature.mains[MEMORY]].copy(), signature.mask(source, MEMORY)
+    ids = source[signature.mains[MEMORY]].copy()
+    mask = signature.mask(source, MEMORY)
     for row, real in zip(ids, mask == 1, strict=True):
         row[real] = np.append(signature.decoder_start[0], row[real])[:-1]
     return {main: ids, mask_name: mask}
@@ -206,9 +196,8 @@ def _adapters(signature: Signature, names: object, arrays: Mapping[str, np.ndarr
     if (ids := arrays.get(ADAPTER_IDS)) is None:
         return adapter_ids(signature.adapters, names, rows)
     if names is not None or ids.shape != (rows,):
-        raise InputError(
-            f"`{ADAPTER_IDS}` must have the shape [{rows}], and replaces `adapter`", "pass `adapter` alone"
-        )
+        cause = f"`{ADAPTER_IDS}` must have the shape [{rows}], and replaces `adapter`"
+        raise InputError(cause, "pass `adapter` alone")
     return np.asarray(_converted(ADAPTER_IDS, signature.inputs[ADAPTER_IDS], ids, np.ones(rows, np.int64)))
 
 

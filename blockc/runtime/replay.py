@@ -1,4 +1,4 @@
-"""The probes that travel in a bundle, with a sample of the reference's answers.
+"""Stores probes in a bundle, with a sample of the reference's answers, and replays them on an engine.
 
 In `probes.npz`, each array is `N/PART/NAME`: the probe's number, a field of `StoredProbe`, a tensor's name.
 """
@@ -61,66 +61,56 @@ def replay(run: Callable[..., Tensors], bundle: Bundle, everything: bool) -> dic
     ]
     measures = {}
     for output, worst_noise in probes[0].worst_noise.items():
-        errors, noise = (
-            np.concatenate(part) for part in zip(*(found[output] for found in by_probe), strict=True)
-        )
+        errors, noise = map(np.concatenate, zip(*(found[output] for found in by_probe), strict=True))
         if not errors.size and not everything:
             return replay(run, bundle, everything=True)
         if not errors.size:
-            cause = (
-                "on this machine every row of the bundle's probes takes another side of a router's near-tie"
-            )
             raise CheckError(
-                f"the check is inconclusive: {cause}", "compile here, where the reference can follow it"
+                "the check is inconclusive: "
+                "on this machine every row of the bundle's probes takes another side of a router's near-tie",
+                "compile here, where the reference can follow it",
             )
         worst = names[int(np.argmax([found[output][0].max(initial=0) for found in by_probe]))]
         measure = measures[output] = judge(errors, noise, float(worst_noise), worst)
         if not (measure.passed if everything else measure.worst_token.passed):
-            raise CheckError(
-                f"on this machine the engine gives a wrong `{output}` for the bundle's own probe "
-                f'"{worst}": {describe(measure)}. It passed on {check.device}',
-                _REMEDY,
-            )
+            cause = f"on this machine the engine gives a wrong `{output}` for the bundle's own probe"
+            raise CheckError(f'{cause} "{worst}": {describe(measure)}. It passed on {check.device}', _REMEDY)
     return measures
 
 
 def _errors(
     outputs: Tensors, probe: StoredProbe, name: str, manifest: Manifest
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each output, the errors and the noise of the sampled answers that apply."""
-    padding, results = manifest.signature.mask(probe.input) == 0, {}
-    rerouted = (
-        _rerouted(outputs[EXPERT_IDS], probe, name, manifest) if probe.routing else np.zeros_like(padding)
-    )
+    """For each output, the errors and the noise of the sampled answers, except those that were rerouted."""
+    padding = manifest.signature.mask(probe.input) == 0
+    rerouted = np.zeros_like(padding)
+    if probe.routing:
+        rerouted = _rerouted(outputs[EXPERT_IDS], probe, name, manifest)
+    results = {}
     for output, index in probe.index.items():
         per_token = index.shape[1] == 2
         if outputs[output][padding if per_token else padding.all(axis=1)].any():
-            raise CheckError(
-                f'on this machine `{output}` is not zero at the padding of the bundle\'s own probe "{name}"',
-                _REMEDY,
-            )
+            cause = f"on this machine `{output}` is not zero at the padding of the bundle's own probe"
+            raise CheckError(f'{cause} "{name}"', _REMEDY)
         errors = token_errors(outputs[output][tuple(index.T)], probe.answer[output], probe.size[output])
         applies = ~(rerouted if per_token else rerouted.max(axis=1))[tuple(index.T)] | np.isinf(errors)
         results[output] = errors[applies], probe.noise[output][applies]
     return results
 
 
-def _rerouted(found: np.ndarray, probe: StoredProbe, name: str, manifest: Manifest) -> np.ndarray:
-    """[batch, sequence]: the tokens that another choice at a near-tie affects. Any other choice raises."""
-    affected = np.zeros(found.shape[:2], bool)
+def _rerouted(experts: np.ndarray, probe: StoredProbe, name: str, manifest: Manifest) -> np.ndarray:
+    """[batch, sequence]: the tokens affected where a near-tie picked another expert. A wrong pick raises."""
+    affected = np.zeros(experts.shape[:2], bool)
     is_causal = all(layer["attention"]["causal"] for layer in manifest.spec["layers"])
     for router in manifest.routers:
-        own = router.columns
-        lost = (probe.routing["ids"][..., own, None] != found[..., None, own]).all(axis=-1)
-        if (lost & ~probe.routing["is_close"][..., own])[~affected].any():
-            cause = (
-                f'on this machine `{router.scope}` picks a wrong expert for the bundle\'s own probe "{name}"'
-            )
-            raise CheckError(cause, _REMEDY)
+        columns = router.columns
+        lost = (probe.routing["ids"][..., columns, None] != experts[..., None, columns]).all(axis=-1)
+        if (lost & ~probe.routing["is_close"][..., columns])[~affected].any():
+            cause = f"on this machine `{router.scope}` picks a wrong expert for the bundle's own probe"
+            raise CheckError(f'{cause} "{name}"', _REMEDY)
         affected |= lost.any(axis=-1)
-        affected |= (
-            np.logical_or.accumulate(affected, axis=1) if is_causal else affected.any(axis=1, keepdims=True)
-        )
+        # Attention spreads the change to the later tokens, or to the whole row.
+        affected |= np.logical_or.accumulate(affected, 1) if is_causal else affected.any(1, keepdims=True)
     return affected
 
 

@@ -41,16 +41,16 @@ class Sampling:
 
 
 class Draw(NamedTuple):
-    """All that decides one token, given its logits. So a seed means the same on every device."""
+    """One token's sampling parameters and random number, so that a seed means the same on every device."""
 
     temperature: float = 0.0
     top_k: int = 0
-    """0 for all."""
+    """0 keeps all tokens."""
     top_p: float = 1.0
     uniform: float = 0.0
 
     def choose(self, logits: np.ndarray) -> int:
-        """-1 if they hold NaN or +infinity."""
+        """The chosen token, or -1 if the logits hold NaN or +infinity."""
         likeliest = int(logits.argmax())
         if not math.isfinite(logits[likeliest]):
             return -1
@@ -61,8 +61,8 @@ class Draw(NamedTuple):
         if 0 < self.top_k < len(weights):
             weights[weights < np.partition(weights, -self.top_k)[-self.top_k]] = 0
         if self.top_p < 1:
-            falling = np.sort(weights)[::-1]
-            totals = falling.cumsum()
-            weights[weights < falling[np.searchsorted(totals, self.top_p * totals[-1])]] = 0
-        totals = weights.cumsum()
-        return int(np.searchsorted(totals, self.uniform * totals[-1], side="right"))
+            descending = np.sort(weights)[::-1]
+            cumulative = descending.cumsum()
+            weights[weights < descending[np.searchsorted(cumulative, self.top_p * cumulative[-1])]] = 0
+        cumulative = weights.cumsum()
+        return int(np.searchsorted(cumulative, self.uniform * cumulative[-1], side="right"))

@@ -8,47 +8,48 @@ from functools import cached_property
 
 import tokenizers
 
-# In characters for each token that the model reads. Less than this costs little as it is.
+# A text is long above this many characters per token of the limit. Shorter texts are cheap to tokenize.
 _LONG_ALONE, _LONG_IN_BOTH = 16, 2
 
 
 class Shortener:
     def __init__(self, tokenizer: tokenizers.Tokenizer, limit: int) -> None:
-        own = tokenizer.truncation or {}
-        self._tokenizer, self._most = tokenizer, min(limit, own.get("max_length", limit))
-        self._keeps_the_end = own.get("direction") == "left"
+        truncation = tokenizer.truncation or {}
+        self._tokenizer = tokenizer
+        self._limit = min(limit, truncation.get("max_length", limit))
+        self._keeps_the_end = truncation.get("direction") == "left"
 
     def shortened(self, item: str | tuple[str, str]) -> str | tuple[str, str]:
         """What is left is still twice the limit, so the cut changes none of the tokens that are read."""
-        most = self._most
+        limit = self._limit
         if isinstance(item, str):
-            return self._cut(item, 2 * most) if len(item) > _LONG_ALONE * most else item
-        if min(map(len, item)) <= _LONG_IN_BOTH * most and max(map(len, item)) <= _LONG_ALONE * most:
+            return self._cut(item, 2 * limit) if len(item) > _LONG_ALONE * limit else item
+        if min(map(len, item)) <= _LONG_IN_BOTH * limit and max(map(len, item)) <= _LONG_ALONE * limit:
             return item
-        first, second = (self._cut(text, 3 * most) for text in item)
-        if min(len(self._plain(first)), len(self._plain(second))) <= 2 * most:
+        first, second = (self._cut(text, 3 * limit) for text in item)
+        if min(len(self._encode(first)), len(self._encode(second))) <= 2 * limit:
             return first, second
-        # The longer of the two gets an odd token, so it must stay the longer.
-        if len(self._plain(item[0])) > len(self._plain(item[1])):
-            return first, self._cut(second, 2 * most)
-        return self._cut(first, 2 * most), second
+        # With an odd budget, truncation gives the spare token to the longer text, which must stay longer.
+        if len(self._encode(item[0])) > len(self._encode(item[1])):
+            return first, self._cut(second, 2 * limit)
+        return self._cut(first, 2 * limit), second
 
     def _cut(self, text: str, tokens: int) -> str:
         size = 8 * tokens
         while True:
             part = text[-size:] if self._keeps_the_end else text[:size]
-            if len(offsets := self._plain(part).offsets) > tokens:
+            if len(offsets := self._encode(part).offsets) > tokens:
                 return part[offsets[-tokens][0] :] if self._keeps_the_end else part[: offsets[tokens - 1][1]]
             if size >= len(text):
                 return text
             size *= 4
 
-    def _plain(self, text: str) -> tokenizers.Encoding:
-        encoding: tokenizers.Encoding = self._whole.encode(text, add_special_tokens=False)
+    def _encode(self, text: str) -> tokenizers.Encoding:
+        encoding: tokenizers.Encoding = self._untruncated.encode(text, add_special_tokens=False)
         return encoding
 
     @cached_property
-    def _whole(self) -> tokenizers.Tokenizer:
-        whole = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
-        whole.no_truncation()
-        return whole
+    def _untruncated(self) -> tokenizers.Tokenizer:
+        tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.no_truncation()
+        return tokenizer

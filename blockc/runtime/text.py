@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,12 @@ from blockc.runtime.chat import ChatTemplate
 from blockc.runtime.conversations import ConversationEncoder
 from blockc.runtime.shortening import Shortener
 
-_AT_ONCE = 64
+_BATCH_SIZE = 64
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Without the library's record of all that was cut off."""
+    """A `tokenizers.Encoding` without its record of the overflowing tokens."""
 
     ids: list[int]
     type_ids: list[int]
@@ -34,10 +35,11 @@ class Encoded:
 
 
 class Tokenizer:
-    """It never changes, so threads can share it."""
+    """Immutable, so threads can share it."""
 
     def __init__(self, folder: Path, settings: Text, signature: Signature, chats: bool = False) -> None:
-        self._settings, self._signature = settings, signature
+        self._settings = settings
+        self._signature = signature
         self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
         self._chat = None
         if chats:
@@ -49,9 +51,8 @@ class Tokenizer:
 
     def chat_ids(self, name: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         if self._chat is None:
-            raise InputError(
-                f"`{name}` is a conversation, and this model has no chat template", "pass a string"
-            )
+            cause = f"`{name}` is a conversation, and this model has no chat template"
+            raise InputError(cause, "pass a string")
         return self._conversations.ids(name, messages)
 
     @cached_property
@@ -63,33 +64,28 @@ class Tokenizer:
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that open every text, and those that close it."""
         encoding = self._tokenizer.encode("a")
-        marks = [*encoding.special_tokens_mask, 0]
-        first = marks.index(0)
-        return encoding.ids[:first], [
-            x for x, mark in zip(encoding.ids[first:], marks[first:], strict=False) if mark
-        ]
+        is_special = [*encoding.special_tokens_mask, 0]
+        first = is_special.index(0)
+        return encoding.ids[:first], list(compress(encoding.ids[first:], is_special[first:]))
 
     def special_id(self, text: str) -> int | None:
-        """Special tokens spell as nothing, so they can be told only by their ids."""
-        added = self._tokenizer.get_added_tokens_decoder()
-        return next(
-            (index for index, token in added.items() if token.special and token.content == text), None
-        )
+        """A special token decodes to no text, so it can be recognised only by its id."""
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        return next((index for index, token in added if token.special and token.content == text), None)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
 
     def encode(self, texts: object, prompt: str | None, truncate: bool, name: str = "texts") -> list[Encoded]:
-        """Each item is a string or a pair. One that is too long is refused, unless `truncate` is set."""
+        """Each item is a string or a pair. An overlong item is refused, unless `truncate` is set."""
         prefix = self._prefix(prompt)
-        items = [
-            _item(f"{name}[{row}]", item, prefix) for row, item in enumerate(each(name, texts, '["a text"]'))
-        ]
+        unchecked = each(name, texts, '["a text"]')
+        items = [_item(f"{name}[{row}]", item, prefix) for row, item in enumerate(unchecked)]
         encoded: list[Encoded] = []
-        for start in range(0, len(items), _AT_ONCE):
-            given = items[start : start + _AT_ONCE]
+        for start in range(0, len(items), _BATCH_SIZE):
+            given = items[start : start + _BATCH_SIZE]
             short = list(map(self._shortener.shortened, given))
-            for item, encoding in zip(given, self._fitting.encode_batch_fast(short), strict=True):
+            for item, encoding in zip(given, self._truncating.encode_batch_fast(short), strict=True):
                 if len(encoding) > self.limit or (encoding.overflowing and not truncate):
                     which = f"`{name}[{len(encoded)}]`" + ("" if isinstance(item, str) else ", as a pair,")
                     raise InputError(
@@ -106,13 +102,13 @@ class Tokenizer:
 
     @property
     def has_a_limit(self) -> bool:
-        """Of its own, from `text.truncate`."""
+        """Whether `text.truncate` gave the tokenizer a limit of its own."""
         return self._tokenizer.truncation is not None
 
     @property
     def keeps_the_end(self) -> bool:
-        own = self._tokenizer.truncation or {}
-        return bool(own.get("direction", self._settings.truncation_side) == "left")
+        truncation = self._tokenizer.truncation or {}
+        return bool(truncation.get("direction", self._settings.truncation_side) == "left")
 
     @property
     def limit(self) -> int:
@@ -120,29 +116,31 @@ class Tokenizer:
 
     @cached_property
     def _shortener(self) -> Shortener:
-        return Shortener(self._fitting, self.limit)
+        return Shortener(self._truncating, self.limit)
 
     @cached_property
-    def _fitting(self) -> tokenizers.Tokenizer:
-        own = self._tokenizer.truncation or {}
-        if own.get("max_length", math.inf) <= self.limit:
+    def _truncating(self) -> tokenizers.Tokenizer:
+        truncation = self._tokenizer.truncation or {}
+        if truncation.get("max_length", math.inf) <= self.limit:
             return self._tokenizer
-        fitting = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
-        fitting.enable_truncation(self.limit, direction="left" if self.keeps_the_end else "right")
-        return fitting
+        tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.enable_truncation(self.limit, direction="left" if self.keeps_the_end else "right")
+        return tokenizer
 
     def padded(self, encodings: Sequence[Encoded]) -> dict[str, np.ndarray]:
         shape = len(encodings), max([1, *map(len, encodings)])
         names = [name for name in ("input_ids", MASK, "token_type_ids") if name in self._signature.inputs]
         inputs = {name: np.zeros(shape, np.int64) for name in names}
         for row, encoding in enumerate(encodings):
-            inputs["input_ids"][row, : len(encoding)], inputs[MASK][row, : len(encoding)] = encoding.ids, 1
+            inputs["input_ids"][row, : len(encoding)] = encoding.ids
+            inputs[MASK][row, : len(encoding)] = 1
             if self._settings.token_types:
                 inputs["token_type_ids"][row, : len(encoding)] = encoding.type_ids
         return inputs
 
     def _prefix(self, prompt: str | None) -> str:
-        prompts, name = self._settings.prompts, self._settings.default_prompt if prompt is None else prompt
+        prompts = self._settings.prompts
+        name = self._settings.default_prompt if prompt is None else prompt
         if name and not (isinstance(name, str) and name in prompts):
             remedy = suggest(str(name), prompts) if prompts else "it has none; put the prefix in each text"
             raise InputError(f"this model has no prompt named `{name}`", remedy)
@@ -151,9 +149,8 @@ class Tokenizer:
 
 def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
     if tokenizer is None:
-        raise InputError(
-            "this bundle has no tokenizer", "pass token ids, or compile with `text: true` in the spec"
-        )
+        remedy = "pass token ids, or compile with `text: true` in the spec"
+        raise InputError("this bundle has no tokenizer", remedy)
     return tokenizer
 
 

@@ -1,4 +1,4 @@
-"""The routes, and what happens around each: the key, admission, the body, a client that leaves, metrics."""
+"""The routes, and what surrounds each handler: authorisation, admission, the body, disconnects, metrics."""
 
 import asyncio
 import hmac
@@ -23,31 +23,32 @@ from blockc.serving.service import Call, Refusal, Service, json_response
 
 Handler = Callable[[Call], Awaitable[Response]]
 
-# For a whole body to arrive, or for a client to take a part of its answer.
-PATIENCE_SECONDS = 60
+# The seconds that a whole body may take to arrive, or a client to read one chunk of its response.
+CLIENT_TIMEOUT = 60
+# The seconds that the next chunk of a body may take to arrive.
 _STALL_SECONDS = 10
-"""For the next part of a body."""
-_CLIENT_LEFT = 499
+_CLIENT_LEFT = 499  # nginx's status for a client that closed the connection
 _STOPPED = Refusal(503, "the server stopped before this request was finished; try again")
 
 
 @dataclass
 class State:
     key: bytes | None
-    most_requests: int
-    most_bytes: int
+    max_queue: int
+    max_body: int
+    """In bytes."""
     metrics: Metrics = field(default_factory=Metrics)
     service: Service | None = None
     """None until the bundle has loaded and passed its probe."""
     is_draining: bool = False
     admitted: int = 0
     body_bytes: int = 0
-    """Held by all requests, those that are still arriving included."""
+    """The size of all open requests' bodies, including bodies that are still arriving."""
     accepted: int = 0
     unanswered: int = 0
-    """Of those accepted, so far. Some are still at work, or their clients have left."""
+    """Accepted requests with no complete response: they are still running, or their clients have left."""
     deadlines: set[asyncio.Timeout] = field(default_factory=set)
-    """Those of the open requests."""
+    """One for each open request."""
     has_abandoned: bool = False
 
     def abandon_open_requests(self) -> None:
@@ -74,7 +75,7 @@ def create_app(state: State) -> Starlette:
     async def refused(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = Refusal(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}")
-        return _failure(request.scope, error)
+        return _error_response(request.scope, error)
 
     def route(method: str, path: str, handler: Handler) -> Route:
         return Route(path, _Endpoint(state, handler), methods=[method])
@@ -111,9 +112,8 @@ async def models(call: Call) -> Response:
     if name := call.path.get("model"):
         service.adapter_for(name)
         return json_response(described(name))
-    return json_response(
-        {"object": "list", "data": [*map(described, (service.name, *service.signature.adapters))]}
-    )
+    names = [service.name, *service.signature.adapters]
+    return json_response({"object": "list", "data": [described(name) for name in names]})
 
 
 def _authorise(state: State, headers: Headers) -> None:
@@ -126,7 +126,7 @@ def _authorise(state: State, headers: Headers) -> None:
         raise Refusal(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
 
-def _failure(scope: Scope, error: Exception) -> Response:
+def _error_response(scope: Scope, error: Exception) -> Response:
     status, message = explain(error)
     headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
     return json_response(error_body(scope["path"], status, message), status, headers.get(status))
@@ -134,67 +134,70 @@ def _failure(scope: Scope, error: Exception) -> Response:
 
 class _Endpoint:
     def __init__(self, state: State, handler: Handler) -> None:
-        self._state, self._handler = state, handler
+        self._state = state
+        self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, status, metrics = time.perf_counter(), _CLIENT_LEFT, self._state.metrics
-        has_begun = False
-        self._state.accepted += 1
-        self._state.unanswered += 1
+        state = self._state
+        began = time.perf_counter()
+        status = _CLIENT_LEFT
+        response_started = False
+        state.accepted += 1
+        state.unanswered += 1
 
-        async def patient(message: Message) -> None:
-            nonlocal status, has_begun
-            has_begun = True
-            async with asyncio.timeout(PATIENCE_SECONDS):
+        async def send_with_timeout(message: Message) -> None:
+            nonlocal status, response_started
+            response_started = True
+            async with asyncio.timeout(CLIENT_TIMEOUT):
                 await send(message)
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 status = response.status_code
-                self._state.unanswered -= 1
+                state.unanswered -= 1
 
         try:
-            # The deadline is set only when the client leaves or a drain ends. It stops what is awaited.
+            # The deadline expires only when the client leaves or a drain ends, and cancels the request.
             async with asyncio.timeout(None) as deadline:
                 with ExitStack() as cleanup:
-                    self._state.deadlines.add(deadline)
-                    cleanup.callback(self._state.deadlines.discard, deadline)
+                    state.deadlines.add(deadline)
+                    cleanup.callback(state.deadlines.discard, deadline)
                     try:
                         call = await self._accept(Request(scope, receive), cleanup)
-                        cleanup.callback(asyncio.create_task(_watch(receive, deadline)).cancel)
+                        cleanup.callback(asyncio.create_task(_expire_on_disconnect(receive, deadline)).cancel)
                         response = await self._handler(call)
                     except ClientDisconnect:
                         return
                     except Exception as error:
-                        response = _failure(scope, error)
-                    await response(scope, asyncio.Future, patient)
+                        response = _error_response(scope, error)
+                    await response(scope, asyncio.Future, send_with_timeout)
         except TimeoutError:
-            if self._state.has_abandoned and not has_begun:
+            if state.has_abandoned and not response_started:
                 status = _STOPPED.status
-                await _failure(scope, _STOPPED)(scope, asyncio.Future, send)
-            elif self._state.has_abandoned and isinstance(response, StreamingResponse):
+                await _error_response(scope, _STOPPED)(scope, asyncio.Future, send)
+            elif state.has_abandoned and isinstance(response, StreamingResponse):
                 status = _STOPPED.status
                 await send({"type": "http.response.body", "body": completions.error_event(_STOPPED)})
         finally:
-            metrics.requests.labels(self._handler.__name__, status).inc()
-            metrics.seconds.labels(self._handler.__name__).observe(time.perf_counter() - began)
+            state.metrics.requests.labels(self._handler.__name__, status).inc()
+            state.metrics.seconds.labels(self._handler.__name__).observe(time.perf_counter() - began)
 
     async def _accept(self, request: Request, cleanup: ExitStack) -> Call:
-        state, body = self._state, b""
+        state = self._state
         _authorise(state, request.headers)
         if state.service is None or (state.is_draining and self._handler is inference.model_ready):
-            raise Refusal(
-                503, "the server is stopping" if state.is_draining else "the model is still loading"
-            )
+            cause = "the server is stopping" if state.is_draining else "the model is still loading"
+            raise Refusal(503, cause)
+        body = b""
         if request.method == "POST":
-            _require_a_place(state)  # at once, so that a refused client need not send its body
-            body = await _body(request, state, cleanup)
-            # Only a whole request takes a place, or clients that stall could fill the queue.
-            _require_a_place(state)
+            _require_room(state)  # at once, so that a refused client need not send its body
+            body = await _read_body(request, state, cleanup)
+            # Only a whole request is admitted, or clients that stall could fill the queue.
+            _require_room(state)
             state.admitted += 1
             cleanup.callback(lambda: setattr(state, "admitted", state.admitted - 1))
         return Call(state.service, request.headers, request.path_params, body, cleanup)
 
 
-async def _watch(receive: Receive, deadline: asyncio.Timeout) -> None:
+async def _expire_on_disconnect(receive: Receive, deadline: asyncio.Timeout) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     _expire(deadline)
@@ -205,39 +208,34 @@ def _expire(deadline: asyncio.Timeout) -> None:
         deadline.reschedule(0)
 
 
-def _require_a_place(state: State) -> None:
-    if state.admitted >= state.most_requests:
+def _require_room(state: State) -> None:
+    if state.admitted >= state.max_queue:
         raise Refusal(429, f"the queue is full, with {state.admitted} requests; try again")
 
 
-async def _body(request: Request, state: State, cleanup: ExitStack) -> bytes:
+async def _read_body(request: Request, state: State, cleanup: ExitStack) -> bytes:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise Refusal(415, f"the body has the encoding `{encoding}`; send it uncompressed")
-    too_large = Refusal(
-        413, f"the body is over {state.most_bytes:,} bytes, which is this server's --max-body"
-    )
-    if int(request.headers.get("content-length", 0)) > state.most_bytes:
+    too_large = Refusal(413, f"the body is over {state.max_body:,} bytes, which is this server's --max-body")
+    if int(request.headers.get("content-length", 0)) > state.max_body:
         raise too_large
-    body, clock = bytearray(), asyncio.get_running_loop().time
-    latest = clock() + PATIENCE_SECONDS
-
-    def release() -> None:
-        state.body_bytes -= size
-
-    size = 0
-    cleanup.callback(release)
+    clock = asyncio.get_running_loop().time
+    latest = clock() + CLIENT_TIMEOUT
+    body = bytearray()
+    size = 0  # a separate count, so that `cleanup` does not keep the buffer alive
+    cleanup.callback(lambda: setattr(state, "body_bytes", state.body_bytes - size))
     try:
         async with asyncio.timeout_at(min(latest, clock() + _STALL_SECONDS)) as stall:
-            async for part in request.stream():
-                body += part
-                size += len(part)
-                state.body_bytes += len(part)
-                if size > state.most_bytes:
+            async for chunk in request.stream():
+                body += chunk
+                size += len(chunk)
+                state.body_bytes += len(chunk)
+                if size > state.max_body:
                     raise too_large
-                if state.body_bytes > state.most_requests * state.most_bytes:
+                if state.body_bytes > state.max_queue * state.max_body:
                     raise Refusal(429, "too many large bodies are arriving at once; try again")
                 stall.reschedule(min(latest, clock() + _STALL_SECONDS))
     except TimeoutError:
-        cause = f"the body stalled for {_STALL_SECONDS} seconds, or did not arrive within {PATIENCE_SECONDS}"
+        cause = f"the body stalled for {_STALL_SECONDS} seconds, or did not arrive within {CLIENT_TIMEOUT}"
         raise Refusal(408, cause) from None
     return bytes(body)

@@ -13,13 +13,13 @@ from blockc.runtime import Token
 from blockc.runtime.generation import Continuation, Front, Generation
 from blockc.runtime.sampling import Sampling
 from blockc.serving.failures import error_body, explain
-from blockc.serving.service import LONGEST_TEXT, Body, Call, Refusal, json_response, parsed, require_at_most
-from blockc.serving.texts import TextRequest, texts_or_ids
+from blockc.serving.service import Body, Call, Refusal, json_response, parsed, require_at_most
+from blockc.serving.texts import MAX_TEXT, TextRequest, texts_or_ids
 
 _MAX_CHOICES = 128
 _Count = Annotated[int, Field(ge=1)]
 _Stop = Annotated[str, Field(max_length=256)]
-# Clients send these whether or not they are used. Any other value would change the answer.
+# Unsupported fields that clients send anyway, with the values that leave the answer unchanged.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
@@ -69,7 +69,7 @@ class _Message(Body, extra="allow"):
     content: str | Annotated[list[_Part], Field(fail_fast=True)]
     name: str | None = None
 
-    def plain(self) -> dict[str, str]:
+    def as_dict(self) -> dict[str, str]:
         text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
         return {"role": self.role, "content": text} | ({"name": self.name} if self.name else {})
 
@@ -84,7 +84,7 @@ async def completions(call: Call) -> Response:
         request = parsed(_Completion, call.body)
         return request, _rows(call, request, texts_or_ids("prompt", request.prompt), request.max_tokens or 16)
 
-    return await _answer(call, *await call.aside(read))
+    return await _respond(call, *await call.offload(read))
 
 
 async def chat_completions(call: Call) -> Response:
@@ -93,29 +93,28 @@ async def chat_completions(call: Call) -> Response:
         for at, message in enumerate(request.messages):
             if used := [name for name, value in (message.model_extra or {}).items() if value]:
                 raise Refusal(400, f"`messages.{at}.{used[0]}`: this server does not support it")
-        messages = [message.plain() for message in request.messages]
-        require_at_most(
-            sum(len(each["content"]) for each in messages), LONGEST_TEXT, "characters in `messages`"
-        )
+        messages = [message.as_dict() for message in request.messages]
+        characters = sum(len(message["content"]) for message in messages)
+        require_at_most(characters, MAX_TEXT, "characters in `messages`")
         return request, _rows(call, request, [messages], request.max_completion_tokens or request.max_tokens)
 
     # A chat template may take seconds, however short the body.
-    return await _answer(call, *await call.aside(read, LONGEST_TEXT))
+    return await _respond(call, *await call.offload(read, MAX_TEXT))
 
 
-def _rows(call: Call, request: _Request, prompts: Sequence[Any], most: int | None) -> list[Continuation]:
-    engine, copies = call.service.engine, request.n or 1
+def _rows(call: Call, request: _Request, prompts: Sequence[Any], limit: int | None) -> list[Continuation]:
+    engine = call.service.engine
     if not engine.bundle.manifest.decoding:
         raise Refusal(400, f"`{call.service.name}` does not generate; that takes `head.kind: language_model`")
-    for name, value in (request.model_extra or {}).items():
+    extras = request.model_extra or {}
+    for name, value in extras.items():
         if value is not None and value not in _NEUTRAL.get(name, ()):
             raise Refusal(400, f"`{name}`: this server does not support it")
-    if (
-        request.model_extra and type(request.model_extra.get("logprobs")) is int
-    ):  # 0 equals False, and asks for some
+    if type(extras.get("logprobs")) is int:  # 0 equals False, yet asks for log probabilities
         raise Refusal(400, "`logprobs`: this server does not support it")
+    copies = request.n or 1
     require_at_most(len(prompts) * copies, _MAX_CHOICES, "choices")
-    require_at_most(len(call.body) * copies, 4 * LONGEST_TEXT, "bytes of prompts in all choices")
+    require_at_most(len(call.body) * copies, 4 * MAX_TEXT, "bytes of prompts in all choices")
     temperature = 1.0 if request.temperature is None else request.temperature
     filters = (request.top_k, request.top_p) if temperature else (None, None)
 
@@ -126,64 +125,57 @@ def _rows(call: Call, request: _Request, prompts: Sequence[Any], most: int | Non
         engine.bundle.manifest,
         engine.tokenizer,
         [prompt for prompt in prompts for _ in range(copies)],
-        most,
+        limit,
         Sampling(temperature, *filters, None if request.seed is None else request.seed % 2**64),
         [request.stop] if isinstance(request.stop, str) else request.stop or [],
         request.ignore_eos,
         call.service.adapter_for(request.model),
-        Front(
-            name_of, "max_tokens", as_text=engine.tokenizer is not None, truncate=request.may_truncate(call)
-        ),
+        Front(name_of, "max_tokens", as_text=bool(engine.tokenizer), truncate=request.may_truncate(call)),
     ).rows
 
 
 class _Reply:
-    """The shapes that an answer and its chunks take."""
+    """Builds the JSON of a response, or of the chunks of a streamed response."""
 
     def __init__(self, call: Call, request: _Request, rows: list[Continuation]) -> None:
-        self._rows, self._copies, self.is_chat = rows, request.n or 1, isinstance(request, _Chat)
+        self._rows = rows
+        self._copies = request.n or 1
+        self._is_chat = isinstance(request, _Chat)
         self._streams = bool(request.stream)
-        kind = "chat.completion" + ".chunk" * self._streams if self.is_chat else "text_completion"
+        chat_kind = "chat.completion.chunk" if self._streams else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": kind,
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_kind if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": request.model or call.service.name,
         }
 
     def choice(self, tokens: list[Token], is_first: bool) -> dict[str, Any]:
-        text, last = "".join(token.text or "" for token in tokens), tokens[-1]
+        text = "".join(token.text or "" for token in tokens)
         message = {"role": "assistant", "content": text} if is_first else {"content": text}
-        content: dict[str, Any] = (
-            {"delta" if self._streams else "message": message} if self.is_chat else {"text": text}
-        )
+        content = {"delta" if self._streams else "message": message} if self._is_chat else {"text": text}
+        last = tokens[-1]
         ids = {"token_ids": [token.id for token in tokens]} if last.text is None else {}
         return {"index": last.row, **content, **ids, "logprobs": None, "finish_reason": last.end}
 
-    def of(self, choices: list[dict[str, Any]], with_usage: bool) -> dict[str, Any]:
-        read, made = (
-            sum(len(row.prompt) for row in self._rows[:: self._copies]),
-            sum(row.made for row in self._rows),
-        )
-        usage = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+    def body(self, choices: list[dict[str, Any]], with_usage: bool) -> dict[str, Any]:
+        prompt = sum(len(row.prompt) for row in self._rows[:: self._copies])
+        generated = sum(row.made for row in self._rows)
+        usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         return self._head | {"choices": choices} | ({"usage": usage} if with_usage else {})
 
 
-async def _answer(call: Call, request: _Request, rows: list[Continuation]) -> Response:
-    reply, tokens = (
-        _Reply(call, request, rows),
-        call.cleanup.enter_context(call.service.decoder.generating(rows)),
-    )
+async def _respond(call: Call, request: _Request, rows: list[Continuation]) -> Response:
+    reply = _Reply(call, request, rows)
+    tokens = call.cleanup.enter_context(call.service.decoder.generating(rows))
     if request.stream:
         with_usage = bool(request.stream_options and request.stream_options.include_usage)
         events = _events(reply, tokens, with_usage)
-        return StreamingResponse(
-            events, media_type="text/event-stream", headers={"cache-control": "no-cache"}
-        )
+        return StreamingResponse(events, 200, {"cache-control": "no-cache"}, "text/event-stream")
     by_row: list[list[Token]] = [[] for _ in rows]
     async for token in tokens:
         by_row[token.row].append(token)
-    return json_response(reply.of([reply.choice(own, is_first=True) for own in by_row], with_usage=True))
+    return json_response(reply.body([reply.choice(own, is_first=True) for own in by_row], with_usage=True))
 
 
 def _event(content: object) -> bytes:
@@ -191,7 +183,7 @@ def _event(content: object) -> bytes:
 
 
 def error_event(error: Exception) -> bytes:
-    """Once the status has been sent, a client can learn of an error only in this way."""
+    """Once the status has been sent, only an event can tell the client of an error."""
     return _event(error_body("/v1", *explain(error)))
 
 
@@ -200,11 +192,11 @@ async def _events(reply: _Reply, tokens: AsyncIterator[Token], with_usage: bool)
     try:
         async for token in tokens:
             if token.text != "" or token.end:
-                yield _event(reply.of([reply.choice([token], token.row not in begun)], with_usage=False))
+                yield _event(reply.body([reply.choice([token], token.row not in begun)], with_usage=False))
                 begun.add(token.row)
     except Exception as error:
         yield error_event(error)
         return
     if with_usage:
-        yield _event(reply.of([], with_usage=True))
+        yield _event(reply.body([], with_usage=True))
     yield b"data: [DONE]\n\n"

@@ -13,16 +13,7 @@ from blockc.backends.runner import Tensors
 from blockc.bundle.signature import MEMORY, PAIR_MASK, SEQUENCE, TensorSpec
 from blockc.errors import listing
 from blockc.runtime.inputs import prepare_inputs, require_known
-from blockc.serving.service import (
-    MAX_RESULT_BYTES,
-    MAX_ROWS,
-    Body,
-    Call,
-    Refusal,
-    json_response,
-    parsed,
-    require_at_most,
-)
+from blockc.serving.service import MAX_ROWS, Body, Call, Refusal, json_response, parsed, require_at_most
 from blockc.version import __version__
 
 _HEADER_LENGTH = "inference-header-content-length"
@@ -33,6 +24,7 @@ _DATATYPES = {
     **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
 }
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
+_MAX_RESULT_BYTES = 2**28
 # A number takes this many times more memory as JSON than as a float32.
 _JSON_GROWTH = 16
 _Size = Annotated[int, Field(ge=0, lt=2**31)]
@@ -94,11 +86,11 @@ async def model_metadata(call: Call) -> Response:
 
 
 async def infer(call: Call) -> Response:
-    request, inputs, is_binary = await call.aside(lambda: _read(call))
+    request, inputs, is_binary = await call.offload(lambda: _read(call))
     outputs = await call.service.batcher.run(inputs, list(is_binary))
-    # Copying is about a hundred times as fast as writing digits.
+    # Copying bytes is about a hundred times as fast as writing digits.
     size = sum(x.nbytes // (100 if is_binary[name] else 1) for name, x in outputs.items())
-    return await call.aside(lambda: _answer(call.path["model"], request.id, outputs, is_binary), size)
+    return await call.offload(lambda: _response(call.path["model"], request.id, outputs, is_binary), size)
 
 
 def _adapter(call: Call) -> str | None:
@@ -108,33 +100,31 @@ def _adapter(call: Call) -> str | None:
 
 
 def _read(call: Call) -> tuple[_Request, Tensors, dict[str, bool]]:
-    """Also the checked inputs, and for each output whether it is wanted as bytes."""
-    service, adapter, length = (
-        call.service,
-        _adapter(call),
-        call.headers.get(_HEADER_LENGTH, str(len(call.body))),
-    )
+    """The request, its checked inputs, and for each output whether the client wants binary data."""
+    service = call.service
+    adapter = _adapter(call)
+    length = call.headers.get(_HEADER_LENGTH, str(len(call.body)))
     if not (length.isdecimal() and len(length) < 12 and int(length) <= len(call.body)):
-        raise Refusal(
-            400, f"Inference-Header-Content-Length must be a number up to the body's {len(call.body)} bytes"
-        )
-    request, rest = parsed(_Request, call.body[: int(length)]), memoryview(call.body)[int(length) :]
+        cause = f"Inference-Header-Content-Length must be a number up to the body's {len(call.body)} bytes"
+        raise Refusal(400, cause)
+    request = parsed(_Request, call.body[: int(length)])
+    rest = memoryview(call.body)[int(length) :]
     arrays: dict[str, np.ndarray] = {}
     for each in request.inputs:
         if each.name in arrays:
             raise Refusal(400, f"the input `{each.name}` is given twice")
         size = each.parameters.binary_data_size or 0
-        arrays[each.name], rest = _array(each, rest[:size]), rest[size:]
+        arrays[each.name] = _array(each, rest[:size])
+        rest = rest[size:]
     if len(rest):
         raise Refusal(400, f"the body ends with {len(rest)} bytes that belong to no input")
     require_known(service.signature, arrays)
     if adapter and request.parameters.adapter not in (None, adapter):
         raise Refusal(400, f"the model is the adapter `{adapter}`, and `parameters.adapter` names another")
-    wanted, by_default = request.outputs or [], request.parameters.binary_data_output
-    own = {each.name: each.parameters.binary_data for each in wanted}
+    asked = {each.name: each.parameters.binary_data for each in request.outputs or []}
     is_binary = {
-        name: by_default if own.get(name) is None else bool(own[name])
-        for name in service.engine.output_names(list(own) or None)
+        name: request.parameters.binary_data_output if asked.get(name) is None else bool(asked[name])
+        for name in service.engine.output_names(list(asked) or None)
     }
     _require_small(call, arrays, is_binary)
     inputs = prepare_inputs(service.signature, arrays | {"adapter": request.parameters.adapter or adapter})
@@ -142,47 +132,46 @@ def _read(call: Call) -> tuple[_Request, Tensors, dict[str, bool]]:
 
 
 def _require_small(call: Call, arrays: Tensors, is_binary: dict[str, bool]) -> None:
-    """Before anything is allocated for the defaults or the result."""
+    """Refuse too large a request before its default inputs or its outputs are allocated."""
     signature = call.service.signature
     rows = max((len(x) for name, x in arrays.items() if x.ndim and name != PAIR_MASK), default=1)
     main = arrays.get(signature.mains.get(SEQUENCE, ""), arrays.get(signature.mains.get(MEMORY, "")))
-    length = min(
-        signature.max_sequence,
-        main.shape[1] if main is not None and main.ndim > 1 else signature.max_sequence,
-    )
+    length = signature.max_sequence
+    if main is not None and main.ndim > 1:
+        length = min(length, main.shape[1])
     require_at_most(rows, MAX_ROWS, "rows")
-    numbers = rows * length**2 * (PAIR_MASK in signature.inputs) + sum(
+    numbers = (rows * length**2 if PAIR_MASK in signature.inputs else 0) + sum(
         math.prod(signature.outputs[name].sized(rows, length)) * (1 if binary else _JSON_GROWTH)
         for name, binary in is_binary.items()
     )
-    if 4 * numbers > MAX_RESULT_BYTES:
-        cause = f"the answer would take {4 * numbers >> 20:,} MiB, and the most is {MAX_RESULT_BYTES >> 20}"
+    if 4 * numbers > _MAX_RESULT_BYTES:
+        cause = f"the answer would take {4 * numbers >> 20:,} MiB, and the most is {_MAX_RESULT_BYTES >> 20}"
         raise Refusal(413, f"{cause}; send fewer rows, or ask for fewer outputs and for binary data")
 
 
 def _array(given: _Input, content: memoryview) -> np.ndarray:
-    name, count, size = given.name, math.prod(given.shape), given.parameters.binary_data_size
+    name = given.name
     if (dtype := _DATATYPES.get(given.datatype)) is None:
         raise Refusal(400, f"`{name}` has the datatype `{given.datatype}`; use one of {listing(_DATATYPES)}")
+    size = given.parameters.binary_data_size
     if (given.data is None) == (size is None):
         raise Refusal(400, f"`{name}` needs either `data` or `parameters.binary_data_size`")
-    if not count:
+    if not (count := math.prod(given.shape)):
         raise Refusal(400, f"`{name}` is empty: its shape is {given.shape}")
-    if size is not None:
-        if not size == len(content) == count * dtype.itemsize:
-            cause = f"`{name}` takes {count * dtype.itemsize} bytes and states {size}"
-            raise Refusal(400, f"{cause}, of which the body holds {len(content)}")
-        return np.frombuffer(content, dtype).reshape(given.shape).copy()
-    return _from_json(given, dtype)
+    if size is None:
+        return _from_json(given, dtype)
+    if not size == len(content) == count * dtype.itemsize:
+        cause = f"`{name}` takes {count * dtype.itemsize} bytes and states {size}"
+        raise Refusal(400, f"{cause}, of which the body holds {len(content)}")
+    return np.frombuffer(content, dtype).reshape(given.shape).copy()
 
 
 def _from_json(given: _Input, dtype: np.dtype[Any]) -> np.ndarray:
-    """Flat or nested. NumPy would read "3" or true as a number, and 3.5 as the id 3."""
+    """The data is flat or nested. Types are checked, since NumPy would take "3", true or 3.5 as an id."""
     items = np.array(given.data, object)
     if items.shape not in (tuple(given.shape), (math.prod(given.shape),)):
-        raise Refusal(
-            400, f"`{given.name}` has the shape {given.shape}, and its data has {list(items.shape)}"
-        )
+        cause = f"`{given.name}` has the shape {given.shape}, and its data has {list(items.shape)}"
+        raise Refusal(400, cause)
     if not _JSON_TYPES[dtype.kind].issuperset(map(type, items.flat)):
         raise Refusal(400, f"the data of `{given.name}` holds something that is no {given.datatype}")
     try:
@@ -192,16 +181,12 @@ def _from_json(given: _Input, dtype: np.dtype[Any]) -> np.ndarray:
         raise Refusal(400, f"the data of `{given.name}` holds a number beyond {given.datatype}") from None
 
 
-def _answer(model: str, identifier: str | None, outputs: Tensors, is_binary: dict[str, bool]) -> Response:
-    described = [
-        {"name": name, "datatype": "FP32", "shape": x.shape}
-        | (
-            {"parameters": {"binary_data_size": x.nbytes}}
-            if is_binary[name]
-            else {"data": x.ravel().tolist()}
-        )
-        for name, x in outputs.items()
-    ]
+def _response(model: str, identifier: str | None, outputs: Tensors, is_binary: dict[str, bool]) -> Response:
+    described = []
+    for name, x in outputs.items():
+        size = {"binary_data_size": x.nbytes}
+        data = {"parameters": size} if is_binary[name] else {"data": x.ravel().tolist()}
+        described.append({"name": name, "datatype": "FP32", "shape": x.shape, **data})
     content = {"model_name": model, "model_version": "1", "outputs": described}
     header = to_json(content | ({} if identifier is None else {"id": identifier}))
     if not any(is_binary.values()):

@@ -1,4 +1,4 @@
-"""The server's life: bind, load, become ready, drain."""
+"""The server's life cycle: bind, load, become ready, drain."""
 
 import asyncio
 import errno
@@ -16,7 +16,7 @@ import uvicorn
 from blockc.errors import InputError, MachineError, one_line
 from blockc.runtime import load
 from blockc.runtime.arguments import whole_number
-from blockc.serving.app import PATIENCE_SECONDS, State, create_app
+from blockc.serving.app import CLIENT_TIMEOUT, State, create_app
 from blockc.serving.service import Service
 
 _KEY_VARIABLE = "BLOCKC_API_KEY"
@@ -57,7 +57,7 @@ def serve(
         lifespan="off",
         log_level="warning",
         server_header=False,
-        timeout_keep_alive=75,  # longer than a load balancer's, so that it is the one to close
+        timeout_keep_alive=75,  # longer than a load balancer's, so that the balancer closes first
         timeout_lame_duck=min(whole_number("drain_delay", drain_delay, least=0), drain_timeout),
     )
     if name is not None and not (isinstance(name, str) and name.strip("/") and name.isprintable()):
@@ -76,7 +76,8 @@ def serve(
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, state: State, drain_timeout: int) -> None:
         super().__init__(config)
-        self._state, self._drain_timeout = state, drain_timeout
+        self._state = state
+        self._drain_timeout = drain_timeout
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The delay before the port closes counts toward the timeout."""
@@ -89,7 +90,7 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A drain is a success, so the signal is not raised again. A second Ctrl-C stops at once."""
         if self.should_exit and sig == signal.SIGINT:
-            os._exit(128 + sig)  # a usual exit would wait for the engine's call
+            os._exit(128 + sig)  # a normal exit would wait for the engine's call
         self.should_exit = self._state.is_draining = True
 
 
@@ -97,36 +98,30 @@ async def _run(server: _Server, listener: socket.socket, state: State, start: Ca
     host, port = listener.getsockname()[:2]
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        state.service = await asyncio.to_thread(start)
+        state.service = service = await asyncio.to_thread(start)
     except Exception:
-        server.config.timeout_lame_duck, server.should_exit = 0, True
+        server.config.timeout_lame_duck = 0
+        server.should_exit = True
         await serving
         raise
     if not (state.key or ipaddress.ip_address(host).is_loopback):
-        print(
-            f"warning: anyone who reaches this port may use the model; set {_KEY_VARIABLE}", file=sys.stderr
-        )
+        warning = f"warning: anyone who reaches this port may use the model; set {_KEY_VARIABLE}"
+        print(warning, file=sys.stderr)
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if state.is_ready:
-        print(
-            one_line(f"Serving {state.service.name} on {state.service.engine.device} at {address}"),
-            flush=True,
-        )
+        print(one_line(f"Serving {service.name} on {service.engine.device} at {address}"), flush=True)
     await serving
-    state.service.close()
-    print(
-        f"Stopped after {state.accepted:,} requests, of which {state.unanswered:,} went unanswered",
-        flush=True,
-    )
+    service.close()
+    summary = f"Stopped after {state.accepted:,} requests, of which {state.unanswered:,} went unanswered"
+    print(summary, flush=True)
 
 
 def _key() -> bytes | None:
     if (key := os.environ.get(_KEY_VARIABLE)) is None:
         return None
-    if not key.strip():  # as a secret that failed to arrive would be
-        raise InputError(
-            f"{_KEY_VARIABLE} is set and empty", "give it a key, or unset it to serve without one"
-        )
+    if not key.strip():  # probably a secret that failed to arrive
+        remedy = "give it a key, or unset it to serve without one"
+        raise InputError(f"{_KEY_VARIABLE} is set and empty", remedy)
     return os.fsencode(key.strip())
 
 
@@ -139,8 +134,8 @@ def _listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         kind = MachineError if getattr(error, "errno", 0) in (errno.EADDRINUSE, errno.EACCES) else InputError
         raise kind(f"cannot listen on {host}:{port}: {error}", "choose another --host or --port") from None
-    # asyncio sets this only on sockets of its own making. Without it, each answer waits 40 ms for an ACK.
+    # asyncio sets TCP_NODELAY only on its own sockets. Without it, a response waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that stops reading could keep a drain from ending
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * PATIENCE_SECONDS)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * CLIENT_TIMEOUT)
     return listener

@@ -22,10 +22,12 @@ from blockc.serving.metrics import Metrics
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
 
-MAX_ROWS, MAX_RESULT_BYTES, LONGEST_TEXT = 2048, 2**28, 2**20
-# Less is read in under a millisecond, which is not worth a thread.
+MAX_ROWS = 2048
+# Up to this size, parsing takes under a millisecond, which is not worth a thread.
 _QUICK_BYTES = 4096
-_MAX_FAULTS, _NAMES_A_FORM = 100, re.compile(r"(constrained-)?str|list\[.*|_[A-Z]\w+")
+_MAX_ERRORS = 100
+# How pydantic names a union's member in an error's location.
+_UNION_MEMBER = re.compile(r"(constrained-)?str|list\[.*|_[A-Z]\w+")
 
 
 class Refusal(Exception):
@@ -35,29 +37,31 @@ class Refusal(Exception):
 
 
 class Body(BaseModel):
-    """A field that is not known may be meant to change the answer, so it is refused."""
+    """Unknown fields are refused, since the client may expect them to change the answer."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
 class Service:
-    def __init__(self, engine: Engine, name: str, metrics: Metrics, truncates: bool = False) -> None:
-        self.truncates = truncates
-        """For a request that does not say."""
-        self.engine, self.name, self.signature = engine, name, engine.signature
-        # One call uses all the cores, so batches and steps take turns.
-        self._thread = thread = ThreadPoolExecutor(1, "blockc-engine")
-        self.batcher, self.decoder = Batcher(engine, thread, metrics), Decoder(engine, thread, metrics)
-        self.reading = ThreadPoolExecutor(4, "blockc-reader")
+    def __init__(self, engine: Engine, name: str, metrics: Metrics, truncate: bool = False) -> None:
+        self.engine = engine
+        self.signature = engine.signature
+        self.name = name
+        self.truncate_by_default = truncate
+        # One call uses all the cores, so batches and decode steps take turns on one thread.
+        self._thread = ThreadPoolExecutor(1, "blockc-engine")
+        self.batcher = Batcher(engine, self._thread, metrics)
+        self.decoder = Decoder(engine, self._thread, metrics)
+        self.readers = ThreadPoolExecutor(4, "blockc-reader")
 
     def close(self) -> None:
-        """It does not wait for a call that still runs, since no request is left to take its result."""
-        for threads in (self._thread, self.reading):
+        """Does not wait for a running engine call, since no request is left to take the result."""
+        for threads in (self._thread, self.readers):
             threads.shutdown(wait=False, cancel_futures=True)
         self.engine.close()
 
     def adapter_for(self, model: str | None) -> str | None:
-        """Each switchable adapter is a model of its own name."""
+        """Each switchable adapter is served as a model, under the adapter's name."""
         if model not in (None, self.name, *self.signature.adapters):
             known = listing([self.name, *self.signature.adapters])
             raise Refusal(404, f"there is no model `{model}`; this server has {known}")
@@ -73,33 +77,32 @@ class Call:
     path: dict[str, str]
     body: bytes
     cleanup: ExitStack
-    """It is closed once the answer is sent, or the client has gone."""
+    """Closed once the response is sent, or the client has gone."""
 
-    async def aside(self, work: Callable[[], T], size: int | None = None) -> T:
-        """Work on a large body or result goes to another thread, so that the server keeps answering."""
+    async def offload(self, work: Callable[[], T], size: int | None = None) -> T:
+        """Run `work` on another thread if the body, or `size`, is large, so the event loop stays free."""
         if (len(self.body) if size is None else size) <= _QUICK_BYTES:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self.service.reading, work)
+        return await asyncio.get_running_loop().run_in_executor(self.service.readers, work)
 
 
 def parsed(kind: type[B], content: bytes) -> B:
     try:
         return kind.model_validate_json(content)
     except ValidationError as error:
-        if error.error_count() > _MAX_FAULTS:
-            raise Refusal(
-                400, f"the body has {error.error_count():,} fields that are wrong or unknown"
-            ) from None
-        # Of a field's several forms, the one that came furthest is the one that was meant.
-        first = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
-        place = ".".join(str(part) for part in first["loc"] if not _NAMES_A_FORM.fullmatch(str(part)))
-        cause = "this server does not support it" if first["type"] == "extra_forbidden" else first["msg"]
-        raise Refusal(400, f"`{place}`: {cause}" if place else f"the body: {cause}") from None
+        if error.error_count() > _MAX_ERRORS:
+            cause = f"the body has {error.error_count():,} fields that are wrong or unknown"
+            raise Refusal(400, cause) from None
+        # Each member of a union reports an error. The deepest belongs to the member that the client meant.
+        deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+        field = ".".join(str(part) for part in deepest["loc"] if not _UNION_MEMBER.fullmatch(str(part)))
+        cause = "this server does not support it" if deepest["type"] == "extra_forbidden" else deepest["msg"]
+        raise Refusal(400, f"`{field}`: {cause}" if field else f"the body: {cause}") from None
 
 
-def require_at_most(count: int, most: int, what: str) -> None:
-    if count > most:
-        raise Refusal(413, f"{count:,} {what} are too many; the most is {most:,}")
+def require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise Refusal(413, f"{count:,} {what} are too many; the most is {limit:,}")
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

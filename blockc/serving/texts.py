@@ -14,16 +14,9 @@ from blockc.runtime.arguments import token_ids
 from blockc.runtime.engine import SCORES
 from blockc.runtime.inputs import prepare_inputs, right_padded
 from blockc.runtime.text import require_tokenizer
-from blockc.serving.service import (
-    LONGEST_TEXT,
-    MAX_ROWS,
-    Body,
-    Call,
-    Refusal,
-    json_response,
-    parsed,
-    require_at_most,
-)
+from blockc.serving.service import MAX_ROWS, Body, Call, Refusal, json_response, parsed, require_at_most
+
+MAX_TEXT = 2**20  # in characters or token ids
 
 
 class TextRequest(Body):
@@ -32,7 +25,7 @@ class TextRequest(Body):
     user: str | None = None
 
     def may_truncate(self, call: Call) -> bool:
-        return call.service.truncates if self.truncate is None else self.truncate
+        return call.service.truncate_by_default if self.truncate is None else self.truncate
 
 
 class _Embeddings(TextRequest):
@@ -59,11 +52,10 @@ def texts_or_ids(name: str, given: Any) -> list[str] | list[list[int]]:
     is_one = isinstance(given, str) or (isinstance(given, list) and given and type(given[0]) is int)
     items = [given] if is_one else given
     if not (isinstance(items, list) and items and {*map(type, items)} in ({str}, {list})):
-        raise Refusal(
-            400, f"`{name}` must be a string, a list of token ids, or a list of either that is not empty"
-        )
+        cause = f"`{name}` must be a string, a list of token ids, or a list of either that is not empty"
+        raise Refusal(400, cause)
     require_at_most(len(items), MAX_ROWS, f"items in `{name}`")
-    require_at_most(max(map(len, items)), LONGEST_TEXT, f"characters or ids in one item of `{name}`")
+    require_at_most(max(map(len, items)), MAX_TEXT, f"characters or ids in one item of `{name}`")
     if isinstance(items[0], list) and not all(row and {*map(type, row)} == {int} for row in items):
         raise Refusal(400, f"each list in `{name}` must hold token ids, and at least one")
     return items
@@ -78,76 +70,60 @@ async def embeddings(call: Call) -> Response:
         request = parsed(_Embeddings, call.body)
         if request.dimensions not in (None, output.shape[-1]):
             raise Refusal(400, f"`dimensions` must be {output.shape[-1]}, which is this model's only size")
-        return request, _batches(
-            call, request, "input", texts_or_ids("input", request.input), request.prompt_name
-        )
+        items = texts_or_ids("input", request.input)
+        return request, _batches(call, request, "input", items, request.prompt_name)
 
     def answer() -> Response:
-        encode = _base64 if request.encoding_format == "base64" else _numbers
-        data = [
-            {"object": "embedding", "index": at, "embedding": encode(row)} for at, row in enumerate(vectors)
-        ]
-        return json_response(
-            {"object": "list", "model": request.model or service.name, "data": data, "usage": usage}
-        )
+        encode = _base64 if request.encoding_format == "base64" else lambda vector: vector.tolist()
+        data = [{"object": "embedding", "index": i, "embedding": encode(x)} for i, x in enumerate(vectors)]
+        model = request.model or service.name
+        return json_response({"object": "list", "model": model, "data": data, "usage": usage})
 
-    request, batches = await call.aside(read)
+    request, batches = await call.offload(read)
     vectors, usage = await _run(call, batches, "sentence_embedding")
-    return await call.aside(answer, vectors.size)
+    return await call.offload(answer, vectors.size)
 
 
 async def rerank(call: Call) -> Response:
     service = call.service
-    if (
-        (logits := service.signature.outputs.get("logits")) is None
-        or logits.shape[1:] != (1,)
-        or not _reads_ids(call)
-    ):
-        raise Refusal(
-            400, f"`{service.name}` does not rerank; that takes a sequence classifier with one label"
-        )
+    logits = service.signature.outputs.get("logits")
+    if logits is None or logits.shape[1:] != (1,) or not _reads_ids(call):
+        cause = f"`{service.name}` does not rerank; that takes a sequence classifier with one label"
+        raise Refusal(400, cause)
 
     def read() -> tuple[_Rerank, list[str], list[Tensors]]:
         request = parsed(_Rerank, call.body)
         documents = [each if isinstance(each, str) else each.text for each in request.documents]
         texts_or_ids("documents", documents)
         texts_or_ids("query", request.query)
-        require_at_most(
-            len(request.query) * len(documents), 4 * LONGEST_TEXT, "characters of `query` in all pairs"
-        )
-        return (
-            request,
-            documents,
-            _batches(call, request, "documents", [(request.query, x) for x in documents], None),
-        )
+        characters = len(request.query) * len(documents)
+        require_at_most(characters, 4 * MAX_TEXT, "characters of `query` in all pairs")
+        pairs = [(request.query, document) for document in documents]
+        return request, documents, _batches(call, request, "documents", pairs, None)
 
-    request, documents, batches = await call.aside(
-        read, len(call.body) * call.body.count(b",")
-    )  # the query is read for each document
-    found, usage = await _run(call, batches, "logits")
-    scores = SCORES[service.engine.bundle.manifest.score](found[:, 0])
+    # The query is tokenized again for each document, and the commas bound the number of documents.
+    request, documents, batches = await call.offload(read, len(call.body) * call.body.count(b","))
+    outputs, usage = await _run(call, batches, "logits")
+    scores = SCORES[service.engine.bundle.manifest.score](outputs[:, 0])
     results = [
         {"index": at, "relevance_score": float(scores[at])}
         | ({"document": {"text": documents[at]}} if request.return_documents else {})
-        for at in np.argsort(-found[:, 0], kind="stable")[: request.top_n].tolist()
+        for at in np.argsort(-outputs[:, 0], kind="stable")[: request.top_n].tolist()
     ]
     return json_response({"model": request.model or service.name, "results": results, "usage": usage})
 
 
 def _reads_ids(call: Call) -> bool:
-    signature = call.service.signature
-    return list(signature.mains.values()) == ["input_ids"]
+    return list(call.service.signature.mains.values()) == ["input_ids"]
 
 
 def _batches(
     call: Call, request: TextRequest, name: str, items: Sequence[Any], prompt: str | None
 ) -> list[Tensors]:
-    """All are checked before any runs."""
-    engine, adapter, size = (
-        call.service.engine,
-        call.service.adapter_for(request.model),
-        call.service.signature.max_batch,
-    )
+    """Split the items into checked batches, so that a bad item is refused before any batch runs."""
+    engine = call.service.engine
+    adapter = call.service.adapter_for(request.model)
+    size = engine.signature.max_batch
     starts = range(0, len(items), size)
     if isinstance(items[0], list):
         if prompt is not None:
@@ -168,18 +144,14 @@ def _batches(
 
 
 def _ids(call: Call, name: str, row: list[int], request: TextRequest) -> np.ndarray:
-    signature, tokenizer = call.service.signature, call.service.engine.tokenizer
+    signature = call.service.signature
+    tokenizer = call.service.engine.tokenizer
     opening, closing = tokenizer.frame if tokenizer else ([], [])
-    is_framed = (
-        bool(opening or closing)
-        and row[: len(opening)] == opening
-        and row[len(row) - len(closing) :] == closing
-    )
+    is_framed = row[: len(opening)] == opening and row[len(row) - len(closing) :] == closing
     # One token alone proves little: in OpenAI's vocabulary, Llama's opening token is a quotation mark.
     are_evidently_own = is_framed and opening and closing
-    if tokenizer and not (
-        are_evidently_own or (isinstance(request, _Embeddings) and request.model_token_ids)
-    ):
+    are_declared_own = isinstance(request, _Embeddings) and request.model_token_ids
+    if tokenizer and not (are_evidently_own or are_declared_own):
         raise Refusal(
             400,
             f"`{name}` holds token ids that may be another tokenizer's, since they lack this model's opening "
@@ -200,10 +172,6 @@ async def _run(call: Call, batches: list[Tensors], output: str) -> tuple[np.ndar
     results = [(await call.service.batcher.run(batch, [output]))[output] for batch in batches]
     tokens = sum(int(batch[MASK].sum()) for batch in batches)
     return np.concatenate(results), {"prompt_tokens": tokens, "total_tokens": tokens}
-
-
-def _numbers(vector: np.ndarray) -> object:
-    return vector.tolist()
 
 
 def _base64(vector: np.ndarray) -> object:

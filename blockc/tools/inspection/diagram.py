@@ -1,11 +1,15 @@
-"""Draws a layer's flow as SVG. It carries its own colours and background, so it reads the same anywhere."""
+"""Draws a layer's data flow as an SVG with its own colours and background, to look the same anywhere."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from blockc.errors import one_line
 from blockc.tools.inspection.flow import Arrow, Box, Flow, Region
 
-_LEFT, _TOP, _WIDTH, _HEIGHT, _ACROSS, _DOWN, _PADDING = 64, 62, 184, 34, 212, 76, 6
+_LEFT, _TOP = 64, 62
+_WIDTH, _HEIGHT = 184, 34  # of a box
+_COLUMN_PITCH, _ROW_PITCH = 212, 76
+_PADDING = 6
+_LETTER_WIDTH = 7.8
 _INK, _FAINT, _RESIDUAL, _FUSED = "#1f2430", "#5b6472", "#c2410c", "#15803d"
 _FILLS = {
     "product": "#dbeafe",
@@ -15,38 +19,19 @@ _FILLS = {
     "pointwise": "#f1f5f9",
     "end": "#ffffff",
 }
-_LETTER = 7.8
+_FONT = {"font-family": "system-ui, Helvetica, Arial, sans-serif", "font-size": "12", "fill": _INK}
 
 
 def draw(flow: Flow, title: str, subtitle: str) -> str:
-    labels = [_bounds(each)[2] + 16 + _LETTER * len(each.label) for each in flow.regions]
-    width = int(max(*labels, *(_x(box) + _WIDTH + 24 for box in flow.boxes), 560))
+    label_ends = [_bounds(each)[2] + 16 + _LETTER_WIDTH * len(each.label) for each in flow.regions]
+    width = int(max(*label_ends, *(_x(box) + _WIDTH + 24 for box in flow.boxes), 560))
     height = max(map(_y, flow.boxes)) + _HEIGHT + 52
-    svg = _add(
-        None,
-        "svg",
-        xmlns="http://www.w3.org/2000/svg",
-        viewBox=f"0 0 {width} {height}",
-        width=width,
-        height=height,
-    )
-    svg.attrib |= {
-        "role": "img",
-        "font-family": "system-ui, Helvetica, Arial, sans-serif",
-        "font-size": "12",
-        "fill": _INK,
-    }
+    size = {"viewBox": f"0 0 {width} {height}", "width": str(width), "height": str(height)}
+    svg = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", **size, "role": "img", **_FONT})
     _add(svg, "title", f"{title}: {subtitle}")
     _add(svg, "rect", width="100%", height="100%", rx=8, fill="#ffffff")
-    _add(
-        svg,
-        "text",
-        title if len(title) <= 60 else f"{title[:59]}…",
-        x=20,
-        y=26,
-        font_size=15,
-        font_weight=600,
-    )
+    heading = title if len(title) <= 60 else f"{title[:59]}…"
+    _add(svg, "text", heading, x=20, y=26, font_size=15, font_weight=600)
     _add(svg, "text", subtitle, x=20, y=44, fill=_FAINT)
     for region in flow.regions:
         _region(svg, region, flow)
@@ -59,19 +44,19 @@ def draw(flow: Flow, title: str, subtitle: str) -> str:
     return tostring(svg, encoding="unicode") + "\n"
 
 
-def _add(parent: Element | None, tag: str, text: str = "", /, **attributes: object) -> Element:
+def _add(parent: Element, tag: str, text: str = "", /, **attributes: object) -> Element:
     named = {name.rstrip("_").replace("_", "-"): str(value) for name, value in attributes.items()}
-    element = Element(tag, named) if parent is None else SubElement(parent, tag, named)
+    element = SubElement(parent, tag, named)
     element.text = one_line(text) or None
     return element
 
 
 def _x(box: Box) -> int:
-    return _LEFT + box.column * _ACROSS
+    return _LEFT + box.column * _COLUMN_PITCH
 
 
 def _y(box: Box) -> int:
-    return _TOP + box.row * _DOWN
+    return _TOP + box.row * _ROW_PITCH
 
 
 def _bounds(region: Region) -> tuple[int, int, int, int]:
@@ -80,12 +65,10 @@ def _bounds(region: Region) -> tuple[int, int, int, int]:
 
 
 def _frame(parent: Element, is_fused: bool, **place: object) -> None:
-    style = (
-        {"fill": "#dcfce7", "stroke": _FUSED}
-        if is_fused
-        else {"fill": "none", "stroke": _FAINT, "stroke_dasharray": "4 3"}
-    )
-    _add(parent, "rect", rx=8, **place, **style)
+    if is_fused:
+        _add(parent, "rect", rx=8, **place, fill="#dcfce7", stroke=_FUSED)
+    else:
+        _add(parent, "rect", rx=8, **place, fill="none", stroke=_FAINT, stroke_dasharray="4 3")
 
 
 def _region(svg: Element, region: Region, flow: Flow) -> None:
@@ -96,64 +79,44 @@ def _region(svg: Element, region: Region, flow: Flow) -> None:
     # The label goes beside the last row that has no neighbour, or else above the frame.
     crowded = {box.row for box in flow.boxes if _x(box) > right}
     free = [box for box in region.boxes if box.row not in crowded]
-    place = (
-        {"x": right + 8, "y": _y(free[-1]) + 21} if free else {"x": left + 2, "y": top - 3, "font_size": 10}
-    )
+    above = {"x": left + 2, "y": top - 3, "font_size": 10}
+    place = {"x": right + 8, "y": _y(free[-1]) + 21} if free else above
     _add(group, "text", region.label, fill=_FUSED if region.is_fused else _FAINT, font_weight=600, **place)
 
 
 def _arrow(svg: Element, arrow: Arrow) -> None:
     start, end = arrow.start, arrow.end
     if arrow.is_residual:
-        x0, y0, x1, y1, lane = (
-            _x(start),
-            _y(start) + _HEIGHT // 2 + 6,
-            _x(end),
-            _y(end) + _HEIGHT // 2 - 6,
-            _LEFT - 36,
-        )
+        x0, y0 = _x(start), _y(start) + _HEIGHT // 2 + 6
+        x1, y1 = _x(end), _y(end) + _HEIGHT // 2 - 6
+        lane = _LEFT - 36
         path = f"M{x0} {y0}H{lane + 8}q-8 0-8 8V{y1 - 8}q0 8 8 8H{x1 - 6}"
         _add(svg, "path", d=path, fill="none", stroke=_RESIDUAL, stroke_width=2, class_="residual")
         _add(svg, "path", d=f"M{x1} {y1}l-8-4v8z", fill=_RESIDUAL)
         return
-    x0, x1, y0, y1 = _x(start) + _WIDTH // 2, _x(end) + _WIDTH // 2, _y(start) + _HEIGHT, _y(end)
+    x0, y0 = _x(start) + _WIDTH // 2, _y(start) + _HEIGHT
+    x1, y1 = _x(end) + _WIDTH // 2, _y(end)
     turn = y1 - (13 if x0 < x1 and start.column else 17)  # two branches that fan out must not share a line
-    _add(
-        svg, "path", d=f"M{x0} {y0}V{turn}H{x1}V{y1 - 5}", fill="none", stroke=_FAINT, stroke_linejoin="round"
-    )
+    path = f"M{x0} {y0}V{turn}H{x1}V{y1 - 5}"
+    _add(svg, "path", d=path, fill="none", stroke=_FAINT, stroke_linejoin="round")
     _add(svg, "path", d=f"M{x1} {y1}l-3.5-7h7z", fill=_FAINT)
 
 
 def _box(svg: Element, box: Box) -> None:
-    x, y, group = _x(box), _y(box), _add(svg, "g", class_="box")
-    corner, middle = _HEIGHT // 2 if box.kind == "end" else 5, x + _WIDTH // 2
-    _add(
-        group,
-        "rect",
-        x=x,
-        y=y,
-        width=_WIDTH,
-        height=_HEIGHT,
-        rx=corner,
-        fill=_FILLS[box.kind],
-        stroke="#94a3b8",
-    )
-    _add(
-        group,
-        "text",
-        box.title,
-        x=middle,
-        y=y + (15 if box.detail else 21),
-        text_anchor="middle",
-        font_weight=600,
-    )
+    group = _add(svg, "g", class_="box")
+    x, y = _x(box), _y(box)
+    radius = _HEIGHT // 2 if box.kind == "end" else 5
+    colours = {"fill": _FILLS[box.kind], "stroke": "#94a3b8"}
+    _add(group, "rect", x=x, y=y, width=_WIDTH, height=_HEIGHT, rx=radius, **colours)
+    middle = x + _WIDTH // 2
+    baseline = y + (15 if box.detail else 21)
+    _add(group, "text", box.title, x=middle, y=baseline, text_anchor="middle", font_weight=600)
     if box.detail:
         size = min(10, round(1.75 * _WIDTH / len(box.detail), 1))
         _add(group, "text", box.detail, x=middle, y=y + 28, text_anchor="middle", font_size=size, fill=_FAINT)
     if box.kind != "end" or box.title != "output":
-        _add(
-            svg, "text", f"[tokens, {box.width}]", x=middle + 6, y=y + _HEIGHT + 18, font_size=9, fill=_FAINT
-        )
+        shape = f"[tokens, {box.width}]"
+        _add(svg, "text", shape, x=middle + 6, y=y + _HEIGHT + 18, font_size=9, fill=_FAINT)
 
 
 def _legend(svg: Element, y: int) -> None:

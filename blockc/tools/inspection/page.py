@@ -18,13 +18,13 @@ def render(diagram: str, **facts: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"count": "{:,}".format, "short": short, "tiny": "{:.1e}".format, "along": _along}
+    environment.filters |= {"count": "{:,}".format, "short": _short, "tiny": "{:.1e}".format, "along": _along}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return template.render(diagram=Markup(diagram), limit=FP16_LIMIT, **facts)
 
 
-def short(number: float) -> str:
-    """Three digits, and a prefix."""
+def _short(number: float) -> str:
+    """Three significant digits and an SI prefix, such as `1.5 G`."""
     if not math.isfinite(number):
         return str(number)
     power = min(5, int(math.log10(max(1, float(f"{number:.3g}")))) // 3)
@@ -32,5 +32,5 @@ def short(number: float) -> str:
 
 
 def _along(value: float, low: float, high: float) -> str:
-    """Its place on a logarithmic axis."""
+    """The value's position on a logarithmic axis from `low` to `high`, as a percentage."""
     return f"{100 * math.log(min(max(value, low), high) / low) / math.log(high / low):.1f}%"

@@ -21,30 +21,27 @@ class Became:
 
 
 def what_became(models: Sequence[onnx_ir.Model], fusions: Sequence[Fusion]) -> list[Became]:
-    operators, decisions = defaultdict[str, Counter[str]](Counter), defaultdict[str, list[str]](list)
+    operators: dict[str, Counter[str]] = defaultdict(Counter)
     for model in models:
         indexing = set(model.metadata_props.get(INDEX_NODES, "").splitlines())
         for name, kind in _operators(model):
             if name not in indexing and (stage := stage_of(name)):
                 operators[stage][kind] += 1
+    decisions = defaultdict(list)
     for fusion in fusions:
         if stage := stage_of(fusion.scope):
-            decisions[stage].append(decision(fusion))
+            decisions[stage].append(_decision(fusion))
     layers = defaultdict(list)
     for scope, counts in operators.items():
         listed = ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())
         number = re.search(r"\d+", scope)
-        layers[re.sub(r"\d+", "{}", scope), listed, tuple(dict.fromkeys(decisions[scope]))].append(
-            int(number[0]) if number else 0
-        )
-    return [
-        Became(scope.format(_ranges(numbers)), listed, why)
-        for (scope, listed, why), numbers in layers.items()
-    ]
+        summary = re.sub(r"\d+", "{}", scope), listed, tuple(dict.fromkeys(decisions[scope]))
+        layers[summary].append(int(number[0]) if number else 0)
+    return [Became(scope.format(_ranges(ids)), listed, why) for (scope, listed, why), ids in layers.items()]
 
 
 def _operators(model: onnx_ir.Model) -> Iterator[tuple[str, str]]:
-    """Each node's name and kind. A layer's function counts as its nodes, and a kernel's as one."""
+    """Each node's name and kind. A layer's function is expanded, and a kernel's function counts as one."""
     for node in model.graph:
         if function_kind(node.op_type) != LAYER:
             yield str(node.name), node.op_type
@@ -54,14 +51,12 @@ def _operators(model: onnx_ir.Model) -> Iterator[tuple[str, str]]:
                 yield f"{node.name}.{inner.name}", function_kind(inner.op_type)
 
 
-def decision(fusion: Fusion) -> str:
+def _decision(fusion: Fusion) -> str:
     became = f"fused as {fusion.kernel}" if fusion.kernel else "not fused"
     return "; ".join(filter(None, [f"{fusion.pattern}: {became}", fusion.note, *fusion.reasons]))
 
 
 def _ranges(numbers: list[int]) -> str:
-    runs = [
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    ]
+    groups = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])  # constant along a consecutive run
+    runs = [[number for _, number in run] for _, run in groups]
     return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -1,4 +1,4 @@
-"""The PyTorch reference, to time. Its weights are random, since they do not change its speed."""
+"""The PyTorch reference as a timing baseline. Its weights are random, which does not change its speed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,8 @@ from blockc.spec import Spec
 
 @contextmanager
 def reference_call(spec: Spec, inputs: Tensors, threads: int) -> Iterator[Callable[[], object]]:
-    tensors, before = {name: torch.tensor(x) for name, x in inputs.items()}, torch.get_num_threads()
+    tensors = {name: torch.tensor(x) for name, x in inputs.items()}
+    before = torch.get_num_threads()
     with torch.random.fork_rng(devices=[]):
         model = Transformer(spec).eval()
 

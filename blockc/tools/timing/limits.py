@@ -22,24 +22,27 @@ class Limits(Record):
 
 
 def measure_limits(threads: int) -> Limits:
-    random, square = np.random.default_rng(0), (_SIDE, _SIDE)
-    floats, codes = random.random(square, np.float32), random.integers(-64, 64, square, np.int8)
-    wide = random.random((_SIDE, _STREAMED_BYTES // (4 * _SIDE)), np.float32)
+    random = np.random.default_rng(0)
+    floats = random.random((_SIDE, _SIDE), np.float32)
+    int8s = random.integers(-64, 64, (_SIDE, _SIDE), np.int8)
+    large = random.random((_SIDE, _STREAMED_BYTES // (4 * _SIDE)), np.float32)
     return Limits(
         fp32_flops=2 * _SIDE**3 / _best_seconds("MatMul", floats, floats, threads),
-        int8_flops=2 * _SIDE**3 / _best_seconds("MatMulInteger", codes.view(np.uint8), codes, threads),
-        bytes_per_second=wide.nbytes / _best_seconds("MatMul", floats[:1], wide, threads),
+        int8_flops=2 * _SIDE**3 / _best_seconds("MatMulInteger", int8s.view(np.uint8), int8s, threads),
+        bytes_per_second=large.nbytes / _best_seconds("MatMul", floats[:1], large, threads),
     )
 
 
 def _best_seconds(operator: str, x: np.ndarray, matrix: np.ndarray, threads: int) -> float:
     given = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-    node, weight = helper.make_node(operator, ["x", "w"], ["y"]), numpy_helper.from_array(matrix, "w")
+    node = helper.make_node(operator, ["x", "w"], ["y"])
+    weight = numpy_helper.from_array(matrix, "w")
     graph = helper.make_graph([node], "limit", [given], [onnx.ValueInfoProto(name="y")], [weight])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    options, times = new_options(), list[float]()
+    options = new_options()
     options.intra_op_num_threads = threads
     session = open_session(model.SerializeToString(), options, "CPUExecutionProvider", {}, "reinstall it")
+    times: list[float] = []
     while len(times) < 5 or sum(times) < _SECONDS:
         began = time.perf_counter()
         session.run(None, {"x": x})

@@ -1,4 +1,4 @@
-"""The least time that some work can take on a machine."""
+"""A roofline model: the least time that a call can take on a machine."""
 
 import math
 from typing import Literal
@@ -13,28 +13,28 @@ from blockc.tools.timing.limits import Limits
 def least_seconds(
     spec: Spec, manifest: Manifest, limits: Limits, batch: int, length: int, is_step: bool
 ) -> tuple[Literal["compute", "memory"], float]:
-    """Which limit binds, and the time at it. A step computes one token a row, on a cache of `length`."""
-    shapes, stored = parameter_shapes(spec), manifest.quantization.matrices if manifest.quantization else {}
-    tokens, parts = 1 if is_step else length, costs(spec, DType.FP32, length)
-    flops = sum(each.flops for each in parts if not (spec.generates and each.scope == "head"))
-    flops += sum(each.flops // length for each in parts if spec.generates and each.scope == "head")
+    """The binding limit, and the time at that limit. A decode step adds a token to `length` cached ones."""
+    stages = costs(spec, DType.FP32, length)
     if is_step:
-        flops = sum(each.flops // length for each in parts if not each.scope.startswith("encoder."))
-    narrow, read = 0.0, float(batch * sum(each.cache_bytes for each in parts) if is_step else 0)
-    for name, shape in shapes.items():
+        flops = sum(each.flops // length for each in stages if not each.scope.startswith("encoder."))
+    else:  # a decoder runs its head on the last token only
+        flops = sum(x.flops // length if spec.generates and x.scope == "head" else x.flops for x in stages)
+    tokens = 1 if is_step else length
+    quantized = manifest.quantization.matrices if manifest.quantization else {}
+    bytes_read = float(batch * sum(each.cache_bytes for each in stages) if is_step else 0)
+    int8_flops = 0.0
+    for name, shape in parameter_shapes(spec).items():
         if "embeddings." in name or (is_step and name.startswith("encoder.")):
             continue
-        count, share = math.prod(shape), _share_of_tokens(spec, name)
-        size = (
-            stored[name].format["bits"] / 8 + 4 / (stored[name].format["block"] or shape[1])
-            if name in stored
-            else 4
-        )
-        read += count * size * min(1, share * batch * tokens)
-        if name in stored and manifest.rounds_activations:
-            narrow += 2 * count * share * (1 if name.startswith("head.") else tokens)
-    computing = batch * (narrow / limits.int8_flops + max(0, flops - narrow) / limits.fp32_flops)
-    reading = read / limits.bytes_per_second
+        count = math.prod(shape)
+        share = _share_of_tokens(spec, name)
+        scheme = quantized[name].format if name in quantized else None
+        bytes_each = scheme["bits"] / 8 + 4 / (scheme["block"] or shape[1]) if scheme else 4
+        bytes_read += count * bytes_each * min(1, share * batch * tokens)
+        if scheme and manifest.rounds_activations:
+            int8_flops += 2 * count * share * (1 if name.startswith("head.") else tokens)
+    computing = batch * (int8_flops / limits.int8_flops + max(0, flops - int8_flops) / limits.fp32_flops)
+    reading = bytes_read / limits.bytes_per_second
     return ("compute", computing) if computing > reading else ("memory", reading)
 
 
