@@ -1,4 +1,4 @@
-"""Anyone's ONNX file as a subject."""
+"""An ONNX file from any producer, as the subject of `validate`."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -26,10 +26,10 @@ from blockc.verify.external.constants import perturb, restore_constants
 from blockc.verify.external.file import nodes, read_graph
 from blockc.verify.external.input_contract import contract_of
 from blockc.verify.external.instrument import Edit, InstrumentedGraph, expose
-from blockc.verify.external.interface import FORMS, POSITIONS, Interface, Names, understand
+from blockc.verify.external.interface import FORMS, POSITIONS, Interface, Names, infer_interface
 from blockc.verify.external.io_adapter import IOAdapter
 from blockc.verify.external.lint import KINDS, Finding, find
-from blockc.verify.external.matching import Doubts, match_sublayers
+from blockc.verify.external.matching import UncertainConstants, match_sublayers
 from blockc.verify.external.precision import PEAK, precision_of, round_values
 from blockc.verify.external.weight_matching import match_weights
 from blockc.verify.probes import LEFT, STEPPED
@@ -50,21 +50,24 @@ class GraphSubject(Subject):
                 "for a graph that blockc compiled with random weights, add --set weights.seed=0",
                 file.place("weights"),
             )
-        self.weights, self.precision = load_weights(file), precision_of(model)
-        meaning = build_graph(file.spec, self.weights.parameters)
-        self._interface = understand(model, signature_of(file.spec, meaning), names)
-        self._routers = routers_of(meaning) if EXPERT_IDS in self._interface.outputs else ()
+        self.weights = load_weights(file)
+        self.precision = precision_of(model)
+        ir_graph = build_graph(file.spec, self.weights.parameters)
+        self._interface = infer_interface(model, signature_of(file.spec, ir_graph), names)
+        self._routers = routers_of(ir_graph) if EXPERT_IDS in self._interface.outputs else ()
         self.contract = contract_of(self._interface, file.spec)
-        self.probes, self.findings = self.contract.probes(), find(model, target)
+        self.probes = self.contract.probes()
+        self.findings = find(model, target)
         if self.contract.unmasked:
             self.findings.append(Finding(kind="no-mask", message=KINDS["no-mask"]))
         self.score = file.written.head.score.value if file.written.head else "identity"
         self._is_quantised = any(
             sign in node.op_type for node in nodes(model) for sign in ("uantize", "Integer", "NBits")
         )
-        self._variants, self._held = InstrumentedGraph(path, model, scratch), set[str]()
-        self.reference = Reference(file.spec, self._as_held(model), fp32_angles=True)
-        self._doubts = self._find_doubts() if self.precision != "fp32" else None
+        self._instrumented = InstrumentedGraph(path, model, scratch)
+        self._weight_constants: set[str] = set()
+        self.reference = Reference(file.spec, self._stored_parameters(model), fp32_angles=True)
+        self._uncertain = self._find_uncertain() if self.precision != "fp32" else None
         if self._gives_the_last_token_only():
             self._interface = replace(self._interface, is_last_only=True)
         self.setups = [
@@ -87,49 +90,44 @@ class GraphSubject(Subject):
 
     def other_masks(self, setup: Setup) -> Iterator[tuple[str, Setup]]:
         for role in self._interface.signature.masks.values():
-            if (port := self._interface.inputs.get(role)) and port.form != "lengths":
-                for form in ["real", "padding", *(["additive"] if port.dtype.kind == "f" else [])]:
-                    if form != port.form:
-                        how = "inverted" if "additive" not in (form, port.form) else "in another form"
-                        yield (
-                            f"the error is gone when the mask is {how}: `{port.name}` seems to take "
-                            f"{FORMS[form]}. If that is meant, say so with --map '{port.name}={role}:{form}'",
-                            self._setup(
-                                self._interface.with_form(role, form), setup.precision, setup.on_cache
-                            ),
-                        )
+            port = self._interface.inputs.get(role)
+            if not port or port.form == "lengths":
+                continue
+            for form in ("real", "padding", "additive") if port.dtype.kind == "f" else ("real", "padding"):
+                if form != port.form:
+                    how = "inverted" if "additive" not in (form, port.form) else "in another form"
+                    yield (
+                        f"the error is gone when the mask is {how}: `{port.name}` seems to take "
+                        f"{FORMS[form]}. If that is meant, say so with --map '{port.name}={role}:{form}'",
+                        self._setup(self._interface.with_form(role, form), setup.precision, setup.on_cache),
+                    )
 
     def feed(self, setup: Setup, probe: Probe) -> Tensors:
         calls: list[Tensors] = []
         with suppress(RunFailure):
-            IOAdapter(
-                self._start(setup.precision), self._interface, self.file.spec, setup.on_cache, calls.append
-            ).run(probe.inputs)
-        halves = self._variants.halves if self.precision == "fp16" else {}
+            graph = self._start(setup.precision)
+            IOAdapter(graph, self._interface, self.file.spec, setup.on_cache, calls.append).run(probe.inputs)
+        halves = self._instrumented.halves if self.precision == "fp16" else {}
         return {name: x.astype("float16") if name in halves else x for name, x in calls[-1].items()}
 
     def overflowing(self, probe: Probe) -> str | None:
-        graph, calls = (
-            self._variants.start(partial(round_values, halves=self._variants.halves, peaks=True)),
-            list[Tensors](),
-        )
+        graph = self._instrumented.start(partial(round_values, halves=self._instrumented.halves, peaks=True))
+        calls: list[Tensors] = []
         IOAdapter(graph, self._interface, self.file.spec, False, calls.append).run(probe.inputs)
         peaks = ((name, x) for call in calls for name, x in graph.run(call).items() if name.startswith(PEAK))
         name = next((name for name, x in peaks if _FP16_ROUNDS_TO_INFINITY <= x < float("inf")), None)
         return name and name.removeprefix(PEAK).rpartition(":")[0]
 
     def hints(self) -> list[str]:
-        return (
-            ["the graph is quantised, and this check allows only for rounding"] if self._is_quantised else []
-        )
+        hint = "the graph is quantised, and this check allows only for rounding"
+        return [hint] if self._is_quantised else []
 
     def _cover_position_ids(self) -> None:
         (probe,) = self.contract.uneven_positions()
         if self.contract.unmasked and self._heeds_positions(probe):
             # Without a mask, transformers takes each jump for the start of another text.
-            self.limits.append(
-                "`position_ids` has an effect, but with no mask only consecutive ones were compared"
-            )
+            limit = "`position_ids` has an effect, but with no mask only consecutive ones were compared"
+            self.limits.append(limit)
         else:
             self.probes.append(probe)
 
@@ -141,8 +139,11 @@ class GraphSubject(Subject):
             return not all(np.array_equal(first[name], second[name]) for name in first)
         return False
 
-    def _as_held(self, model: onnx_ir.Model) -> Parameters:
-        """Mixed precision keeps some parameters in fp32, and Gemma rounds its gains before it adds 1."""
+    def _stored_parameters(self, model: onnx_ir.Model) -> Parameters:
+        """The parameters, rounded as in the graph.
+
+        Mixed precision keeps some parameters in fp32, and Gemma rounds its gains before it adds 1.
+        """
         exact, rounded = self.weights.parameters, self.weights.rounded(DType(self.precision))
         if self.precision == "fp32":
             return exact
@@ -151,22 +152,23 @@ class GraphSubject(Subject):
             for name, x in rounded.items()
             if isinstance(x, Rounded) and isinstance(x.source, Shifted)
         }
-        forms, held = (exact, {**rounded, **early}, rounded), dict(rounded)
-        for form, holdings in zip(forms, match_weights(model, self.file.spec, *forms), strict=True):
-            held |= {name: form[name] for name in form.keys() - holdings.missing}
-            self._held |= holdings.constants
-        return held
+        forms = exact, {**rounded, **early}, rounded
+        stored = dict(rounded)
+        for form, match in zip(forms, match_weights(model, self.file.spec, *forms), strict=True):
+            stored |= {name: form[name] for name in form.keys() - match.missing}
+            self._weight_constants |= match.constants
+        return stored
 
-    def _find_doubts(self) -> Doubts | None:
-        self._variants.require_valid()
-        model = self._variants.widened()
-        uncertain = [str(value.name) for value in self._restore(model)]
+    def _find_uncertain(self) -> UncertainConstants | None:
+        self._instrumented.require_valid()
+        model = self._instrumented.widened()
+        names = [str(value.name) for value in self._restore(model)]
         outputs = {role: port.name for role, port in self._interface.outputs.items()}
         values = onnx_ir.convenience.create_value_mapping(model.graph)
-        return Doubts(self.precision, uncertain, values, outputs) if uncertain else None
+        return UncertainConstants(self.precision, names, values, outputs) if names else None
 
     def _gives_the_last_token_only(self) -> bool:
-        """An exporter may leave that size open, so the graph is asked."""
+        """An exporter may leave the length of the logits symbolic, so this runs the graph to find out."""
         probe = next((each for each in self.probes if each.real.shape[1] > 1), None)
         if not (self.file.spec.generates and "logits" in self._interface.outputs and probe):
             return False
@@ -180,38 +182,36 @@ class GraphSubject(Subject):
         return True
 
     def _restore(self, model: onnx_ir.Model) -> list[onnx_ir.Value]:
-        return restore_constants(model, self.file.spec, self._variants.halves, self._held)
+        return restore_constants(model, self.file.spec, self._instrumented.halves, self._weight_constants)
 
     def _start(self, precision: str, *edits: Edit) -> Runner:
         if self.precision == "fp32":
-            return self._variants.start(*edits) if edits else self._variants.as_it_is()
+            return self._instrumented.start(*edits) if edits else self._instrumented.as_it_is()
         if precision == "fp32":
-            return self._variants.start(self._restore, *edits)
-        return self._variants.start(partial(round_values, halves=self._variants.halves), *edits)
+            return self._instrumented.start(self._restore, *edits)
+        return self._instrumented.start(partial(round_values, halves=self._instrumented.halves), *edits)
 
     def _setup(self, interface: Interface, precision: str, on_cache: bool) -> Setup:
-        def called(graph: Runner) -> Runner:
+        def adapted(graph: Runner) -> Runner:
             return IOAdapter(graph, interface, self.file.spec, on_cache)
 
         def traced(wanted: Collection[str] | None) -> Runner:
-            return called(self._start(precision, partial(expose, wanted=wanted)))
+            return adapted(self._start(precision, partial(expose, wanted=wanted)))
 
-        def perturbed() -> Runner:
-            return called(
-                self._variants.start(lambda model: perturb(self._restore(model), self._variants.halves))
-            )
+        def perturb_constants(model: onnx_ir.Model) -> None:
+            perturb(self._restore(model), self._instrumented.halves)
 
-        doubts = self._doubts if precision == "fp32" else None
+        uncertain = self._uncertain if precision == "fp32" else None
         return Setup(
             precision,
-            lambda: called(self._start(precision)),
+            lambda: adapted(self._start(precision)),
             on_cache,
             probes=[self.contract.renamed(name) for name in (*STEPPED, LEFT)] if on_cache else None,
-            sublayers=partial(match_sublayers, traced, self._routers, precision, doubts),
+            sublayers=partial(match_sublayers, traced, self._routers, precision, uncertain),
             routers=self._routers,
             clears_padding=False,
-            perturbed=perturbed if doubts else None,
-            coarsest=doubts.precision if doubts else None,
+            perturbed=(lambda: adapted(self._instrumented.start(perturb_constants))) if uncertain else None,
+            coarsest=uncertain.precision if uncertain else None,
         )
 
     def _limits(self) -> Iterator[str]:
@@ -230,8 +230,8 @@ class GraphSubject(Subject):
             yield f"NOT COMPARED, as --map asks: {listing(interface.ignored, 4)}"
         if interface.is_last_only:
             yield "logits are given, and so compared, for the last token only"
-        if self._doubts:
-            names = self._doubts.constants
+        if self._uncertain:
+            names = self._uncertain.constants
             yield (
                 f"neither the spec nor the checkpoint explains {len(names)} constants, so the stages that "
                 f"use them are held to {self.precision} only, which can hide faults: {listing(names, 3)}"

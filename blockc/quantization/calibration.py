@@ -1,6 +1,5 @@
-"""The inputs that quantisation is fitted to, and the others on which its loss is measured."""
+"""The inputs that quantisation is fitted to, and the held-out inputs on which its loss is measured."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +25,7 @@ class Calibration:
     name: str
     rows: list[Row]
     held_out: dict[str, list[Probe]]
-    """By what they are. None of them is among the rows."""
+    """The probes that measure the loss, by the name of their source. None of them is in `rows`."""
 
 
 def calibration_for(
@@ -34,22 +33,21 @@ def calibration_for(
 ) -> Calibration:
     """The built-in inputs are always held out too, so that `validate` can repeat the measurement."""
     is_all_text = not signature.max_memory or signature.decoder_start
-    name, built_in = (
-        ("the built-in text", _sample(signature, tokenizer))
-        if tokenizer and is_all_text
-        else ("random inputs", _random(signature))
-    )
-    rows, held_out = _parted(built_in)
+    if tokenizer and is_all_text:
+        name, built_in = "the built-in text", _sample(signature, tokenizer)
+    else:
+        name, built_in = "random inputs", _random(signature)
+    rows, held_out = _hold_out(built_in)
     if own is None:
         return Calibration(name, rows, {name: held_out})
-    theirs = _singly([read_inputs(own, spec, signature, lambda: tokenizer)])
+    theirs = read_inputs(own, spec, signature, lambda: tokenizer).singly()
     if len(theirs) < _HELD_OUT_ONE_IN:
-        remedy = (
-            f"give {_HELD_OUT_ONE_IN} or more, a text on each line: one in {_HELD_OUT_ONE_IN} is held out"
+        raise InputError(
+            f"{own} has {len(theirs)} rows",
+            f"give {_HELD_OUT_ONE_IN} or more, a text on each line: one in {_HELD_OUT_ONE_IN} is held out",
         )
-        raise InputError(f"{own} has {len(theirs)} rows", remedy)
-    more, also = _parted(theirs)
-    return Calibration(f"{own.name} and {name}", rows + more, {own.name: also, name: held_out})
+    own_rows, own_held_out = _hold_out(theirs)
+    return Calibration(f"{own.name} and {name}", rows + own_rows, {own.name: own_held_out, name: held_out})
 
 
 def _sample(signature: Signature, tokenizer: Tokenizer) -> list[Probe]:
@@ -61,14 +59,10 @@ def _sample(signature: Signature, tokenizer: Tokenizer) -> list[Probe]:
 
 def _random(signature: Signature) -> list[Probe]:
     rows = ["1" * _RANDOM_LENGTH] * (_RANDOM_ROWS if signature.masks else 2 * _HELD_OUT_ONE_IN)
-    return _singly(InputGenerator(signature, seed=4).make("", rows))
+    return [row for probe in InputGenerator(signature, seed=4).make("", rows) for row in probe.singly()]
 
 
-def _singly(probes: Sequence[Probe]) -> list[Probe]:
-    return [row for probe in probes for row in probe.singly()]
-
-
-def _parted(probes: list[Probe]) -> tuple[list[Row], list[Probe]]:
+def _hold_out(probes: list[Probe]) -> tuple[list[Row], list[Probe]]:
     held_out = probes[::_HELD_OUT_ONE_IN]
     before = np.cumsum([0, *(probe.real.sum() for probe in held_out[:-1])])
     fitted = [probe for at, probe in enumerate(probes) if at % _HELD_OUT_ONE_IN]

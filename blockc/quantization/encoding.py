@@ -1,4 +1,4 @@
-"""How a graph holds a quantised matrix, and the way back."""
+"""Encodes a quantised matrix as a graph's tensors, and decodes those tensors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -10,12 +10,13 @@ from blockc.quantization.formats import Format
 from blockc.quantization.matrix import Quantized
 
 Layout = Literal["blocks", "columns", "rows"]
-"""`MatMulNBits` takes unsigned qweight packed by block. Others take signed ones, transposed or not."""
+"""`MatMulNBits` takes unsigned integers packed by block. Other operators take signed, transposed or not."""
 
 
 def encode(parts: Sequence[Quantized], field: str, layout: Layout) -> np.ndarray:
     """The `qweight` or `zero_points` of the stacked parts."""
-    values, bits = np.concatenate([getattr(part, field).numpy() for part in parts]), parts[0].format.bits
+    values = np.concatenate([getattr(part, field).numpy() for part in parts])
+    bits = parts[0].format.bits
     if layout != "blocks":
         return np.ascontiguousarray(values.T) if layout == "columns" else values
     unsigned = values.view(np.uint8) + np.uint8(2 ** (bits - 1))
@@ -30,7 +31,7 @@ def encode(parts: Sequence[Quantized], field: str, layout: Layout) -> np.ndarray
 def decode(
     arrays: Mapping[str, np.ndarray], layout: Layout, format: Format, rows: slice, input_zero: int
 ) -> Quantized:
-    """These rows, from the graph's tensors under the names of `Quantized`'s fields."""
+    """The given rows of a matrix. `arrays` holds the graph's tensors, named as `Quantized`'s fields."""
 
     def signed(values: np.ndarray) -> torch.Tensor:
         values = (values.T if layout == "columns" else values)[rows]
@@ -41,16 +42,11 @@ def decode(
 
     qweight = signed(arrays["qweight"])
     scales = torch.from_numpy(arrays["scales"][rows].astype(np.float32).reshape(len(qweight), -1))
-    zero_points = (
-        signed(arrays["zero_points"])[:, : scales.shape[1]]
-        if "zero_points" in arrays
-        else torch.zeros_like(scales, dtype=torch.int8)
-    )
+    zero_points = torch.zeros_like(scales, dtype=torch.int8)
+    if "zero_points" in arrays:
+        zero_points = signed(arrays["zero_points"])[:, : scales.shape[1]]
     if "smoothing" not in arrays:
         return Quantized(format, qweight, scales, zero_points)
-    smoothing, outliers, wide = (
-        torch.tensor(arrays[name]) for name in ("smoothing", "outliers", "outlier_weights")
-    )
-    return Quantized(
-        format, qweight, scales, zero_points, smoothing, input_zero, outliers, wide[rows, : len(outliers)]
-    )
+    smoothing, outliers = torch.tensor(arrays["smoothing"]), torch.tensor(arrays["outliers"])
+    outlier_weights = torch.tensor(arrays["outlier_weights"])[rows, : len(outliers)]
+    return Quantized(format, qweight, scales, zero_points, smoothing, input_zero, outliers, outlier_weights)

@@ -16,7 +16,7 @@ class Format:
     smallest_block: int = 16
 
     def fitted(self, inputs: int) -> "Format | None":
-        """With the largest block that divides the inputs, if the kernel has one."""
+        """The format with the largest block size that divides `inputs`. None if no kernel has such a size."""
         if self.block is None:
             return self
         sizes = (size for size in (128, 64, 32, 16) if self.smallest_block <= size <= self.block)
@@ -25,4 +25,5 @@ class Format:
     @property
     def qrange(self) -> tuple[int, int]:
         """The lowest and the highest integer."""
-        return -(2 ** (self.bits - 1)) + (self.activations == "token"), 2 ** (self.bits - 1) - 1
+        highest = 2 ** (self.bits - 1) - 1
+        return -highest if self.activations == "token" else -highest - 1, highest

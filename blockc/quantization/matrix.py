@@ -1,4 +1,4 @@
-"""A matrix as small integers and their scales. As a weight, it is the matrix that they stand for."""
+"""A quantised matrix: small integers and their scales. It loads as the dequantised matrix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from blockc.quantization.formats import Format
 
 MIN_SCALE = 1e-30
 MAX_IN_A_PAIR = 128
-"""With a scale for each token, the bound on the sum of the qweight of inputs 2i and 2i + 1.
+"""With a scale for each token, the bound on `qweight[:, 2 * i] + qweight[:, 2 * i + 1]`.
 
 Without VNNI, x86 adds those two products in 16 bits and saturates: 255 * 128 just fits.
 """
@@ -28,11 +28,11 @@ class Quantized:
     zero_points: torch.Tensor
     """int8, like `scales`."""
     smoothing: torch.Tensor | None = None
-    """The engine multiplies its input by this before it rounds it, which evens out the channels."""
+    """The engine multiplies its input by this before rounding, which evens out the channels."""
     input_zero: int = 128
-    """With a scale for each token, the byte that stands for 0. A low one suits mostly positive inputs."""
+    """With a scale for each token, the inputs' zero point. A low value suits mostly positive inputs."""
     outliers: torch.Tensor | None = None
-    """The loudest inputs. `smoothing` is 0 there, and they take a thin product of their own in fp32."""
+    """The input channels with the largest values. Their `smoothing` is 0: they are multiplied in fp32."""
     outlier_weights: torch.Tensor | None = None
     """[outputs, outliers]"""
 
@@ -53,26 +53,25 @@ class Quantized:
         return values
 
     def rows(self, start: int, stop: int) -> "Quantized":
-        wide = None if self.outlier_weights is None else self.outlier_weights[start:stop]
-        qweight, scales, zero_points = (
-            each[start:stop] for each in (self.qweight, self.scales, self.zero_points)
+        return replace(
+            self,
+            qweight=self.qweight[start:stop],
+            scales=self.scales[start:stop],
+            zero_points=self.zero_points[start:stop],
+            outlier_weights=None if self.outlier_weights is None else self.outlier_weights[start:stop],
         )
-        return replace(self, qweight=qweight, scales=scales, zero_points=zero_points, outlier_weights=wide)
 
     def rounded_input(self, x: torch.Tensor) -> torch.Tensor:
-        """What the engine's product makes of its input."""
+        """The input as the engine's kernel rounds it."""
         if not self.format.activations:
             return x
-        smooth = x if self.smoothing is None else x * self.smoothing
-        rounded = round_activations(smooth, self.block, self.input_zero)
-        return (
-            rounded
-            if self.smoothing is None
-            else torch.where(self.smoothing > 0, rounded / self.smoothing, x)
-        )
+        if self.smoothing is None:
+            return round_activations(x, self.block, self.input_zero)
+        rounded = round_activations(x * self.smoothing, self.block, self.input_zero)
+        return torch.where(self.smoothing > 0, rounded / self.smoothing, x)
 
 
-def round_activations(x: torch.Tensor, block: int, zero: int = 128) -> torch.Tensor:
+def round_activations(x: torch.Tensor, block: int, zero: int) -> torch.Tensor:
     blocks = torch.unflatten(x, -1, (-1, block))
     least, most = blocks.aminmax(dim=-1, keepdim=True)
     scales = torch.maximum(most / (255 - zero), least / (1 - zero)).clamp(min=MIN_SCALE)
@@ -80,7 +79,7 @@ def round_activations(x: torch.Tensor, block: int, zero: int = 128) -> torch.Ten
 
 
 def quantized_parts(weight: Weight) -> list[Quantized]:
-    """Itself, or the matrices that a pass has stacked. Empty unless one kernel can take them all."""
+    """The weight, or the matrices that a pass has stacked. Empty unless one kernel can take them all."""
     every = weight.parts if isinstance(weight, Stacked) else (weight,)
     parts = [part for part in every if isinstance(part, Quantized)]
     agree = len({(part.format, id(part.smoothing), part.input_zero) for part in parts}) == 1
@@ -88,6 +87,5 @@ def quantized_parts(weight: Weight) -> list[Quantized]:
 
 
 def can_stack(weights: Sequence[Weight]) -> bool:
-    return not any(isinstance(each, Quantized) for each in weights) or bool(
-        quantized_parts(Stacked(tuple(weights)))
-    )
+    is_quantized = any(isinstance(each, Quantized) for each in weights)
+    return not is_quantized or bool(quantized_parts(Stacked(tuple(weights))))

@@ -1,10 +1,11 @@
-"""Runs the reference a stage at a time, and quantises each projection for the inputs that it gets."""
+"""Runs the reference a stage at a time, and quantises each projection for the inputs that it receives."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -24,8 +25,8 @@ from blockc.verify.rows import Row
 
 KINDS = ("int8", "int4")
 
-# A projection whose result moves by more than this, relative to its size, stays wide.
-_SENSITIVE = {8: 0.05, 4: 0.35}
+# A projection whose result moves by more than this, relative to its size, stays unquantised.
+_MAX_ERROR = {8: 0.05, 4: 0.35}
 _MAX_OUTLIERS = 16
 _INPUT_ZEROS = (128, 96, 64, 48, 32, 24, 16)
 _SAMPLED_TOKENS = 512
@@ -41,40 +42,33 @@ class Request:
     takes_experts: bool
 
 
-@dataclass
-class _Inputs:
-    """What some projections were given."""
-
-    rows: list[Tensor] = field(default_factory=list)
-
-    def note(self, _: torch.nn.Module, inputs: tuple[Tensor]) -> None:
-        self.rows.append(inputs[0].flatten(0, -2))
-
-
 @torch.no_grad()
 def quantize(
     reference: Reference, rows: Sequence[Row], request: Request, progress: Progress
 ) -> tuple[Parameters, dict[str, str]]:
-    """All parameters; and for each projection that stays wide, the reason."""
-    spec, parameters, wide = reference.spec, dict(reference.parameters), dict[str, str]()
+    """Returns all parameters, and the reason for each projection that stays unquantised."""
+    spec = reference.spec
+    parameters = dict(reference.parameters)
+    wide: dict[str, str] = {}
     groups = {stage.name: _groups(stage, spec.generates) for stage in reference.stages()}
-    kept = _matching(
-        request.keep_wide, [name for own in groups.values() for each in own.values() for name in each]
-    )
-    seen = defaultdict[str, _Inputs](_Inputs)
+    projections = [name for own in groups.values() for names in own.values() for name in names]
+    kept = _matching(request.keep_wide, projections)
+    seen: dict[str, list[Tensor]] = defaultdict(list)
+
+    def capture(name: str, _: torch.nn.Module, inputs: tuple[Tensor]) -> None:
+        seen[name].append(inputs[0].flatten(0, -2))
 
     def watch(stage: Stage) -> None:
         progress("Quantising", list(groups).index(stage.name), len(groups))
         for first in groups[stage.name]:
             part = stage.module.get_submodule(first.removeprefix(f"{stage.name}."))
-            part.register_forward_pre_hook(seen[first].note)
+            part.register_forward_pre_hook(partial(capture, first))
 
     for stage, _, _ in reference.walk(rows, watch):
         for first, names in groups[stage.name].items():
             wide |= dict.fromkeys(kept.intersection(names), "as asked")
             matrices = {name: parameters[f"{name}.weight"].load() for name in names if name not in kept}
-            x = torch.cat(seen[first].rows) if seen[first].rows else None
-            seen[first].rows.clear()
+            x = torch.cat(seen.pop(first)) if first in seen else None
             with torch.autocast("cpu", enabled=False):
                 result = _quantize_together(matrices, x, request) if matrices else {}
             if isinstance(result, str):
@@ -87,17 +81,14 @@ def quantize(
 
 
 def _groups(stage: Stage, generates: bool) -> dict[str, list[str]]:
-    """The projections, by one that has the same input. Routers, adapters and small heads are left out."""
+    """The projections that share an input, keyed by one of them. Skips routers, adapters and small heads."""
     groups: dict[str, list[str]] = {}
     for name, part in stage.module.named_modules(prefix=stage.name):
         scope, _, leaf = name.rpartition(".")
         is_large = "layers." in name and leaf != "router" and not scope.endswith(".adapter")
         if isinstance(part, torch.nn.Linear) and (is_large or (generates and name == "head.output")):
-            first = (
-                "key"
-                if scope.endswith("cross_attention") and leaf in ("key", "value")
-                else _READS_THE_INPUT_OF.get(leaf, leaf)
-            )
+            reads_memory = scope.endswith("cross_attention") and leaf in ("key", "value")
+            first = "key" if reads_memory else _READS_THE_INPUT_OF.get(leaf, leaf)
             groups.setdefault(f"{scope}.{first}", []).append(name)
     return groups
 
@@ -105,11 +96,8 @@ def _groups(stage: Stage, generates: bool) -> dict[str, list[str]]:
 def _matching(patterns: Sequence[str], names: list[str]) -> set[str]:
     kept = set()
     for pattern in patterns:
-        if not (
-            found := [
-                name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-            ]
-        ):
+        found = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not found:
             raise InputError(f"--keep-wide `{pattern}` matches no projection", suggest(pattern, names))
         kept.update(found)
     return kept
@@ -118,8 +106,9 @@ def _matching(patterns: Sequence[str], names: list[str]) -> set[str]:
 def _quantize_together(
     matrices: dict[str, Tensor], x: Tensor | None, request: Request
 ) -> dict[str, Quantized] | str:
-    """Or else the reason why they stay wide."""
-    matrix, dtype = torch.cat(list(matrices.values())), torch_dtype(request.dtype)
+    """Quantises matrices that share the input `x`, or returns the reason why they stay unquantised."""
+    matrix = torch.cat(list(matrices.values()))
+    dtype = torch_dtype(request.dtype)
     if not request.takes_experts and ".experts." in next(iter(matrices)):
         return "since this target computes all experts as one network"
     if not (format := request.format.fitted(matrix.shape[1])):
@@ -129,23 +118,21 @@ def _quantize_together(
     else:
         sample = x[:: 1 + len(x) // _SAMPLED_TOKENS]
         if format.activations == "token":
-            whole = _by_token(matrix, x, format)
-        else:  # with 8 bits and a scale for each block, there is next to nothing to make up for
+            whole = _quantize_per_token(matrix, x, format)
+        else:  # with 8 bits and a scale for each block, there is almost no error to compensate
             moments = x.t() @ x / len(x) if format.bits < 8 or not format.block else None
             whole = quantize_matrix(matrix, moments, format, dtype)
-        if (
-            not _error(whole.rounded_input(sample) @ whole.load().t(), sample @ matrix.t())
-            <= _SENSITIVE[format.bits]
-        ):
+        error = _error(whole.rounded_input(sample) @ whole.load().t(), sample @ matrix.t())
+        if not error <= _MAX_ERROR[format.bits]:
             return "since they are sensitive"
     bounds = pairwise(accumulate(map(len, matrices.values()), initial=0))
     return {name: whole.rows(*rows) for name, rows in zip(matrices, bounds, strict=True)}
 
 
-def _by_token(matrix: Tensor, x: Tensor, format: Format) -> Quantized:
-    """One scale must serve a whole token, so its loudest channels stay in fp32, as in arXiv 2208.07339.
+def _quantize_per_token(matrix: Tensor, x: Tensor, format: Format) -> Quantized:
+    """One scale must serve a whole token, so outlier channels stay in fp32 (LLM.int8, arXiv 2208.07339).
 
-    Smoothing moves part of each other channel's range into its weights, as in arXiv 2211.10438.
+    Smoothing moves part of each other channel's range into its weights (SmoothQuant, arXiv 2211.10438).
     """
     width = matrix.shape[1]
     outliers = x.abs().amax(0).topk(min(_MAX_OUTLIERS, -(-width // 16))).indices.sort().values
@@ -157,11 +144,11 @@ def _by_token(matrix: Tensor, x: Tensor, format: Format) -> Quantized:
 
     balance = (size(rest) / size(x)).sqrt()
     smoothing = (balance / balance.median()).clamp(2**-10, 2**10)
-    even = x[:: 1 + len(x) // _SAMPLED_TOKENS] * smoothing
+    sample = x[:: 1 + len(x) // _SAMPLED_TOKENS] * smoothing
     return replace(
         quantize_matrix(rest, x.t() @ x / len(x), format, torch.float32, smoothing),
         smoothing=smoothing.index_fill(0, outliers, 0),
-        input_zero=min(_INPUT_ZEROS, key=lambda zero: _error(round_activations(even, width, zero), even)),
+        input_zero=min(_INPUT_ZEROS, key=lambda zero: _error(round_activations(sample, width, zero), sample)),
         outliers=outliers,
         outlier_weights=matrix[:, outliers],
     )
@@ -170,6 +157,5 @@ def _by_token(matrix: Tensor, x: Tensor, format: Format) -> Quantized:
 def _error(found: Tensor, exact: Tensor) -> float:
     """The root mean square over tokens of each one's relative error."""
     sizes = exact.square().sum(1)
-    return math.sqrt(
-        ((found - exact).square().sum(1) / sizes.clamp(min=1e-30 + 0.01 * float(sizes.median()))).mean()
-    )
+    floor = 1e-30 + 0.01 * float(sizes.median())
+    return math.sqrt(((found - exact).square().sum(1) / sizes.clamp(min=floor)).mean())

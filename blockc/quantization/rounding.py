@@ -1,7 +1,7 @@
 """Rounds one matrix so that its product with typical inputs changes as little as it can.
 
-Each block's scale is the best of several. Columns are then rounded in turn, and those still to come make up
-for the error: the method of arXiv 2210.17323.
+Each block's scale is the best of several candidates. Columns are then rounded in turn, and later columns
+compensate for the error (GPTQ, arXiv 2210.17323).
 """
 
 import torch
@@ -14,6 +14,8 @@ from blockc.quantization.matrix import MAX_IN_A_PAIR, Quantized
 _SHRINKAGE = 0.1
 _DAMPING = 0.01
 _COLUMNS_AT_ONCE = 64
+# The search for scales takes a few rows at a time, which stay in the CPU's cache.
+_CACHED_ELEMENTS = 2**17
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.74, 0.68)
 
 
@@ -31,12 +33,11 @@ def quantize_matrix(
     if moments is not None and not moments.diagonal().mean() > 0:
         moments = None
     block = format.block or matrix.shape[1]
-    energy = (
-        torch.ones(matrix.shape[1]) if moments is None else moments.diagonal() / moments.diagonal().mean()
-    )
-    grids = [
-        _best_grid(rows, energy, block, format, dtype) for rows in matrix.split_with_sizes(_parts(matrix))
-    ]
+    energy = torch.ones(matrix.shape[1])
+    if moments is not None:
+        energy = moments.diagonal() / moments.diagonal().mean()
+    chunks = torch.split(matrix, max(1, _CACHED_ELEMENTS // matrix.shape[1]))
+    grids = [_best_grid(rows, energy, block, format, dtype) for rows in chunks]
     scales, zero_points = (torch.cat(each) for each in zip(*grids, strict=True))
     if moments is None and format.activations == "token":
         moments = torch.eye(matrix.shape[1])
@@ -44,14 +45,8 @@ def quantize_matrix(
         blocks = torch.unflatten(matrix, 1, (-1, block))
         qweight = _nearest(blocks, scales[..., None], zero_points[..., None], format).flatten(1)
     else:
-        qweight = _compensating(matrix, moments, scales, zero_points, block, format)
+        qweight = _gptq(matrix, moments, scales, zero_points, block, format)
     return Quantized(format, qweight.to(torch.int8), scales, zero_points.to(torch.int8), smoothing)
-
-
-def _parts(matrix: Tensor) -> list[int]:
-    """Of rows, small enough to stay in the cache."""
-    rows, most = len(matrix), max(1, 2**17 // matrix.shape[1])
-    return [min(most, rows - start) for start in range(0, rows, most)]
 
 
 def _nearest(values: Tensor, scales: Tensor, zero_points: Tensor, format: Format) -> Tensor:
@@ -62,8 +57,10 @@ def _best_grid(
     matrix: Tensor, energy: Tensor, block: int, format: Format, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     blocks, weights = torch.unflatten(matrix, 1, (-1, block)), energy.reshape(-1, block) + _DAMPING
-    (lowest, highest), (least, most) = format.qrange, blocks.aminmax(dim=-1, keepdim=True)
-    least, most, trials = least.clamp(max=0), most.clamp(min=0), []
+    lowest, highest = format.qrange
+    least, most = blocks.aminmax(dim=-1, keepdim=True)
+    least, most = least.clamp(max=0), most.clamp(min=0)
+    trials = []
     for clipping in _CLIPPINGS if format.bits < 8 else _CLIPPINGS[:1]:
         if format.has_zero_points:
             scales = (most - least) / (highest - lowest)
@@ -72,13 +69,12 @@ def _best_grid(
         if format.activations == "token":
             pairs = torch.unflatten(torch.nn.functional.pad(blocks, (0, block % 2)), -1, (-1, 2)).sum(-1)
             scales = torch.maximum(scales, pairs.abs().amax(-1, keepdim=True) / MAX_IN_A_PAIR)
-        scales = (
-            (scales * clipping).clamp(min=torch.finfo(dtype).tiny * 2**-8).to(dtype).float().clamp(min=1e-30)
-        )
-        middle = (lowest + highest) / 2 - (most + least) * clipping / 2 / scales
-        zero_points = (
-            middle.round().clamp(lowest, highest) if format.has_zero_points else torch.zeros_like(scales)
-        )
+        scales = (scales * clipping).clamp(min=torch.finfo(dtype).tiny * 2**-8)
+        scales = scales.to(dtype).float().clamp(min=1e-30)
+        zero_points = torch.zeros_like(scales)
+        if format.has_zero_points:
+            middle = (lowest + highest) / 2 - (most + least) * clipping / 2 / scales
+            zero_points = middle.round().clamp(lowest, highest)
         errors = _nearest(blocks, scales, zero_points, format).sub_(zero_points).mul_(scales).sub_(blocks)
         trials.append((errors.square_().mul_(weights).sum(-1, keepdim=True), scales, zero_points))
     errors, scales, zero_points = (torch.cat(each, dim=-1) for each in zip(*trials, strict=True))
@@ -86,29 +82,30 @@ def _best_grid(
     return scales.gather(-1, best)[..., 0], zero_points.gather(-1, best)[..., 0]
 
 
-def _compensating(
+def _gptq(
     matrix: Tensor, moments: Tensor, scales: Tensor, zero_points: Tensor, block: int, format: Format
 ) -> Tensor:
-    """The inputs with most energy come first, while many columns are left to make up for them."""
+    """The inputs with most energy come first, while many columns are left to compensate for their error."""
     energy = moments.diagonal()
     order = energy.argsort(descending=True, stable=True)
     damped = moments + torch.diag(_SHRINKAGE * energy + _DAMPING * energy.median() + 1e-6 * energy.mean())
     # With damped = U D U' and U upper unitriangular, column k takes U[j, k] of column j's error.
     backwards = order.flip(0)
     spread = torch.linalg.cholesky(damped[backwards][:, backwards]).flip(0, 1)
-    spread, columns = spread / spread.diagonal(), matrix.t()[order].contiguous()
+    spread = spread / spread.diagonal()
+    columns = matrix.t()[order].contiguous()
     qweight = torch.zeros(matrix.shape[1] + 1, len(matrix), dtype=torch.int8)
     by_block = list(zip(scales.t().contiguous(), zero_points.t().contiguous(), strict=True))
     for start in range(0, len(order), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(order))
         targets = torch.addmm(columns[start:end], spread[:start, start:end].t(), columns[:start])
         for at, original in enumerate(order[start:end].tolist(), start):
-            (scale, offset), column = by_block[original // block], columns[at]
+            scale, zero_point = by_block[original // block]
             target = torch.addmv(targets[at - start], columns[start:at].t(), spread[start:at, at])
-            rounded = _nearest(target, scale, offset, format)
+            rounded = _nearest(target, scale, zero_point, format)
             if format.activations == "token":
                 partner = qweight[original ^ 1].float()
                 rounded.clamp_(-MAX_IN_A_PAIR - partner, MAX_IN_A_PAIR - partner)
             qweight[original] = rounded
-            column.addcmul_(rounded.sub_(offset), scale, value=-1)  # it now holds its error
+            columns[at].addcmul_(rounded.sub_(zero_point), scale, value=-1)  # the column now holds its error
     return qweight[:-1].t().contiguous()

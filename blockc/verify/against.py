@@ -15,10 +15,10 @@ from blockc.frontend.weights import Parameters
 from blockc.progress import Progress, track
 from blockc.spec import Spec, SpecFile
 from blockc.spec.model import LearnedPositions
-from blockc.verify.alternatives import Change, alternatives, spell
+from blockc.verify.alternatives import Change, alternatives, format_change
 from blockc.verify.golden import Golden, read_golden, record
 from blockc.verify.probes import longest_probes, short_probes, variant_probes
-from blockc.verify.reference_runner import Reference, answer
+from blockc.verify.reference_runner import Reference, answer, select_rows
 from blockc.verify.routing import near_ties
 from blockc.verify.rows import Probe, Row, rows_of
 from blockc.verify.tolerance import conclusive, measure
@@ -51,28 +51,23 @@ def compare(
             f"`against` is a {type(subject).__name__}", "give a module instance, a function or an .npz file"
         )
     spec = file.spec
-    # Short rows come first, because trying every alternative on a long one would take minutes.
-    short = compare_recordings(
-        file,
-        parameters,
-        record(subject, comparable_rows(spec, short_probes(spec, signature)), signature),
-        progress,
-    )
-    if not (
-        longer := comparable_rows(spec, variant_probes(spec, signature) + longest_probes(spec, signature))
-    ):
+    # Short rows come first, because trying every alternative on a long row would take minutes.
+    goldens = record(subject, comparable_rows(spec, short_probes(spec, signature)), signature)
+    short = compare_recordings(file, parameters, goldens, progress)
+    longer = comparable_rows(spec, variant_probes(spec, signature) + longest_probes(spec, signature))
+    if not longer:
         return short
     try:
-        recordings = record(subject, longer, signature)
+        goldens = record(subject, longer, signature)
     except InputError as error:
         remedy = "shorter inputs work, so set `limits.sequence` to the longest that your model takes"
         raise InputError(error.problems[0].cause, remedy, file.place("limits.sequence")) from error
-    long = compare_recordings(file, parameters, recordings, progress, only="window")
+    long = compare_recordings(file, parameters, goldens, progress, only="window")
     return short.model_copy(update={"longest": max(short.longest, long.longest)})
 
 
 def comparable_rows(spec: Spec, probes: list[Probe]) -> list[Row]:
-    """A position table with an offset comes from a model that takes the id before it for padding."""
+    """The rows without the id `offset - 1`, which a model with offset positions takes for padding."""
     rows = rows_of(probes)
     offset = spec.positions.offset if isinstance(spec.positions, LearnedPositions) else 0
     for ids in (row.inputs["input_ids"] for row in rows if offset > 1 and "input_ids" in row.inputs):
@@ -83,17 +78,17 @@ def comparable_rows(spec: Spec, probes: list[Probe]) -> list[Row]:
 def compare_recordings(
     file: SpecFile,
     parameters: Parameters,
-    recordings: list[Golden],
+    goldens: list[Golden],
     progress: Progress,
     only: str = "",
     fp32_angles: bool = False,
 ) -> Comparison:
-    """On a mismatch, it searches the changes to keys that end with `only` for one that removes it."""
-    recording, measures, all_tied = _judge(Reference(file.spec, parameters, fp32_angles), recordings)
+    """On a mismatch, looks for a change to the spec that removes it, among the keys that end with `only`."""
+    golden, measures, all_tied = _nearest_golden(Reference(file.spec, parameters, fp32_angles), goldens)
     if _matches(measures):
-        return Comparison(subject=recording.subject, longest=recording.longest, outputs=dict(measures))
-    if not all(np.isfinite(row).all() for rows in recording.outputs.values() for row in rows):
-        raise CheckError(f"the output of {recording.subject} is not finite", "check its weights and masks")
+        return Comparison(subject=golden.subject, longest=golden.longest, outputs=dict(measures))
+    if not all(np.isfinite(row).all() for rows in golden.outputs.values() for row in rows):
+        raise CheckError(f"the output of {golden.subject} is not finite", "check its weights and masks")
     if all_tied or all(result.passed for result in measures.values()):
         doubt = (
             "every row holds a near-tie in a router, and your model may take either side"
@@ -101,32 +96,29 @@ def compare_recordings(
             else "the model amplifies rounding too much"
         )
         raise Inconclusive(
-            f"the comparison with {recording.subject} is inconclusive: {doubt}",
+            f"the comparison with {golden.subject} is inconclusive: {doubt}",
             "record inputs like those that the model was trained on, and pass them as an .npz file",
         )
-    candidates = [
-        pair for pair in alternatives(file, recording.longest) if next(iter(pair[0])).endswith(only)
-    ]
+    changes = alternatives(file, golden.longest)
+    candidates = [(change, other) for change, other in changes if next(iter(change)).endswith(only)]
     trials = [
-        (change, _judge(Reference(other.spec, parameters, fp32_angles), recordings)[1])
+        (change, _nearest_golden(Reference(other.spec, parameters, fp32_angles), goldens)[1])
         for change, other in track(candidates, "Looking for the cause", progress)
     ]
-    raise CheckError(_explain(file, recording, measures, trials))
+    raise CheckError(_explain(file, golden, measures, trials))
 
 
-def _judge(reference: Reference, recordings: list[Golden]) -> tuple[Golden, _Measures, bool]:
-    """The nearest recording, its measures, and whether every row holds a near-tie."""
-    rows = recordings[0].rows
+def _nearest_golden(reference: Reference, goldens: list[Golden]) -> tuple[Golden, _Measures, bool]:
+    """The golden nearest to the reference, its measures, and whether every row holds a near-tie."""
+    rows = goldens[0].rows
     answers = answer(reference, rows)
-    # Your model may take either side of a router's near-tie, and does not say which.
+    # The user's model may take either side of a router's near-tie, and does not say which.
     ties = near_ties(answers, "fp32")
     untied = [at for at, close in enumerate(ties) if not close.any()]
     kept = untied or list(range(len(rows)))
-    answers, rows = answers.of_rows(kept), [rows[at] for at in kept]
-    results = []
-    for recording in recordings:
-        outputs = {name: [each[at] for at in kept] for name, each in recording.outputs.items()}
-        results.append((recording, measure(outputs, answers, rows)))
+    answers = answers.of_rows(kept)
+    rows = [rows[at] for at in kept]
+    results = [(golden, measure(select_rows(golden.outputs, kept), answers, rows)) for golden in goldens]
     return *min(results, key=lambda result: _error(result[1])), bool(ties) and not untied
 
 
@@ -139,10 +131,10 @@ def _matches(measures: _Measures) -> bool:
 
 
 def _explain(
-    file: SpecFile, recording: Golden, measures: _Measures, trials: list[tuple[Change, _Measures]]
+    file: SpecFile, golden: Golden, measures: _Measures, trials: list[tuple[Change, _Measures]]
 ) -> list[Problem]:
     name = max(measures, key=lambda name: measures[name].overall.error)
-    subject = f"{recording.subject} on up to {recording.longest} tokens"
+    subject = f"{golden.subject} on up to {golden.longest} tokens"
     cause = f"the spec does not describe {subject}: `{name}` has {describe(measures[name])}"
     trials.sort(key=lambda trial: (not _matches(trial[1]), _error(trial[1])))
     if not trials or not _matches(trials[0][1]):
@@ -150,10 +142,10 @@ def _explain(
         if file.spec.adapters:
             remedy += ". Give the base model, or compare an adapter with `lora.mode: merged`"
         if trials and _error(trials[0][1]) < _error(measures) / 2:
-            remedy += f". The nearest is {spell(trials[0][0])}, with error {_error(trials[0][1]):.1e}"
+            remedy += f". The nearest is {format_change(trials[0][0])}, with error {_error(trials[0][1]):.1e}"
         return [Problem(cause, remedy)]
     change = trials[0][0]
-    remedy = f"{THEY_MATCH} {spell(change)}"
+    remedy = f"{THEY_MATCH} {format_change(change)}"
     if list(change.items()) == [("block.attention.causal", False)]:
         remedy += "; if your code passes the model a causal mask, give `against` a function that does so"
     return [Problem(cause, remedy, file.place(next(iter(change))))]

@@ -43,15 +43,11 @@ def unconfirmed_values(
             values["cross_attention.heads"] = cross.heads
         defaults = {prefix + key: value for key, value in _defaults(block, spec).items()}
         values |= {key: value for key, value in defaults.items() if not file.states(key)}
-    for spec in file.spec.stacks.values() if proof and not against else ():
-        for index, window in enumerate(layer.attention.window for layer in spec.layers):
-            if (
-                proof
-                and window
-                and window < spec.limits.sequence
-                and (window >= proof.tokens or index >= proof.layers)
-            ):
-                values["window"] = window
+    if proof and not against:
+        for spec in file.spec.stacks.values():
+            for index, window in enumerate(layer.attention.window or 0 for layer in spec.layers):
+                if 0 < window < spec.limits.sequence and (window >= proof.tokens or index >= proof.layers):
+                    values["window"] = window
     head = file.spec.head
     if head and head.pool and not (against and head.result in against.outputs) and not (proof and proof.head):
         values |= {"head.pool": head.pool} | ({} if head.output else {"head.normalize": head.normalize})
@@ -85,7 +81,8 @@ def _defaults(block: BlockSection, spec: Spec) -> dict[str, object]:
 
 def alternatives(file: SpecFile, longest: int) -> Iterator[tuple[Change, SpecFile]]:
     """Each other spec that is one change away and fits the same checkpoint."""
-    shapes, seen = parameter_shapes(file.spec), {file.spec}
+    shapes = parameter_shapes(file.spec)
+    seen = {file.spec}
     for change in _changes(file, longest):
         try:
             changed = file.changed(change)
@@ -96,7 +93,7 @@ def alternatives(file: SpecFile, longest: int) -> Iterator[tuple[Change, SpecFil
             yield change, changed
 
 
-def spell(change: Change) -> str:
+def format_change(change: Change) -> str:
     return " and ".join(
         f"`{key}: {'null' if value is None else str(value).lower()}`" for key, value in change.items()
     )
@@ -105,6 +102,7 @@ def spell(change: Change) -> str:
 def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
     spec, written = file.spec, file.written
     windows = {layer.attention.window for layer in spec.layers} - {None}
+    nearby = [near for w in windows if w for near in (w - 1, w + 1, w // 2, w // 2 + 1)]
     usual = [2**power + extra for power in range(1, (longest - 1).bit_length()) for extra in (0, 1)]
     sizes = {layer.attention.head_size for layer in spec.layers}
     in_block: dict[str, list[object]] = {
@@ -113,11 +111,7 @@ def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
         "attention.causal": [False, True],
         "norm.kind": [*NormKind],
         "norm.eps": [*_EPSILONS],
-        "attention.window": [
-            None,
-            *usual,
-            *(near for w in windows if w for near in (w - 1, w + 1, w // 2, w // 2 + 1)),
-        ],
+        "attention.window": [None, *usual, *nearby],
         "ffn.experts.top_k": [*range(1, 9)],
         "ffn.experts.renormalize": [False, True],
         "ffn.adapter.placement": [*AdapterPlacement],
@@ -153,9 +147,8 @@ def _head_counts(file: SpecFile, section: str) -> Iterator[Change]:
     if not file.states(f"{section}.heads"):
         return
     for attention in dict.fromkeys(layer.attention for layer in file.spec.layers):
-        key_width, group = attention.kv_heads * attention.head_size, attention.heads // attention.kv_heads
+        key_width = attention.kv_heads * attention.head_size
+        group = attention.heads // attention.kv_heads
         for kv_heads in divisors(key_width):
             values = {"heads": kv_heads * group, "kv_heads": kv_heads, "head_size": key_width // kv_heads}
-            yield {
-                f"{section}.{key}": value for key, value in values.items() if file.states(f"{section}.{key}")
-            }
+            yield {f"{section}.{key}": values[key] for key in values if file.states(f"{section}.{key}")}

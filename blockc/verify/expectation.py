@@ -1,4 +1,4 @@
-"""The probes, and what the reference makes of them."""
+"""The probes, with the reference's answers to them."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from blockc.errors import CheckError
 from blockc.progress import Progress
 from blockc.runtime.replay import StoredProbe
 from blockc.spec import SpecFile
-from blockc.verify.reference_runner import CHOSEN, Answers, Reference, Values, answer
+from blockc.verify.reference_runner import CHOSEN, Answers, Reference, Values, answer, select_rows
 from blockc.verify.routing import near_ties
 from blockc.verify.rows import Probe, Row, rows_of
 from blockc.verify.tolerance import errors_by_row, token_sizes
@@ -28,14 +28,15 @@ class Expectation:
     answers: Answers
 
     def only(self, names: Container[str]) -> "Expectation":
-        """For the probes of these names."""
+        """The expectation for the named probes alone."""
         probes = [probe for probe in self.probes if probe.name in names]
         kept = [at for at, row in enumerate(self.rows) if row.probe in names]
         return replace(self, probes=probes, rows=rows_of(probes), answers=self.answers.of_rows(kept))
 
     def following(self, chosen: Values, progress: Progress) -> "Expectation":
-        """With the reference made to pick these experts. Only rows where it picked others run again."""
-        old, count = self.answers, len(self.rows)
+        """The expectation if the reference picks these experts. Only rows whose choice changes run again."""
+        old = self.answers
+        count = len(self.rows)
         changed = [
             at
             for at in range(count)
@@ -44,8 +45,7 @@ class Expectation:
         if not changed:
             return self
         rows = [self.rows[at] for at in changed]
-        theirs = {name: [ids[at] for at in changed] for name, ids in chosen.items()}
-        new = answer(self.reference, rows, old.rounded, progress, theirs)
+        new = answer(self.reference, rows, old.rounded, progress, select_rows(chosen, changed))
         places = dict(zip(changed, range(count, count + len(changed)), strict=True))
         return replace(self, answers=(old + new).of_rows([places.get(at, at) for at in range(count)]))
 
@@ -76,10 +76,8 @@ class Expectation:
         if routers := self.answers.routers:
             ids = np.hstack([np.concatenate(self.answers.truth[CHOSEN + scope]) for scope in routers])
             ends = np.cumsum([probe.real.sum() for probe in self.probes])[:-1]
-            for name, tokens in (
-                ("ids", ids),
-                ("is_close", np.concatenate(near_ties(self.answers, precision))),
-            ):
+            is_close = np.concatenate(near_ties(self.answers, precision))
+            for name, tokens in (("ids", ids), ("is_close", is_close)):
                 for probe, part, own in zip(self.probes, stored, np.split(tokens, ends), strict=True):
                     part[name] = np.zeros((*probe.real.shape, own.shape[1]), own.dtype)
                     part[name][probe.real] = own
@@ -87,16 +85,11 @@ class Expectation:
 
 
 def expect(
-    file: SpecFile,
-    reference: Reference,
-    probes: list[Probe],
-    precisions: Iterable[str],
-    progress: Progress,
+    file: SpecFile, reference: Reference, probes: list[Probe], precisions: Iterable[str], progress: Progress
 ) -> Expectation:
     rows = rows_of(probes)
     answers = answer(reference, rows, {"fp32", *precisions}, progress)
     if not all(np.isfinite(row).all() for found in answers.rounded["fp32"].values() for row in found):
-        raise CheckError(
-            "the PyTorch reference itself overflows in fp32, so no engine can be checked", CHECK_THE_SCALES
-        )
+        cause = "the PyTorch reference itself overflows in fp32, so no engine can be checked"
+        raise CheckError(cause, CHECK_THE_SCALES)
     return Expectation(file, reference, probes, rows, answers)

@@ -1,9 +1,9 @@
-"""What the user's own model gives: by calling it, or from a file that it wrote."""
+"""Golden outputs: the results of the user's own model, from a call to the model or from a saved file."""
 
 import copy
 import inspect
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from blockc.verify.reference_runner import Values
 from blockc.verify.rows import Probe, Row, rows_of, with_defaults
 
 MAX_BYTES = 2**32
-# Inputs that a model need not take, and what it is then taken to have.
+# Inputs that a model need not take, and what is assumed in their place.
 _OPTIONAL = {
     "token_type_ids": "all token types 0",
     PAIR_MASK: f"no `{PAIR_MASK}`",
@@ -52,38 +52,37 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def read_golden(path: Path, signature: Signature) -> Golden:
-    arrays = read_arrays(path)
-    known = [*accepted_names(signature), *_comparable(signature)]
-    if name := min(arrays.keys() - known, default=None):
-        raise InputError(
-            f"{path} holds `{name}`, which is no input or output of this spec", suggest(name, known)
-        )
-    outputs = {name: arrays.pop(name) for name in _comparable(signature) if name in arrays}
-    if not outputs:
-        raise InputError(
-            f"{path} holds no output to compare", f"save one of: {listing(_comparable(signature))}"
-        )
+def probe_from(path: Path, name: str, arrays: Mapping[str, np.ndarray], signature: Signature) -> Probe:
+    """The arrays as a probe. An error names the file that they came from."""
     try:
-        probe = Probe(path.name, prepare_inputs(signature, arrays), signature)
+        return Probe(name, prepare_inputs(signature, arrays), signature)
     except InputError as error:
         raise InputError(f"in {path}, {error.problems[0].cause}", error.problems[0].remedy) from None
-    if probe.real.sum(axis=1).max(initial=0) < min(2, signature.max_sequence):
-        raise InputError(
-            f"{path} has no row of two real tokens, so it cannot test attention", "record longer inputs"
-        )
+
+
+def read_golden(path: Path, signature: Signature) -> Golden:
+    arrays = read_arrays(path)
+    comparable = _comparable(signature)
+    known = [*accepted_names(signature), *comparable]
+    if name := min(arrays.keys() - known, default=None):
+        cause = f"{path} holds `{name}`, which is no input or output of this spec"
+        raise InputError(cause, suggest(name, known))
+    outputs = {name: arrays.pop(name) for name in comparable if name in arrays}
+    if not outputs:
+        raise InputError(f"{path} holds no output to compare", f"save one of: {listing(comparable)}")
+    probe = probe_from(path, path.name, arrays, signature)
+    longest = int(probe.real.sum(axis=1).max(initial=0))
+    if longest < min(2, signature.max_sequence):
+        cause = f"{path} has no row of two real tokens, so it cannot test attention"
+        raise InputError(cause, "record longer inputs")
     for name, array in outputs.items():
         _check_output(f"in {path}, `{name}`", array, signature.outputs[name].sized(*probe.real.shape))
-    return Golden(
-        str(path),
-        rows_of([probe]),
-        {name: probe.real_rows(array, signature.outputs[name].per_token) for name, array in outputs.items()},
-        int(probe.real.sum(axis=1).max()),
-    )
+    by_row = {name: probe.real_rows(x, signature.outputs[name].per_token) for name, x in outputs.items()}
+    return Golden(str(path), rows_of([probe]), by_row, longest)
 
 
 def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature) -> list[Golden]:
-    """One recording for each order of axes that the model may take."""
+    """Calls the model on the rows. Returns a golden for each order of axes that the model may take."""
     subject = f"your {type(model).__name__}"
     if absent := [name for name in _OPTIONAL if name in signature.inputs and name not in _parameters(model)]:
         subject += f" with {' and '.join(map(_OPTIONAL.__getitem__, absent))}"
@@ -91,35 +90,25 @@ def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature)
     rows = [with_defaults(row, absent, signature) for row in rows if all(x.size for x in row.inputs.values())]
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     # Such a module may or may not transpose inside. Only the right order can match the reference.
-    doubtful = any(getattr(module, "batch_first", True) is False for module in modules)
-    recordings, failures = [], []
+    order_is_unknown = any(getattr(module, "batch_first", True) is False for module in modules)
+    goldens, failures = [], []
     with _evaluating(model) as evaluated:
-        for sequence_first in (True, False) if doubtful else (False,):
+        for sequence_first in (True, False) if order_is_unknown else (False,):
             try:
-                again, *results = (
-                    _call(evaluated, row, signature, sequence_first) for row in [rows[0], *rows]
-                )
+                again = _call(evaluated, rows[0], signature, sequence_first)
+                results = [_call(evaluated, row, signature, sequence_first) for row in rows]
             except InputError as error:
                 failures.append(error)
                 continue
-            if not all(
-                np.allclose(again[name], results[0][name], 1e-3, 1e-5, equal_nan=True) for name in again
-            ):
-                raise InputError(
-                    f"{subject} gives two results for one input", "turn dropout off with `model.eval()`"
-                )
+            if not all(np.allclose(again[key], results[0][key], 1e-3, 1e-5, equal_nan=True) for key in again):
+                cause = f"{subject} gives two results for one input"
+                raise InputError(cause, "turn dropout off with `model.eval()`")
             label = subject + (", called as [sequence, batch]" if sequence_first else "")
-            recordings.append(
-                Golden(
-                    label,
-                    rows,
-                    {name: [result[name] for result in results] for name in again},
-                    max(_length(row, signature) for row in rows),
-                )
-            )
-    if not recordings:
+            outputs = {name: [result[name] for result in results] for name in again}
+            goldens.append(Golden(label, rows, outputs, max(_length(row, signature) for row in rows)))
+    if not goldens:
         raise failures[-1]
-    return recordings
+    return goldens
 
 
 def _comparable(signature: Signature) -> list[str]:
@@ -127,9 +116,8 @@ def _comparable(signature: Signature) -> list[str]:
 
 
 def _length(row: Row, signature: Signature) -> int:
-    return (
-        len(row.inputs[signature.mains[SEQUENCE]]) if SEQUENCE in signature.mains else signature.max_sequence
-    )
+    main = signature.mains.get(SEQUENCE)
+    return len(row.inputs[main]) if main else signature.max_sequence
 
 
 def _parameters(model: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -138,7 +126,7 @@ def _parameters(model: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
 
 @contextmanager
 def _evaluating(model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """The model in fp32 on the CPU with dropout off. The user's own is left as it was."""
+    """The model in fp32 on the CPU with dropout off. The user's module is left as it was."""
     if not isinstance(model, torch.nn.Module):
         yield model
     elif any(tensor.dtype != torch.float32 or not tensor.is_cpu for tensor in model.parameters()):
@@ -156,57 +144,48 @@ def _evaluating(model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
 def _call(
     model: Callable[..., Any], row: Row, signature: Signature, sequence_first: bool
 ) -> dict[str, np.ndarray]:
-    batch_axis, length, accepted = int(sequence_first), _length(row, signature), _parameters(model)
-    mains = {
-        name: torch.tensor(x).unsqueeze(batch_axis) for name, x in row.inputs.items() if name not in _OPTIONAL
-    }
-    offered = {name: torch.tensor(x)[None] for name, x in row.inputs.items() if name in _OPTIONAL}
+    batch_axis = int(sequence_first)
+    length = _length(row, signature)
+    accepted = _parameters(model)
+    inputs = {name: torch.tensor(x) for name, x in row.inputs.items()}
+    mains = {name: x.unsqueeze(batch_axis) for name, x in inputs.items() if name not in _OPTIONAL}
+    offered = {name: x[None] for name, x in inputs.items() if name in _OPTIONAL}
     for axis, name in signature.masks.items():
         offered[name] = torch.ones(1, len(row.inputs[signature.mains[axis]]), dtype=torch.int64)
     extras = {name: tensor for name, tensor in offered.items() if name in accepted}
     for name, parameter in accepted.items():
         if name.endswith("padding_mask") and parameter.default is parameter.empty:
             extras[name] = torch.zeros(1, length, dtype=torch.bool)
-    kinds = [parameter.kind.name for parameter in accepted.values()]
-    only_by_name = (
-        "VAR_KEYWORD" in kinds and "POSITIONAL_OR_KEYWORD" not in kinds and "VAR_POSITIONAL" not in kinds
-    )
+    kinds = {parameter.kind.name for parameter in accepted.values()}
+    only_by_name = "VAR_KEYWORD" in kinds and not kinds & {"POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL"}
     by_name = len(mains) > 1 and (mains.keys() <= accepted.keys() or only_by_name)
     try:
         result = model(**mains, **extras) if by_name else model(*mains.values(), **extras)
     except Exception as error:  # the user's code may raise anything
         given = " and ".join(f"`{name}` {list(x.shape)}" for name, x in mains.items())
-        raise InputError(f"calling your model on {given} failed: {error!r}", _wrap_it(mains)) from error
+        names = ", ".join(mains)
+        example = f"against=lambda {names}: model.encode({names})"
+        remedy = f"pass a function instead, such as `{example}`, or an .npz file"
+        raise InputError(f"calling your model on {given} failed: {error!r}", remedy) from error
 
     outputs = {}
-    for name, tensor in _named(result, signature).items():
+    for name, tensor in _named_outputs(result, signature).items():
         array = (tensor.transpose(0, batch_axis) if tensor.ndim == 3 else tensor).cpu()
         outputs[name] = (array if array.element_size() >= 4 else array.half()).numpy()
         _check_output(f"your model's `{name}`", outputs[name], signature.outputs[name].sized(1, length))
     return {name: np.atleast_2d(array[0]) for name, array in outputs.items()}
 
 
-def _wrap_it(inputs: Iterable[str]) -> str:
-    names = ", ".join(inputs)
-    return (
-        f"pass a function instead, such as `against=lambda {names}: model.encode({names})`, or an .npz file"
-    )
-
-
-def _named(result: object, signature: Signature) -> dict[str, torch.Tensor]:
+def _named_outputs(result: object, signature: Signature) -> dict[str, torch.Tensor]:
     if isinstance(result, tuple | list) and result:
         result = result[0]
     if isinstance(result, torch.Tensor | np.ndarray):
         last = _comparable(signature)[-1]
-        output = signature.outputs[last]
-        is_last = result.ndim == len(output.shape) and (
-            result.ndim == 2 or result.shape[-1] == output.shape[-1]
-        )
+        shape = signature.outputs[last].shape
+        is_last = result.ndim == len(shape) and (result.ndim == 2 or result.shape[-1] == shape[-1])
         return {last if is_last else "last_hidden_state": torch.as_tensor(result)}
-    if isinstance(result, Mapping) and (
-        named := {name: result[name] for name in _comparable(signature) if name in result}
-    ):
-        return {name: torch.as_tensor(value) for name, value in named.items()}
+    if isinstance(result, Mapping) and (names := [name for name in _comparable(signature) if name in result]):
+        return {name: torch.as_tensor(result[name]) for name in names}
     cause = f"your model returned a {type(result).__name__} with no output to compare"
     raise InputError(cause, f"return a tensor, or a dict with one of: {listing(_comparable(signature))}")
 
@@ -216,6 +195,5 @@ def _check_output(label: str, array: np.ndarray, wanted: tuple[int, ...]) -> Non
         remedy = f"the spec gives {list(wanted)}; compare the part of the model that the spec describes"
         raise InputError(f"{label} has shape {list(array.shape)}", remedy)
     if array.dtype not in (np.float32, np.float64):
-        raise InputError(
-            f"{label} is neither float32 nor float64", "run the model in fp32: less hides a wrong spec"
-        )
+        remedy = "run the model in fp32: less hides a wrong spec"
+        raise InputError(f"{label} is neither float32 nor float64", remedy)

@@ -13,16 +13,15 @@ from safetensors.torch import load_file
 
 from blockc.bundle.signature import Signature
 from blockc.errors import InputError
-from blockc.runtime.inputs import prepare_inputs
 from blockc.runtime.text import Tokenizer
 from blockc.spec import Spec
 from blockc.spec.model import HeadKind
-from blockc.verify.golden import MAX_BYTES, read_arrays
+from blockc.verify.golden import MAX_BYTES, probe_from, read_arrays
 from blockc.verify.rows import POSITION_IDS, Probe
 
 GetTokenizer = Callable[[], Tokenizer | None]
 
-# The reference runs them in float64, and holds all their states at once.
+# The reference runs the inputs in float64, and holds all their hidden states at once.
 MAX_TOKENS = 2**16
 _MAX_TEXT_BYTES = 2**22
 
@@ -35,26 +34,19 @@ def read_inputs(
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}", "check the path") from None
     if name := min(arrays.keys() & signature.outputs.keys(), default=None):
-        raise InputError(
-            f"{path} holds the output `{name}`", "give inputs only; a recording goes to --against"
-        )
+        remedy = "give inputs only; a recording goes to --against"
+        raise InputError(f"{path} holds the output `{name}`", remedy)
     positions = arrays.pop(POSITION_IDS, None) if takes_positions else None
-    try:
-        probe = Probe(str(path), prepare_inputs(signature, arrays), signature)
-    except InputError as error:
-        raise InputError(f"in {path}, {error.problems[0].cause}", error.problems[0].remedy) from None
+    probe = probe_from(path, str(path), arrays, signature)
     if not 0 < (count := int(probe.real.sum())) <= MAX_TOKENS:
         raise InputError(f"{path} holds {count:,} real tokens", f"give 1 to {MAX_TOKENS:,}")
     if positions is None:
         return probe
-    is_in_range = (
-        positions.dtype.kind in "iu" and ((positions >= 0) & (positions < signature.max_sequence)).all()
-    )
+    limit = signature.max_sequence
+    is_in_range = positions.dtype.kind in "iu" and ((positions >= 0) & (positions < limit)).all()
     if positions.shape != probe.real.shape or not is_in_range:
-        wanted = f"{list(probe.real.shape)} integers below {signature.max_sequence}"
-        raise InputError(
-            f"in {path}, `{POSITION_IDS}` is not {wanted}", "give one for each token, or leave it out"
-        )
+        cause = f"in {path}, `{POSITION_IDS}` is not {list(probe.real.shape)} integers below {limit}"
+        raise InputError(cause, "give one for each token, or leave it out")
     return replace(probe, inputs={**probe.inputs, POSITION_IDS: positions.astype(np.int64)})
 
 
@@ -67,9 +59,8 @@ def _read(path: Path, spec: Spec, tokenizer: GetTokenizer) -> dict[str, np.ndarr
     if suffix in (".txt", ".tsv", ""):
         return _tokenized(path, spec, tokenizer())
     if suffix != ".safetensors":
-        raise InputError(
-            f"blockc cannot tell what {path} holds", "give an .npz, .safetensors, .txt or .tsv file"
-        )
+        remedy = "give an .npz, .safetensors, .txt or .tsv file"
+        raise InputError(f"blockc cannot tell what {path} holds", remedy)
     try:
         tensors = load_file(path)
     except SafetensorError as error:
@@ -81,15 +72,16 @@ def _tokenized(path: Path, spec: Spec, tokenizer: Tokenizer | None) -> dict[str,
     takes_pairs = spec.head is not None and spec.head.kind is HeadKind.SEQUENCE_CLASSIFICATION
     texts = _texts_by_line(path, takes_pairs)
     if not tokenizer:
-        raise InputError(
-            f"{path} is text, and the spec has no tokenizer", "add `text: true` to it, or give token ids"
-        )
+        remedy = "add `text: true` to it, or give token ids"
+        raise InputError(f"{path} is text, and the spec has no tokenizer", remedy)
     try:
-        # Engine and reference get the same tokens, so a cut takes nothing from the comparison.
+        # Engine and reference get the same tokens, so truncation takes nothing from the comparison.
         encodings = tokenizer.encode(list(texts.values()), None, truncate=tokenizer.has_a_limit)
     except InputError as error:
-        numbers, (first, *_) = list(texts), error.problems
-        cause = re.sub(r"`texts\[(\d+)\]`", lambda row: f"line {numbers[int(row[1])]}", first.cause)
+        numbers = list(texts)
+        cause = re.sub(
+            r"`texts\[(\d+)\]`", lambda row: f"line {numbers[int(row[1])]}", error.problems[0].cause
+        )
         raise InputError(f"in {path}, {cause}", "shorten it") from None
     if (count := sum(map(len, encodings))) > MAX_TOKENS:
         raise InputError(f"{path} holds {count:,} real tokens", f"give 1 to {MAX_TOKENS:,}")
@@ -101,7 +93,7 @@ def _texts_by_line(path: Path, takes_pairs: bool) -> dict[int, str | list[str]]:
     # A spreadsheet may write columns that it has only formatted.
     columns = max((at + 1 for cells in rows.values() for at, cell in enumerate(cells) if cell), default=0)
     for number, cells in rows.items():
-        if any(cells[1 + takes_pairs :]):
+        if any(cells[2 if takes_pairs else 1 :]):
             remedy = "give one text, or a pair" if takes_pairs else "this model takes one text on each line"
             raise InputError(f"line {number} of {path} has {len(cells[:columns])} columns", remedy)
     return {number: cells[:2] if min(columns, len(cells)) > 1 else cells[0] for number, cells in rows.items()}
@@ -119,15 +111,14 @@ def _cells_by_line(path: Path, takes_pairs: bool) -> Iterator[tuple[int, list[st
         for number, line in enumerate(content.split("\n"), start=1):
             yield number, [cell.strip() for cell in (line.split("\t") if takes_pairs else [line])]
         return
-    reader, number = csv.reader(io.StringIO(content), csv.excel_tab, strict=True), 1
+    reader = csv.reader(io.StringIO(content), csv.excel_tab, strict=True)
+    number = 1
     try:
         for cells in reader:
             yield number, [cell.strip() for cell in cells]
             number = reader.line_num + 1
     except csv.Error as error:
-        remedy = (
-            "double each quotation mark and quote its whole cell, or name the file .txt, where they are text"
-        )
         raise InputError(
-            f"line {number} of {path} cannot be read as a spreadsheet's: {error}", remedy
+            f"line {number} of {path} cannot be read as a spreadsheet's: {error}",
+            "double each quotation mark and quote its whole cell, or name the file .txt, where they are text",
         ) from None

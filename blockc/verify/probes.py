@@ -1,5 +1,7 @@
 """Which probes a spec needs."""
 
+import math
+
 from blockc.bundle.signature import Signature
 from blockc.spec import Spec, parameter_count
 from blockc.spec.model import AttentionKind
@@ -15,79 +17,69 @@ _MAX_LOGITS = 2**25
 _ALWAYS_AFFORDABLE = 64
 _SEVERAL_BLOCKS = 301
 _WIDEST_BRIEF_WINDOW = 512
-# A mask for every pair of tokens travels in the bundle: this one takes 16 MiB.
+# A mask for every pair of tokens is stored in the bundle, and takes 16 MiB at this length.
 _LONGEST_MASK = 2048
 
 RIGHT, LEFT, GAPS = "padded on the right", "padded on the left", "padding between tokens"
 LONG_ROWS = "padded, with long rows"
-STEPPED = (
-    RIGHT,
-    "no padding",
-    "longer than the window",
-    "longest",
-    "every adapter",
-    "memories of every kind",
-)
-"""The probes for a step graph on the CPU. It never sees padding, and each row costs several calls."""
+STEPPED = RIGHT, "no padding", "longer than the window", "longest", "every adapter", "memories of every kind"
+"""The probes for a step graph on the CPU. That graph never sees padding, and each row costs several calls."""
 
 
 def short_probes(spec: Spec, signature: Signature) -> list[Probe]:
-    """The first is the one that every load replays."""
-    maker = InputGenerator(signature, seed=0)
+    """Every load of a bundle replays the first of these probes."""
+    generator = InputGenerator(signature, seed=0)
     if spec.patches:
-        # An image is many tokens, so only a head with few outputs needs many.
-        few = (
-            spec.head and spec.head.pool and (spec.head.output.size if spec.head.output else spec.width) < 64
-        )
-        return maker.make("one image", ["1"]) + maker.make(
-            "several images", ["1"] * max(24 if few else 3, 1 + len(spec.adapters))
-        )
+        # An image is many tokens, so only a pooled head with few outputs needs many images.
+        head = spec.head
+        has_few_outputs = head and head.pool and (head.output.size if head.output else spec.width) < 64
+        images = max(24 if has_few_outputs else 3, 1 + len(spec.adapters))
+        return generator.make("one image", ["1"]) + generator.make("several images", ["1"] * images)
     probes = [
-        *maker.make(RIGHT, ["1" * 19, "1" * 7, "1", ""]),
-        *maker.make(LEFT, ["0" * 4 + "1" * 9, "0" * 11 + "11"]),
-        *maker.make(GAPS, ["0110100011101", "1000000000001"]),
-        *maker.make("nothing but padding", ["000", "000"]),
-        *maker.make("one token", ["1"]),
-        *maker.make("no padding", ["1" * 16] * 2),
+        *generator.make(RIGHT, ["1" * 19, "1" * 7, "1", ""]),
+        *generator.make(LEFT, ["0" * 4 + "1" * 9, "0" * 11 + "11"]),
+        *generator.make(GAPS, ["0110100011101", "1000000000001"]),
+        *generator.make("nothing but padding", ["000", "000"]),
+        *generator.make("one token", ["1"]),
+        *generator.make("no padding", ["1" * 16] * 2),
     ]
     if not spec.embeddings:
         # At this size a norm's eps matters as much as its variance.
-        probes += maker.make("small values", ["1" * 5], size=2**-10)
-        # Its square overflows fp16. Single tokens, so that no softmax turns it into noise.
-        for probe in maker.make("one large value", ["1", "1"], memories=["1", "1"]):
+        probes += generator.make("small values", ["1" * 5], size=2**-10)
+        # The square of 900 overflows fp16. Rows of a single token keep softmax from turning that into noise.
+        for probe in generator.make("one large value", ["1", "1"], memories=["1", "1"]):
             probe.inputs[spec.main_input][:, 0, -1] = 900
             probes.append(probe)
     if spec.head and spec.head.pool:
-        probes += maker.make("many rows", ["1" * (1 + row % 4) for row in range(24)])
+        probes += generator.make("many rows", ["1" * (1 + row % 4) for row in range(24)])
     if spec.adapters:
-        probes += maker.make("every adapter", ["1" * 6] * (1 + len(spec.adapters)))
-    if rounds := max(
-        (-(-each.count // each.top_k) for layer in spec.layers if (each := layer.ffn.experts)), default=0
-    ):
+        probes += generator.make("every adapter", ["1" * 6] * (1 + len(spec.adapters)))
+    experts = [layer.ffn.experts for layer in spec.layers if layer.ffn.experts]
+    if rounds := max((math.ceil(each.count / each.top_k) for each in experts), default=0):
         # Short rows, because a near-tie that goes the other way on another machine spoils its whole row.
-        probes += maker.make("every expert", ["1"] * 16 + ["1" * 16] * min(rounds, 64))
+        probes += generator.make("every expert", ["1"] * 16 + ["1" * 16] * min(rounds, 64))
     return probes
 
 
 def variant_probes(spec: Spec, signature: Signature) -> list[Probe]:
-    """For what only shows on longer rows, or with a memory."""
+    """Probes for faults that show only on longer rows, or with a memory."""
     if spec.patches:
         return []
-    maker, probes = InputGenerator(signature, seed=1), []
+    generator = InputGenerator(signature, seed=1)
+    probes = []
     length, memory = (_past_the_windows(each) for each in (spec, spec.encoder))
     if length or memory:
         rows = [["1" * (size or 9), "0" * ((size or 9) - 1) + "1"] for size in (length, memory)]
-        probes += maker.make("longer than the window", rows[0], memories=rows[1])
+        probes += generator.make("longer than the window", rows[0], memories=rows[1])
     if any(lengths := [_several_blocks(each) for each in (spec, spec.encoder)]):
         rows = [
             ["1" * size, "01" * (size // 3), "0" * (size // 5) + "1" * (size - size // 5)]
             for size in (each or 9 for each in lengths)
         ]
-        probes += maker.make("several blocks", rows[0], memories=rows[1])
+        probes += generator.make("several blocks", rows[0], memories=rows[1])
     if spec.limits.memory:
-        probes += maker.make(
-            "memories of every kind", ["1" * 7] * 4, memories=["1" * 23, "", "0011010", "0001"]
-        )
+        memories = ["1" * 23, "", "0011010", "0001"]
+        probes += generator.make("memories of every kind", ["1" * 7] * 4, memories)
     return probes
 
 
@@ -95,37 +87,29 @@ def longest_probes(spec: Spec, signature: Signature) -> list[Probe]:
     if spec.patches:
         return []
     length = _affordable_length(spec)
-    memory = (
-        _affordable_length(spec.encoder)
-        if spec.encoder
-        else length
-        if length < spec.limits.sequence
-        else 2**12
-    )
+    if spec.encoder:
+        memory = _affordable_length(spec.encoder)
+    else:
+        memory = length if length < spec.limits.sequence else 2**12
     return InputGenerator(signature, seed=2).make("longest", ["1" * length], memories=["1" * memory])
 
 
 def make_probes(spec: Spec, signature: Signature) -> list[Probe]:
     # Runtimes pick other kernels for a batch like a service's than for small or single rows.
-    length = min(128, _affordable_length(spec), max(16, _MAX_LOGITS // (4 * _logits_for_each_token(spec))))
-    rows = ["1" * -(-length // part) for part in (1, 2, 5, 9, 16, 30, 64, 99)]
+    length = min(128, _affordable_length(spec), max(16, _MAX_LOGITS // (4 * _logits_per_token(spec))))
+    rows = ["1" * math.ceil(length / part) for part in (1, 2, 5, 9, 16, 30, 64, 99)]
     batch = [] if spec.patches else InputGenerator(signature, seed=3).make(LONG_ROWS, rows)
-    return (
-        short_probes(spec, signature)
-        + variant_probes(spec, signature)
-        + batch
-        + longest_probes(spec, signature)
-    )
+    probes = short_probes(spec, signature) + variant_probes(spec, signature)
+    return probes + batch + longest_probes(spec, signature)
 
 
 def brief_probes(spec: Spec, signature: Signature, past: int) -> list[Probe]:
-    """A few seconds' worth, for a model that takes one unpadded row at a time. One reaches `past`."""
+    """A few seconds' worth, for a model that takes one unpadded row at a time. The first exceeds `past`."""
     if spec.patches:
         return short_probes(spec, signature)
     windows = [layer.attention.window or 0 for layer in spec.layers]
-    longest = max(
-        [_ALWAYS_AFFORDABLE, past + 8, *(window + 8 for window in windows if window <= _WIDEST_BRIEF_WINDOW)]
-    )
+    widest = max((window for window in windows if window <= _WIDEST_BRIEF_WINDOW), default=0)
+    longest = max(_ALWAYS_AFFORDABLE, past + 8, widest + 8)
     lengths = [longest, 7, 1, *([2, 3, 4] * 7 if spec.head and spec.head.pool and spec.head.output else [])]
     return InputGenerator(signature, seed=4).make("brief", ["1" * length for length in lengths])
 
@@ -137,7 +121,7 @@ def _past_the_windows(spec: Spec | None) -> int:
 
 
 def _several_blocks(spec: Spec | None) -> int:
-    """A length at which attention that folds rows has blocks with neighbours on both sides."""
+    """A length at which blockwise attention has blocks with neighbours on both sides."""
     if not spec:
         return 0
     lengths = [0]
@@ -146,35 +130,33 @@ def _several_blocks(spec: Spec | None) -> int:
             lengths.append(each.sparse.telling_length)
         elif each.kind is AttentionKind.LINEAR or (each.window and each.window < spec.limits.sequence):
             lengths.append(max(_SEVERAL_BLOCKS, 4 * (each.window or 0)))
-    # Below the number of blocks that it sees, a sparse layer would pass as a dense one.
+    # On a row with fewer blocks than a sparse layer attends to, dense attention would pass too.
     is_sparse = any(layer.attention.sparse for layer in spec.layers)
     return min(max(lengths), spec.limits.sequence if is_sparse else _affordable_length(spec))
 
 
 def affordable_tokens(spec: Spec) -> int:
-    """In short rows, all told."""
-    return int(
-        min(_MAX_FLOPS / _flops_for_each_token(spec), _MAX_LOGITS / _logits_for_each_token(spec), 2**12)
-    )
+    """How many tokens the reference can afford in total, if they come in short rows."""
+    return int(min(_MAX_FLOPS / _flops_per_token(spec), _MAX_LOGITS / _logits_per_token(spec), 2**12))
 
 
-def _flops_for_each_token(spec: Spec) -> int:
+def _flops_per_token(spec: Spec) -> int:
     return 2 * (parameter_count(spec, under="layers.") + parameter_count(spec, under="head."))
 
 
-def _logits_for_each_token(spec: Spec) -> int:
+def _logits_per_token(spec: Spec) -> int:
     return spec.head.output.size if spec.head and spec.head.output and not spec.head.pool else 1
 
 
 def _affordable_length(spec: Spec) -> int:
-    per_token = _flops_for_each_token(spec)
-    per_pair = sum(4 * layer.attention.heads * layer.attention.head_size for layer in spec.layers)
-    heads = max(layer.attention.heads for layer in spec.layers)
-    by_flops = ((per_token**2 + 4 * per_pair * _MAX_FLOPS) ** 0.5 - per_token) / (2 * per_pair)
+    per_token = _flops_per_token(spec)
     attentions = [layer.attention for layer in spec.layers]
+    per_pair = sum(4 * each.heads * each.head_size for each in attentions)
+    heads = max(each.heads for each in attentions)
+    by_flops = ((per_token**2 + 4 * per_pair * _MAX_FLOPS) ** 0.5 - per_token) / (2 * per_pair)
     is_explicit = any(each.alibi or each.softcap or each.kind is AttentionKind.LINEAR for each in attentions)
     by_scores = ((_MAX_EXPLICIT_SCORES if is_explicit else _MAX_SCORES) / heads) ** 0.5
-    affordable = int(min(by_flops, by_scores, _MAX_LOGITS / _logits_for_each_token(spec)))
-    if any(layer.attention.mask for layer in spec.layers):
+    affordable = int(min(by_flops, by_scores, _MAX_LOGITS / _logits_per_token(spec)))
+    if any(each.mask for each in attentions):
         affordable = min(affordable, _LONGEST_MASK)
     return min(spec.limits.sequence, max(_ALWAYS_AFFORDABLE, affordable))

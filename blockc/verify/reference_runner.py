@@ -23,7 +23,7 @@ from blockc.verify.rows import POSITION_IDS, Row
 STREAM, MEMORY = "stream", "memory"
 """The names under which the decoder's and the encoder's stages take and return their residual stream."""
 CHOSEN, SCORES = "chosen:", "scores:"
-"""Before a router's scope, the names of its choices and of its logits."""
+"""Prefixes to a router's scope, which name its chosen experts and its logits."""
 
 BEST_IDS, BEST_LOGITS = "best:ids", "best:logits"
 """The highest logits of each token, which folding would lose."""
@@ -37,9 +37,9 @@ _CONTEXT = ("token_type_ids", POSITION_IDS, PAIR_MASK, GLOBAL_MASK, MEMORY)
 @dataclass(frozen=True)
 class Answers:
     truth: Values
-    """In float64."""
+    """The reference's results in float64."""
     rounded: dict[str, Values]
-    """In each precision asked for. The distance from the truth is the noise."""
+    """The same results in each precision asked for. Their distance from `truth` is the noise."""
 
     @property
     def outputs(self) -> list[str]:
@@ -50,16 +50,13 @@ class Answers:
         return [name.removeprefix(CHOSEN) for name in self.truth if name.startswith(CHOSEN)]
 
     def of_rows(self, rows: Sequence[int]) -> "Answers":
-        return self._mapped(
-            lambda values: {name: [found[at] for at in rows] for name, found in values.items()}
-        )
+        return self._mapped(lambda values: select_rows(values, rows))
 
     def of_tokens(self, kept: Values) -> "Answers":
-        """`kept` marks, for some of the values, the tokens of each row that stay."""
+        """Only the tokens that the masks in `kept` select."""
         return self._mapped(lambda values: marked(values, kept))
 
     def __add__(self, other: "Answers") -> "Answers":
-        """The rows of both."""
         return self._mapped(lambda *parts: joined(parts), other)
 
     def _mapped(self, change: Callable[..., Values], *others: "Answers") -> "Answers":
@@ -71,7 +68,7 @@ class Answers:
 
 
 def joined(parts: Iterable[Values]) -> Values:
-    """The rows of all."""
+    """Concatenates the parts' rows, name by name."""
     whole: Values = {}
     for part in parts:
         for name, rows in part.items():
@@ -79,9 +76,14 @@ def joined(parts: Iterable[Values]) -> Values:
     return whole
 
 
+def select_rows(values: Values, indices: Sequence[int]) -> Values:
+    return {name: [rows[at] for at in indices] for name, rows in values.items()}
+
+
 def marked(values: Values, kept: Values) -> Values:
+    """Only the tokens that the masks in `kept` select. A value with no mask stays whole."""
     return {
-        name: [row[marks] for row, marks in zip(rows, kept[name], strict=True)] if name in kept else rows
+        name: [row[mask] for row, mask in zip(rows, kept[name], strict=True)] if name in kept else rows
         for name, rows in values.items()
     }
 
@@ -102,7 +104,7 @@ class Reference:
     def walk(
         self, rows: Sequence[Row], before: "Callable[[Stage], object]" = id
     ) -> "Iterator[tuple[Stage, list[Tensors], Values]]":
-        """In fp32: each stage, what it takes and what it gives. `before` may put hooks on it."""
+        """Yields each stage with its inputs and outputs in fp32. `before` may put hooks on a stage."""
         states = first_states(self.spec, rows, {})
         for stage in self.stages():
             before(stage)
@@ -114,30 +116,25 @@ class Reference:
 
 class Stage:
     def __init__(self, name: str, module: torch.nn.Module, reference: Reference) -> None:
-        self.name, self.module, self._parameters = name, module, reference.parameters
-        self._fp32_angles, self._folds, self._rounds_activations = (
-            reference.fp32_angles,
-            reference.folds,
-            False,
-        )
+        self.name, self.module, self._reference = name, module, reference
+        self._rounds_activations = False
         for scope, part in module.named_modules(prefix=name):
-            if isinstance(weight := self._parameters.get(f"{scope}.weight"), Quantized) and isinstance(
-                part, torch.nn.Linear
-            ):
+            weight = reference.parameters.get(f"{scope}.weight")
+            if isinstance(weight, Quantized) and isinstance(part, torch.nn.Linear):
                 part.register_forward_pre_hook(partial(self._round_input, weight))
         self.stream = MEMORY if name.startswith("encoder.") else STREAM
-        self._mixtures = {
+        self._moe_scopes = {
             part: scope for scope, part in module.named_modules(prefix=name) if hasattr(part, "router")
         }
 
     def answer(self, exact: Sequence[Tensors], rounded: Mapping[str, Sequence[Tensors]]) -> Answers:
-        """A row with no choice of experts in it gets that of the first run, so that all runs route alike."""
+        """A row that names no experts takes the first run's choice, so that all runs route alike."""
         runs = [(torch.float32, *each) for each in rounded.items()]
         *coarse, truth = self._results([*runs, (torch.float64, "fp32", exact)])
         return Answers(truth, dict(zip(rounded, coarse, strict=True)))
 
     def simulate(self, rows: Sequence[Tensors], precision: str) -> Values:
-        """What a right engine of this precision might give."""
+        """What a correct engine of this precision might give."""
         return self._results([(torch.float32, precision, rows)])[0]
 
     @torch.no_grad()
@@ -156,19 +153,19 @@ class Stage:
         self.module.to("meta")
         return [{name: [found[at][name] for at in sorted(found)] for name in found[0]} for found in results]
 
-    def _round_input(
-        self, weight: Quantized, _: torch.nn.Module, inputs: tuple[torch.Tensor]
-    ) -> torch.Tensor:
-        return weight.rounded_input(inputs[0]) if self._rounds_activations else inputs[0]
+    def _round_input(self, weight: Quantized, _: torch.nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
+        return weight.rounded_input(args[0]) if self._rounds_activations else args[0]
 
     def _load(self, adapter: int, dtype: torch.dtype) -> None:
+        """Loads the stage's weights, with the adapter's LoRA factors merged in."""
         self.module.to("meta")
+        parameters = self._reference.parameters
         state = {}
         for name in self.module.state_dict():
-            state[name] = self._parameters[f"{self.name}.{name}"].load().to(dtype)
+            state[name] = parameters[f"{self.name}.{name}"].load().to(dtype)
             down, up = lora_names(f"{self.name}.{name}".removesuffix(".weight"), adapter)
-            if down in self._parameters:
-                left, right = (self._parameters[factor].load().to(dtype) for factor in (up, down))
+            if down in parameters:
+                left, right = (parameters[factor].load().to(dtype) for factor in (up, down))
                 state[name] = state[name] + left @ right
         self.module.load_state_dict(state, assign=True)
 
@@ -177,17 +174,13 @@ class Stage:
             x = torch.from_numpy(row[name])[None]
             return x.to(dtype) if x.is_floating_point() else x
 
-        context = Context(
-            expert_ids={
-                part: tensor(CHOSEN + scope)
-                for part, scope in self._mixtures.items()
-                if CHOSEN + scope in row
-            }
-        )
-        is_rounded = precision not in ("fp32", "int8") or (self._fp32_angles and dtype == torch.float32)
+        routed = {part: CHOSEN + scope for part, scope in self._moe_scopes.items()}
+        context = Context(expert_ids={part: tensor(name) for part, name in routed.items() if name in row})
+        fp32_angles = self._reference.fp32_angles
+        is_rounded = precision not in ("fp32", "int8") or (fp32_angles and dtype == torch.float32)
         self._rounds_activations = precision == "int8"
         # An engine rounds its inputs too.
-        with Rounding(precision, self._fp32_angles) if is_rounded else nullcontext():
+        with Rounding(precision, fp32_angles) if is_rounded else nullcontext():
             for name in row.keys() & _CONTEXT:
                 setattr(context, name, tensor(name))
             x = tensor(self.stream)
@@ -196,18 +189,19 @@ class Stage:
             outputs = {name: output.flatten(0, -2) for name, output in result.items()}
             if (logits := outputs.get("logits")) is not None:
                 outputs[BEST_LOGITS], outputs[BEST_IDS] = logits.topk(min(TOP_K, logits.shape[1]))
-            return {name: folded(x.numpy()) if self._folds else x.numpy() for name, x in outputs.items()}
+            arrays = {name: x.numpy() for name, x in outputs.items()}
+            return {name: folded(x) for name, x in arrays.items()} if self._reference.folds else arrays
         found = {self.stream: result}
-        for part, scope in self._mixtures.items():
+        for part, scope in self._moe_scopes.items():
             found |= {CHOSEN + scope: context.expert_ids[part], SCORES + scope: context.router_logits[part]}
         return {name: value[0].numpy() for name, value in found.items()}
 
 
 def first_states(spec: Spec, rows: Sequence[Row], chosen: Values) -> list[Tensors]:
     """For each row, what the first stage takes. `chosen` holds any choices of experts to follow."""
-    names = {spec.main_input: STREAM} | (
-        {memory[0]: MEMORY} if (memory := spec.memory_input_and_mask) else {}
-    )
+    names = {spec.main_input: STREAM}
+    if memory := spec.memory_input_and_mask:
+        names[memory[0]] = MEMORY
     return updated([{names.get(name, name): x for name, x in row.inputs.items()} for row in rows], chosen)
 
 
@@ -225,7 +219,7 @@ def answer(
     """The model's outputs for each row, and what its routers did."""
     exact = first_states(reference.spec, rows, chosen or {})
     rounded = dict.fromkeys(sorted(precisions, key=lambda name: name != "fp32"), exact)
-    truth, coarse = Values(), {name: Values() for name in rounded}
+    answers = Answers({}, {name: {} for name in rounded})
     for stage in track(reference.stages(), "Running the reference", progress):
         found = stage.answer(exact, rounded)
         if stage.stream in found.truth:
@@ -234,7 +228,7 @@ def answer(
                 name: updated(rounded[name], {stage.stream: values.pop(stage.stream)})
                 for name, values in found.rounded.items()
             }
-        truth.update(found.truth)
+        answers.truth.update(found.truth)
         for name, values in found.rounded.items():
-            coarse[name].update(values)
-    return Answers(truth, coarse)
+            answers.rounded[name].update(values)
+    return answers

@@ -1,4 +1,4 @@
-"""A probe, and its rows alone and unpadded."""
+"""A probe is a padded batch of test inputs. A row is one of its sequences, without the padding."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from blockc.bundle.signature import (
 from blockc.runtime.budget import folded
 
 POSITION_IDS = "position_ids"
-"""A further input that a probe may hold, for someone else's graph that takes it. It counts from 0."""
+"""An extra input that a probe may hold, for external graphs. Positions count from 0."""
 
 
 def spec_of(name: str, signature: Signature) -> TensorSpec:
@@ -38,7 +38,7 @@ class Probe:
         return self.signature.mask(self.inputs).astype(bool)
 
     def batches(self) -> "list[Probe]":
-        """Split to fit the limit."""
+        """The probe, split to fit the limit on the batch size."""
         size = self.signature.max_batch
         return [
             replace(self, inputs={name: x[start : start + size] for name, x in self.inputs.items()})
@@ -62,13 +62,13 @@ class Probe:
         return [row[covered] for row, covered in pairs if covered.any()]
 
     def outputs_by_row(self, found: Tensors) -> dict[str, list[np.ndarray]]:
-        """As the reference's answers are kept."""
+        """An engine's outputs in the form of the reference's answers: by row, unpadded and folded."""
         specs = self.signature.outputs
         rows = {name: self.real_rows(found[name], specs[name].per_token) for name in specs}
         return {name: rows[name] if name == EXPERT_IDS else list(map(folded, rows[name])) for name in rows}
 
     def memory_rows(self, tensor: np.ndarray, is_unpadded: bool) -> list[np.ndarray]:
-        """For the same rows, the memory's [tokens, ...]. `is_unpadded` says that they have moved left."""
+        """Like `real_rows`, for the memory. With `is_unpadded`, each row's real tokens come first."""
         masks = self.signature.mask(self.inputs, MEMORY).astype(bool)
         rows = [
             row[: real.sum()] if is_unpadded else row[real] for row, real in zip(tensor, masks, strict=True)
@@ -78,8 +78,6 @@ class Probe:
 
 @dataclass(frozen=True)
 class Row:
-    """One sequence alone and unpadded."""
-
     probe: str
     inputs: Tensors
 
@@ -93,7 +91,7 @@ def rows_of(probes: Iterable[Probe]) -> list[Row]:
 
 
 def with_defaults(row: Row, absent: Container[str], signature: Signature) -> Row:
-    """The row as someone else's model can take it, which lacks the `absent` inputs."""
+    """The row with default values for the `absent` inputs, which an external model lacks."""
     inputs = {name: np.zeros_like(x) if name in absent else x.copy() for name, x in row.inputs.items()}
     if GLOBAL_MASK in absent:
         inputs[GLOBAL_MASK][0] = signature.first_token_is_global
@@ -103,12 +101,12 @@ def with_defaults(row: Row, absent: Container[str], signature: Signature) -> Row
 
 
 def _unpadded(probe: Probe, row: np.intp) -> Tensors:
-    masks, inputs = probe.signature.masks, {}
+    masks = probe.signature.masks
+    inputs = {}
     for name in [*probe.signature.inputs, *probe.inputs.keys() & {POSITION_IDS}]:
         if name not in masks.values():
-            spec = spec_of(name, probe.signature)
             inputs[name] = np.asarray(probe.inputs[name][row])
-            for at, axis in enumerate(spec.shape[1:]):
+            for at, axis in enumerate(spec_of(name, probe.signature).shape[1:]):
                 if axis in masks:
                     inputs[name] = inputs[name].compress(probe.inputs[masks[str(axis)]][row], axis=at)
     return inputs

@@ -27,7 +27,7 @@ def tight(result: Measure, precision: str) -> bool:
 def measure(
     found: Values, answers: Answers, rows: Sequence[Row], precision: str = "fp32"
 ) -> dict[str, Measure]:
-    """Judge each of the values found."""
+    """Each found value's error against the reference, with the budget that the reference's noise allows."""
     measures = {}
     for name in found:
         by_row = errors_by_row(name, found[name], answers)
@@ -45,7 +45,7 @@ def errors_by_row(name: str, found: list[np.ndarray], answers: Answers) -> list[
 def token_sizes(name: str, rows: list[np.ndarray]) -> list[np.ndarray]:
     """A token that happens to lie near zero is measured against its row's typical size.
 
-    Logits go by all rows, because a row may hold a single number.
+    Logits take the typical size of all rows, because a row may hold a single number.
     """
     with np.errstate(all="ignore"):
         sizes = [np.linalg.norm(row, axis=1) for row in rows]

@@ -45,7 +45,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Sub": torch.sub,
     "Xor": torch.logical_xor,
 }
-# These stay in the input's type: ONNX promises no wider accumulator, so a graph must not count on one.
+# These stay in the input's type: ONNX promises no wider accumulator, so a graph must not assume more.
 _REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
     "ReduceL2": lambda x, axes: (x * x).sum(axes, keepdim=True).sqrt(),
     "ReduceMax": lambda x, axes: x.amax(axes, keepdim=True),
@@ -116,9 +116,8 @@ def gather_elements(x: Tensor, indices: Tensor, /, *, axis: int = 0) -> Tensor:
 @operator("TopK")
 def top_k(x: Tensor, count: Tensor, /, *, axis: int = -1) -> tuple[Tensor, ...]:
     """Of equal values the first wins, as the standard says."""
-    return tuple(
-        part.narrow(axis, 0, int(count.item())) for part in x.sort(dim=axis, descending=True, stable=True)
-    )
+    ordered = x.sort(dim=axis, descending=True, stable=True)
+    return tuple(part.narrow(axis, 0, int(count.item())) for part in ordered)
 
 
 @operator("Expand")
@@ -190,7 +189,7 @@ def softmax(x: Tensor, /, *, axis: int = -1) -> Tensor:
 @operator("Gemm")
 def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, /, *, transB: int = 0) -> Tensor:
     product = x.float() @ (weight.float().t() if transB else weight.float())
-    return _plus(product, bias).to(common_type(x, weight, bias))
+    return _add_bias(product, bias).to(common_type(x, weight, bias))
 
 
 @operator("Gelu")
@@ -207,7 +206,7 @@ def bias_gelu(x: Tensor, bias: Tensor, /) -> Tensor:
 @operator("FastGelu", MICROSOFT)
 def fast_gelu(x: Tensor, bias: Tensor | None = None, /) -> Tensor:
     common_type(x, bias)
-    return gelu(_plus(x, bias), approximate="tanh")
+    return gelu(_add_bias(x, bias), approximate="tanh")
 
 
 @operator("QuickGelu", MICROSOFT)
@@ -218,7 +217,7 @@ def quick_gelu(x: Tensor, /, *, alpha: float = 1.702) -> Tensor:
 @operator("LayerNormalization")
 def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None = None, /, *, epsilon: float = 1e-5) -> Tensor:
     normed = functional.layer_norm(x.float(), x.shape[-1:], eps=epsilon)
-    return _plus(normed * gain, bias).to(common_type(x, gain, bias))
+    return _add_bias(normed * gain, bias).to(common_type(x, gain, bias))
 
 
 @operator("RMSNormalization")
@@ -261,7 +260,8 @@ def mixture_of_experts(
     require(activation_type in ("relu", "silu", "swiglu"), f"MoE with {activation_type}")
     require(normalize_routing_weights and swiglu_fusion == (activation_type == "swiglu"), "MoE in this form")
     best, chosen = top_k(scores.float(), torch.tensor(k))
-    shares, mixed = torch.zeros(scores.shape).scatter(1, chosen, best.softmax(1)), torch.zeros(x.shape)
+    routing_weights = torch.zeros(scores.shape).scatter(1, chosen, best.softmax(1))
+    mixed = torch.zeros(x.shape)
     for expert in sorted(set(chosen.flatten().tolist())):
         tokens = (chosen == expert).any(1)
         hidden = gemm(x[tokens], first[expert], None if first_bias is None else first_bias[expert], transB=1)
@@ -270,9 +270,9 @@ def mixture_of_experts(
         else:
             hidden = getattr(functional, activation_type)(hidden)
         result = gemm(hidden, second[expert], None if second_bias is None else second_bias[expert], transB=1)
-        mixed[tokens] += result * shares[tokens, expert, None]
+        mixed[tokens] += result * routing_weights[tokens, expert, None]
     return mixed.to(x.dtype)
 
 
-def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
+def _add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias

@@ -10,8 +10,8 @@ from blockc.onnx.interpreter.table import common_type, operator, require
 @operator("DequantizeLinear")
 def dequantize_linear(qweight: Tensor, scales: Tensor, /, *, axis: int, block_size: int = 0) -> Tensor:
     require(qweight.ndim == 2 and axis == bool(block_size), "DequantizeLinear along this axis")
-    each = scales.float().repeat_interleave(block_size, dim=1) if block_size else scales.float()[:, None]
-    return (qweight * each).to(scales.dtype)
+    expanded = scales.float().repeat_interleave(block_size, dim=1) if block_size else scales.float()[:, None]
+    return (qweight * expanded).to(scales.dtype)
 
 
 def block_matrix(qweight: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reads an ONNX file. Whatever it says, nothing outside its folder is opened."""
+"""Reads an ONNX file. Whatever paths the file holds, nothing outside its folder is opened."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _EXPORT_AGAIN = "export or copy it again"
 
 
 def read_graph(path: Path) -> ir.Model:
-    """With its functions inlined, its nodes in order and its constants as initializers."""
+    """The model with its functions inlined, its nodes in order and its constants as initializers."""
     try:
         require_content(path)
         if path.stat().st_size > _MAX_BYTES:
@@ -58,11 +58,7 @@ def constants(model: ir.Model) -> list[ir.Value]:
 
 def float_constants(model: ir.Model) -> list[ir.Value]:
     wanted = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    return [
-        value
-        for value in constants(model)
-        if value.const_value is not None and value.const_value.dtype in wanted
-    ]
+    return [x for x in constants(model) if x.const_value is not None and x.const_value.dtype in wanted]
 
 
 def float32(tensor: ir.TensorProtocol | None) -> np.ndarray:
@@ -93,13 +89,13 @@ def label(node: ir.Node) -> str:
 
 
 def _verified(tensor: ir.TensorProtocol | None, graph: Path) -> ir.TensorProtocol:
-    """Its data is all there. If external, it is named by its real path."""
+    """Checks that the tensor's data is complete. An external tensor comes back under its real path."""
     assert tensor is not None
     if isinstance(tensor, ir.serde.TensorProtoTensor):
-        if tensor.raw.HasField("raw_data") and len(tensor.raw.raw_data) != tensor.nbytes:
-            raise ValueError(f"the data of `{tensor.name}` does not fit its shape")
         if not tensor.raw.HasField("raw_data"):
-            tensor.numpy()
+            tensor.numpy()  # raises if the data does not fit the shape
+        elif len(tensor.raw.raw_data) != tensor.nbytes:
+            raise ValueError(f"the data of `{tensor.name}` does not fit its shape")
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     location = Path(os.fspath(tensor.location))
@@ -112,13 +108,10 @@ def _verified(tensor: ir.TensorProtocol | None, graph: Path) -> ir.TensorProtoco
             "keep external data beside the graph, as a file and not a link",
         )
     if not real.is_file():
-        raise InputError(
-            f"{graph} keeps its weights in `{location}`, which is missing", "copy it along with the graph"
-        )
-    if (tensor.offset or 0) + tensor.nbytes > real.stat().st_size or tensor.length not in (
-        None,
-        tensor.nbytes,
-    ):
+        cause = f"{graph} keeps its weights in `{location}`, which is missing"
+        raise InputError(cause, "copy it along with the graph")
+    end = (tensor.offset or 0) + tensor.nbytes
+    if end > real.stat().st_size or tensor.length not in (None, tensor.nbytes):
         raise InputError(f"`{location}` is cut short: it lacks the data of `{tensor.name}`", _EXPORT_AGAIN)
     return ir.ExternalTensor(
         real.name,

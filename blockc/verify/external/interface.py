@@ -15,12 +15,10 @@ from blockc.verify.external.precision import HALVES
 Names = Mapping[str, str] | Iterable[str]
 """From a graph's names to their roles: `{"ids": "input_ids"}` or `["ids=input_ids"]`."""
 
-POSITIONS, CACHE_POSITIONS, USES_CACHE, CAUSAL_MASK = (
-    "position_ids",
-    "cache_position",
-    "use_cache_branch",
-    "causal_mask",
-)
+POSITIONS = "position_ids"
+CACHE_POSITIONS = "cache_position"
+USES_CACHE = "use_cache_branch"
+CAUSAL_MASK = "causal_mask"
 CACHE, IGNORE, SEQUENCE_FIRST = "cache", "ignore", "sequence_first"
 FORMS = {
     "real": "1 for a real token",
@@ -46,7 +44,7 @@ _OUTPUTS = {"token_embeddings": "last_hidden_state", "sentence_embeddings": "sen
 class Port:
     name: str
     dtype: np.dtype
-    """As it is fed: half precision is widened."""
+    """The dtype to feed. Half precision is upcast to fp32."""
     shape: tuple[int | None, ...]
     """Batch first, with None for a size that may vary."""
     options: tuple[str, ...] = ()
@@ -67,49 +65,47 @@ class Interface:
     """By role."""
     outputs: dict[str, Port]
     caches: list[tuple[Port, str]]
-    """Each with the output that becomes its next value."""
+    """Each cache input, with the output that becomes its next value."""
     ignored: list[str]
     signature: Signature
-    """The spec's, with only the outputs that the graph has."""
+    """The spec's signature, with only the outputs that the graph has."""
     continues_batches: bool
     """Whether several rows can take several new tokens on a cache. `GroupQueryAttention` refuses that."""
     is_last_only: bool = False
-    """Whether it gives logits for the last token alone."""
+    """Whether the graph gives logits for the last token alone."""
 
     def with_form(self, role: str, form: str) -> "Interface":
         port = self.inputs[role]
         return replace(self, inputs=self.inputs | {role: replace(port, options=(form, *port.options))})
 
 
-def understand(model: ir.Model, signature: Signature, names: Names) -> Interface:
+def infer_interface(model: ir.Model, signature: Signature, names: Names) -> Interface:
     """Raises `InputError` unless every input can be fed, and every output is compared or ignored."""
     inputs, outputs = ({str(x.name): x for x in each} for each in (fed_inputs(model), model.graph.outputs))
-    given = _mapping(names)
-    if unused := [
-        name for name in given if not any(_applied({name: ""}, x) is not None for x in inputs | outputs)
-    ]:
-        remedy = suggest(unused[0], [*inputs, *outputs])
-        raise InputError(f"--map names `{unused[0]}`, which is no input or output of the graph", remedy)
-    extras = [POSITIONS, CACHE_POSITIONS, USES_CACHE, CAUSAL_MASK]
-    roles = _roles(inputs, given, _INPUTS, [*signature.inputs, *extras], CACHE)
+    given = _parse_map(names)
+    for pattern in given:
+        if all(_lookup({pattern: ""}, name) is None for name in inputs | outputs):
+            remedy = suggest(pattern, [*inputs, *outputs])
+            raise InputError(f"--map names `{pattern}`, which is no input or output of the graph", remedy)
+    known = [*signature.inputs, POSITIONS, CACHE_POSITIONS, USES_CACHE, CAUSAL_MASK]
+    roles = _roles(inputs, given, _INPUTS, known, CACHE)
     mains = list(signature.mains.values()) or ["pixel_values"]
-    _guess(roles, inputs, signature, [name for name in mains if name not in _bare(roles)])
+    _guess(roles, inputs, signature, [name for name in mains if name not in _assigned(roles)])
     caches = [
         (_port(inputs[name], ()), role.partition(":")[2])
         for name, role in roles.items()
         if _role(role) == CACHE
     ]
-    others = {
-        name: value for name, value in outputs.items() if name not in {present for _, present in caches}
-    }
+    presents = {present for _, present in caches}
+    others = {name: value for name, value in outputs.items() if name not in presents}
     results = _roles(others, given, _OUTPUTS, list(signature.outputs), IGNORE)
-    if not _bare(results) & signature.outputs.keys():
+    if not _assigned(results) & signature.outputs.keys():
         _guess(results, others, signature, [name for name in signature.outputs if name != EXPERT_IDS])
 
     problems = [
         Problem(
             f"blockc cannot tell what the graph's input `{name}` is",
-            f"say so with --map '{name}=ROLE', with one of: {listing([*signature.inputs, *extras], 20)}. "
+            f"say so with --map '{name}=ROLE', with one of: {listing(known, 20)}. "
             f"For a mask add its form, such as `{MASK}:padding` if True marks padding",
         )
         for name in inputs
@@ -118,17 +114,13 @@ def understand(model: ir.Model, signature: Signature, names: Names) -> Interface
     problems += [
         Problem(f"no input of the graph is the spec's `{name}`", f"name it with --map 'NAME={name}'")
         for name in mains
-        if name not in _bare(roles)
+        if name not in _assigned(roles)
     ]
-    problems += [
-        Problem(
-            f"the cache `{port.name}` has no output `{present}`",
-            f"pair them with --map '{port.name}={CACHE}:OUTPUT'",
-        )
-        for port, present in caches
-        if present not in outputs
-    ]
-    if len({present for _, present in caches}) < len(caches):
+    for port, present in caches:
+        if present not in outputs:
+            remedy = f"pair them with --map '{port.name}={CACHE}:OUTPUT'"
+            problems.append(Problem(f"the cache `{port.name}` has no output `{present}`", remedy))
+    if len(presents) < len(caches):
         problems.append(Problem("two caches are paired with one output", "give each its own with --map"))
     if unknown := [name for name in others if name not in results]:
         problems.append(
@@ -138,7 +130,7 @@ def understand(model: ir.Model, signature: Signature, names: Names) -> Interface
                 f"add its `head` to the spec; or leave it unchecked with --map '{unknown[0]}={IGNORE}'",
             )
         )
-    elif not _bare(results) - {IGNORE, EXPERT_IDS}:
+    elif not _assigned(results) - {IGNORE, EXPERT_IDS}:
         problems.append(Problem("no output of the graph is left to compare", "ignore fewer of them"))
     if problems:
         raise InputError(problems)
@@ -156,7 +148,7 @@ def understand(model: ir.Model, signature: Signature, names: Names) -> Interface
     return interface
 
 
-def _mapping(names: Names) -> dict[str, str]:
+def _parse_map(names: Names) -> dict[str, str]:
     if isinstance(names, Mapping):
         return dict(names)
     pairs = [each.rpartition("=") for each in ([names] if isinstance(names, str) else names)]
@@ -165,8 +157,8 @@ def _mapping(names: Names) -> dict[str, str]:
     return {name.strip(): role.strip() for name, _, role in pairs}
 
 
-def _applied(rules: Mapping[str, str], name: str) -> str | None:
-    """A `*` in a rule's name matches anything, and stands for that in its role."""
+def _lookup(rules: Mapping[str, str], name: str) -> str | None:
+    """The role that the rules give a name. A `*` matches any text, which replaces the `*` in the role."""
     if name in rules:
         return rules[name]
     for pattern, role in rules.items():
@@ -179,30 +171,25 @@ def _role(text: str) -> str:
     return text.partition(":")[0]
 
 
-def _bare(roles: Mapping[str, str]) -> set[str]:
+def _assigned(roles: Mapping[str, str]) -> set[str]:
     return set(map(_role, roles.values()))
 
 
 def _roles(
-    values: Mapping[str, ir.Value],
-    given: Mapping[str, str],
-    usual: Mapping[str, str],
-    known: list[str],
-    shared: str,
+    names: Iterable[str], given: Mapping[str, str], usual: Mapping[str, str], known: list[str], shared: str
 ) -> dict[str, str]:
-    roles, allowed = {}, [*known, shared]
-    for name in values:
-        # A wildcard may match on the other side of the graph too.
-        if (role := _applied(given, name)) is not None and (
-            name in given or _role(role) not in {CACHE, IGNORE} - {shared}
-        ):
+    """Each name's role, from --map or else by convention. Several names may have the role `shared`."""
+    allowed = [*known, shared]
+    roles = {}
+    for name in names:
+        role = _lookup(given, name)
+        # A wildcard meant for inputs may match an output too, and the reverse.
+        if role is not None and (name in given or _role(role) not in {CACHE, IGNORE} - {shared}):
             if _role(role) not in allowed:
-                raise InputError(
-                    f"--map gives `{name}` the role `{role}`, which it cannot have",
-                    suggest(_role(role), allowed),
-                )
+                cause = f"--map gives `{name}` the role `{role}`, which it cannot have"
+                raise InputError(cause, suggest(_role(role), allowed))
             roles[name] = role
-        elif (role := name if name in known else _applied(usual, name)) and _role(role) in allowed:
+        elif (role := name if name in known else _lookup(usual, name)) and _role(role) in allowed:
             roles[name] = role
     return roles
 
@@ -210,13 +197,13 @@ def _roles(
 def _guess(
     roles: dict[str, str], values: Mapping[str, ir.Value], signature: Signature, wanted: list[str]
 ) -> None:
-    """A lone tensor of the right kind and shape. A wrong guess cannot pass: the results would differ."""
+    """Gives each role to the only tensor of its kind and shape. A wrong guess would fail the comparison."""
     for role in reversed(wanted):
         spec = (signature.inputs | signature.outputs)[role]
+        ports = {name: _port(value, ()) for name, value in values.items()}
         fitting = [
             name
-            for name, value in values.items()
-            for port in [_port(value, ())]
+            for name, port in ports.items()
             if name not in roles
             and (port.dtype.kind == "f") == (spec.dtype == "float32")
             and len(port.shape) == len(spec.shape)
@@ -243,16 +230,20 @@ def _ports(roles: Mapping[str, str], values: Mapping[str, ir.Value], skipped: st
         if role == skipped:
             continue
         if role in ports:
-            raise InputError(
-                f"both `{ports[role].name}` and `{name}` are taken for `{role}`", "tell them apart with --map"
-            )
-        allowed = [*FORMS, *SIDES] if role.endswith(MASK) else [*FORMS][:3] if role == CAUSAL_MASK else []
-        if wrong := [each for each in options if each not in [*allowed, SEQUENCE_FIRST]]:
-            raise InputError(
-                f"`{role}` has no option `{wrong[0]}`", suggest(wrong[0], [*allowed, SEQUENCE_FIRST])
-            )
+            cause = f"both `{ports[role].name}` and `{name}` are taken for `{role}`"
+            raise InputError(cause, "tell them apart with --map")
+        forms = [*FORMS, *SIDES] if role.endswith(MASK) else [*FORMS][:3] if role == CAUSAL_MASK else []
+        allowed = [*forms, SEQUENCE_FIRST]
+        if wrong := [each for each in options if each not in allowed]:
+            raise InputError(f"`{role}` has no option `{wrong[0]}`", suggest(wrong[0], allowed))
         ports[role] = _port(values[name], tuple(options))
     return ports
+
+
+def _fits(shape: tuple[int | None, ...], wanted: tuple[int | str, ...]) -> bool:
+    return len(shape) == len(wanted) and all(
+        size in (None, own) or isinstance(own, str) for size, own in zip(shape, wanted, strict=True)
+    )
 
 
 def _require_shapes(interface: Interface) -> None:
@@ -265,17 +256,7 @@ def _require_shapes(interface: Interface) -> None:
             if (len(port.shape) == 1) != (port.form == "lengths") or len(port.shape) > 4:
                 remedy = f"if it holds each row's length, write --map '{port.name}={role}:lengths'"
                 raise InputError(f"the mask `{port.name}` has {len(port.shape)} axes", remedy)
-        elif (
-            spec
-            and port.shape
-            and not (
-                len(port.shape) == len(spec.shape)
-                and all(
-                    size in (None, own) or isinstance(own, str)
-                    for size, own in zip(port.shape, spec.shape, strict=True)
-                )
-            )
-        ):
+        elif spec and port.shape and not _fits(port.shape, spec.shape):
             shape = ", ".join(str(size or "any") for size in port.shape)
             wanted = ", ".join(map(str, spec.shape))
             raise InputError(

@@ -28,23 +28,24 @@ Tracer = Callable[[Collection[str] | None], Runner]
 
 
 @dataclass(frozen=True)
-class Doubts:
+class UncertainConstants:
     """Constants that may have lost digits. Only the stages that use one are judged in their precision."""
 
     precision: str
     constants: Collection[str]
     values: Mapping[str, onnx_ir.Value]
     outputs: Mapping[str, str]
-    """The graph's name for each of the spec's."""
+    """The graph's name for each of the spec's outputs."""
 
     def reach(self, name: str, earlier: Collection[str]) -> bool:
-        """Whether one lies on the way from the earlier stages' results to this value."""
+        """Whether any of the constants is used between the `earlier` stages' results and the named value."""
 
         def producer(each: str) -> onnx_ir.Node | None:
             value = self.values.get(each.removesuffix(SUM))
             return value.producer() if value is not None else None
 
-        seen, pending = set(map(producer, earlier)), [producer(name)]
+        seen = set(map(producer, earlier))
+        pending = [producer(name)]
         while pending:
             node = pending.pop()
             if node is not None and node not in seen and node.op_type != "Shape":
@@ -59,29 +60,28 @@ def match_sublayers(
     tracer: Tracer,
     routers: Sequence[Router],
     precision: str,
-    doubts: Doubts | None,
+    uncertain: UncertainConstants | None,
     expected: Expectation,
     failed: Collection[str],
 ) -> Iterator[Judged]:
-    """A stage whose result is not found is at fault only if the next is not found either: it may be fused."""
+    """A stage with no matching value may be fused, so it is blamed only if the next stage has none either."""
     expected = expected.only(_affordable(expected, failed))
     values, outputs = _trace(tracer, expected.probes)
-    rows, (*inner, last) = expected.rows, expected.reference.stages()
-    exact = noisy = first_states(
-        expected.file.spec, rows, choices(outputs.pop(signature.EXPERT_IDS, []), routers)
-    )
+    *inner, last = expected.reference.stages()
+    chosen = choices(outputs.pop(signature.EXPERT_IDS, []), routers)
+    exact = noisy = first_states(expected.file.spec, expected.rows, chosen)
     suspect: Judged | None = None
-    precisions, matched = [precision, *([doubts.precision] if doubts else [])], set[str]()
+    precisions = [precision, uncertain.precision] if uncertain else [precision]
+    matched: set[str] = set()
 
     def coarser(name: str) -> str | None:
-        return doubts.precision if doubts and doubts.reach(name, matched) else None
+        return uncertain.precision if uncertain and uncertain.reach(name, matched) else None
 
     for stage in inner:
-        axis, stream = signature.MEMORY if stage.stream == MEMORY else signature.SEQUENCE, stage.stream
+        stream = stage.stream
+        prefix = f"{signature.MEMORY if stream == MEMORY else signature.SEQUENCE}:"
         answers = stage.answer(exact, dict.fromkeys(precisions, noisy))
-        candidates = {
-            name.partition(":")[2]: found for name, found in values.items() if name.startswith(f"{axis}:")
-        }
+        candidates = {name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)}
         if not candidates:
             return
         name = _nearest(candidates, answers.truth[stream])
@@ -91,7 +91,8 @@ def match_sublayers(
         judged = Judged(stage.name, result, None if is_its_input else name, exact, found, coarser(name))
         if result.passed:
             matched.add(name)
-            suspect, exact, noisy = None, updated(exact, found), updated(noisy, found)
+            suspect = None
+            exact, noisy = updated(exact, found), updated(noisy, found)
             yield judged
         elif suspect:
             yield suspect
@@ -103,16 +104,14 @@ def match_sublayers(
     answers = last.answer(exact, dict.fromkeys(precisions, noisy))
     found, answers = comparable(outputs, answers, None, expected.file)
     for name in found:
-        held_to = coarser(doubts.outputs[name]) if doubts else None
-        result = measure({name: found[name]}, answers, rows, held_to or precision)[name]
-        yield (
-            suspect
-            if suspect and not result.passed
-            else Judged(name, result, name, exact, {name: outputs[name]}, held_to)
-        )
+        held_to = coarser(uncertain.outputs[name]) if uncertain else None
+        result = measure({name: found[name]}, answers, expected.rows, held_to or precision)[name]
+        judged = Judged(name, result, name, exact, {name: outputs[name]}, held_to)
+        yield suspect if suspect and not result.passed else judged
 
 
 def _affordable(expected: Expectation, failed: Collection[str]) -> set[str]:
+    """The names of the probes that fit in a trace, failed probes first."""
     sizes = dict.fromkeys((probe.name for probe in expected.probes), 0)
     for probe in expected.probes:
         sizes[probe.name] += probe.real.size * expected.file.spec.width * len(expected.file.spec.layers)
@@ -141,13 +140,13 @@ def _inner(probe: Probe, found: Tensors) -> Values:
     for name, spec in (probe.signature.inputs | probe.signature.outputs).items():
         if name.endswith(("hidden_states", "hidden_state")) and SHOWN + name not in found:
             named[f"{spec.shape[1]}:{name}"] = {**probe.inputs, **found}[name]
-    return {
-        name: probe.real_rows(x)
-        if name.startswith(signature.SEQUENCE)
-        else probe.memory_rows(x, is_unpadded=False)
-        for name, x in named.items()
-        if name.startswith((f"{signature.SEQUENCE}:", f"{signature.MEMORY}:"))
-    }
+    values = {}
+    for name, x in named.items():
+        if name.startswith(f"{signature.SEQUENCE}:"):
+            values[name] = probe.real_rows(x)
+        elif name.startswith(f"{signature.MEMORY}:"):
+            values[name] = probe.memory_rows(x, is_unpadded=False)
+    return values
 
 
 def _nearest(candidates: Values, truth: list[np.ndarray]) -> str:
@@ -163,7 +162,7 @@ def _nearest(candidates: Values, truth: list[np.ndarray]) -> str:
 
 
 def _measure(found: Values, answers: Answers, expected: Expectation, precision: str) -> Measure:
-    """Without the tokens at which a router has a near-tie, unless that is all of them."""
+    """Leaves out the tokens at which a router has a near-tie, unless every token has one."""
     clear = [~np.asarray(close.any(axis=1)) for close in near_ties(answers, precision)]
     kept = dict.fromkeys(found, clear) if any(row.any() for row in clear) else {}
     (result,) = measure(marked(found, kept), answers.of_tokens(kept), expected.rows, precision).values()

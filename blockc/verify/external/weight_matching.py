@@ -1,6 +1,6 @@
 """Which of a checkpoint's tensors a graph holds, whatever their names and however they are arranged.
 
-A fingerprint is a sum over elements. So it ignores transposing and zeros, and adds up over joined tensors.
+A fingerprint is a sum over elements. So it ignores transposes and zeros, and adds up over fused tensors.
 """
 
 import re
@@ -37,39 +37,40 @@ def _hashes(values: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class HeldWeights:
+class WeightMatch:
     missing: list[str]
     """The parameters that are not in the graph."""
     constants: set[str]
     """The graph's constants that are made of parameters."""
 
 
-def match_weights(model: ir.Model, spec: Spec, *forms: Parameters) -> list[HeldWeights]:
-    """For each form of the parameters, such as rounded and not."""
-    held = defaultdict(list)
+def match_weights(model: ir.Model, spec: Spec, *forms: Parameters) -> list[WeightMatch]:
+    """Returns a match for each form of the parameters, such as rounded and exact."""
+    in_graph = defaultdict(list)
     for value in float_constants(model):
         if value.uses():
-            held[fingerprint(float32(value.const_value))].append(str(value.name))
-    known: Callable[..., int] = cache(lambda weight: fingerprint(weight.load()))
-    return [_holdings(held, spec, parameters, known) for parameters in forms]
+            in_graph[fingerprint(float32(value.const_value))].append(str(value.name))
+    print_of: Callable[..., int] = cache(lambda weight: fingerprint(weight.load()))
+    return [_match(in_graph, spec, parameters, print_of) for parameters in forms]
 
 
-def _holdings(
-    held: dict[int, list[str]], spec: Spec, parameters: Parameters, known: Callable[[Weight], int]
-) -> HeldWeights:
-    prints = {name: known(weight) for name, weight in parameters.items()}
-    found, constants = {name for name in prints if not prints[name]}, set[str]()
+def _match(
+    in_graph: dict[int, list[str]], spec: Spec, parameters: Parameters, print_of: Callable[[Weight], int]
+) -> WeightMatch:
+    prints = {name: print_of(weight) for name, weight in parameters.items()}
+    found = {name for name in prints if not prints[name]}
+    constants: set[str] = set()
     candidates = [(group, sum(prints[name] for name in group)) for group in _groups(parameters)]
-    candidates += [((name,), known(x.source)) for name, x in parameters.items() if isinstance(x, Shifted)]
-    for names, total in [*candidates, *_table_starts(spec, parameters)]:
-        if total and total in held:
+    candidates += [((name,), print_of(x.source)) for name, x in parameters.items() if isinstance(x, Shifted)]
+    for names, total in [*candidates, *_table_prefixes(spec, parameters)]:
+        if total and total in in_graph:
             found.update(names)
-            constants.update(held[total])
-    return HeldWeights([name for name in parameters if name not in found], constants)
+            constants.update(in_graph[total])
+    return WeightMatch([name for name in parameters if name not in found], constants)
 
 
 def _groups(parameters: Parameters) -> Iterator[tuple[str, ...]]:
-    """Each parameter, and the sets that producers join: a sublayer's projections, its experts, adapters."""
+    """Each parameter, and the sets that producers fuse: a sublayer's projections, its experts, adapters."""
     kinds: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in parameters:
         yield (name,)
@@ -81,7 +82,7 @@ def _groups(parameters: Parameters) -> Iterator[tuple[str, ...]]:
                 yield tuple(name for names in chosen for name in names)
 
 
-def _table_starts(spec: Spec, parameters: Parameters) -> Iterator[tuple[tuple[str], int]]:
+def _table_prefixes(spec: Spec, parameters: Parameters) -> Iterator[tuple[tuple[str], int]]:
     """A producer may keep only the rows of a table that its inputs can reach."""
     for prefix, stack in spec.stacks.items():
         offset = stack.positions.offset if isinstance(stack.positions, LearnedPositions) else 0

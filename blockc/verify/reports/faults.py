@@ -28,11 +28,11 @@ class Fault:
     stage: str | None
     reference: Reference
     mask: Callable[[np.ndarray], np.ndarray] | None = None
-    """From a probe's real tokens to those that the faulty model takes for real."""
+    """Maps a probe's attention mask to the mask that the faulty model applies."""
 
 
 def faults_in(reference: Reference) -> Iterator[Fault]:
-    """Each lies in one sublayer of the middle layer, where it is as hard to see as such a fault gets."""
+    """Each fault lies in a single sublayer of the middle layer, where it is hardest to see."""
     spec, parameters = reference.spec, reference.parameters
     index = len(spec.layers) // 2
     layer, scope = spec.layers[index], f"layers.{index}"
@@ -41,56 +41,56 @@ def faults_in(reference: Reference) -> Iterator[Fault]:
     def stage(part: str) -> str:
         return scope if layer.placement.is_parallel else f"{scope}.{part}"
 
-    def changed(name: str, part: str, new: Layer) -> Fault:
+    def with_layer(name: str, part: str, new: Layer) -> Fault:
         layers = (*spec.layers[:index], new, *spec.layers[index + 1 :])
         return Fault(name, stage(part), replace(reference, spec=replace(spec, layers=layers)))
 
-    def attending(name: str, new: Attention) -> Fault:
-        return changed(name, "attention", replace(layer, attention=new))
+    def with_attention(name: str, new: Attention) -> Fault:
+        return with_layer(name, "attention", replace(layer, attention=new))
 
-    def holding(name: str, part: str, weights: dict[str, Weight]) -> Fault:
-        return Fault(name, stage(part), replace(reference, parameters={**parameters, **weights}))
+    def with_weights(name: str, weights: dict[str, Weight]) -> Fault:
+        return Fault(name, stage("ffn"), replace(reference, parameters={**parameters, **weights}))
 
     other = _LOOKALIKES.get(ffn.activation, Activation.GELU)
-    yield changed(f"{other} for {ffn.activation}", "ffn", replace(layer, ffn=replace(ffn, activation=other)))
+    yield with_layer(
+        f"{other} for {ffn.activation}", "ffn", replace(layer, ffn=replace(ffn, activation=other))
+    )
     eps = 1e-6 if layer.norm.eps == 1e-5 else 1e-5
     part = "ffn" if layer.placement is Placement.PRE and not attention.input_norm else "attention"
-    yield changed(
-        f"eps {eps:g} for {layer.norm.eps:g}", part, replace(layer, norm=replace(layer.norm, eps=eps))
-    )
+    norm = replace(layer.norm, eps=eps)
+    yield with_layer(f"eps {eps:g} for {layer.norm.eps:g}", part, replace(layer, norm=norm))
     if attention.kind is AttentionKind.SOFTMAX:
-        yield attending("a scale that is 1% off", replace(attention, scale=attention.scale * 1.01))
+        yield with_attention("a scale that is 1% off", replace(attention, scale=attention.scale * 1.01))
     if attention.causal:
-        yield attending("no causal mask", replace(attention, causal=False))
+        yield with_attention("no causal mask", replace(attention, causal=False))
     if attention.window:
-        yield attending("a window that is one too wide", replace(attention, window=attention.window + 1))
+        yield with_attention("a window that is one too wide", replace(attention, window=attention.window + 1))
     if attention.softcap:
-        yield attending("no soft cap", replace(attention, softcap=None))
+        yield with_attention("no soft cap", replace(attention, softcap=None))
     if attention.alibi:
-        yield attending("no ALiBi", replace(attention, alibi=False))
-    if waves := attention.rotary:
-        pairs = next(each for each in Pairs if each is not waves.pairs)
-        yield attending(f"rotary pairs as {pairs}", replace(attention, rotary=replace(waves, pairs=pairs)))
-        coarse = tuple(torch.tensor(waves.frequencies).bfloat16().tolist())
-        yield attending(
-            "rotary frequencies in bf16", replace(attention, rotary=replace(waves, frequencies=coarse))
+        yield with_attention("no ALiBi", replace(attention, alibi=False))
+    if rope := attention.rotary:
+        pairs = next(each for each in Pairs if each is not rope.pairs)
+        yield with_attention(
+            f"rotary pairs as {pairs}", replace(attention, rotary=replace(rope, pairs=pairs))
         )
+        coarse = replace(rope, frequencies=tuple(torch.tensor(rope.frequencies).bfloat16().tolist()))
+        yield with_attention("rotary frequencies in bf16", replace(attention, rotary=coarse))
 
-    network = f"{scope}.ffn.experts.0" if ffn.experts else f"{scope}.ffn"
-    gate, up, down, bias = (
-        f"{network}.{name}" for name in ("gate.weight", "up.weight", "down.weight", "down.bias")
-    )
+    mlp = f"{scope}.ffn.experts.0" if ffn.experts else f"{scope}.ffn"
+    gate, up, down = (f"{mlp}.{name}.weight" for name in ("gate", "up", "down"))
+    bias = f"{mlp}.down.bias"
     if bias in parameters:
-        yield holding("a dropped bias", "ffn", {bias: Filled(parameters[bias].shape, 0.0)})
+        yield with_weights("a dropped bias", {bias: Filled(parameters[bias].shape, 0.0)})
     if gate in parameters:
-        yield holding("gate and up swapped", "ffn", {gate: parameters[up], up: parameters[gate]})
-    yield holding("a matrix that is 0.1% too large", "ffn", {down: Scaled(parameters[down], 1.001)})
+        yield with_weights("gate and up swapped", {gate: parameters[up], up: parameters[gate]})
+    yield with_weights("a matrix that is 0.1% too large", {down: Scaled(parameters[down], 1.001)})
     if not (rounded := Rounded(parameters[down], torch.bfloat16, down)).load().equal(parameters[down].load()):
-        yield holding("a matrix rounded to bf16", "ffn", {down: rounded})
+        yield with_weights("a matrix rounded to bf16", {down: rounded})
     if not spec.patches:
-        yield Fault("a dropped mask", None, reference, lambda real: np.ones_like(real))
-        yield Fault("one padded token taken for real", None, reference, _one_more)
+        yield Fault("a dropped mask", None, reference, np.ones_like)
+        yield Fault("one padded token taken for real", None, reference, _unmask_first_padding)
 
 
-def _one_more(real: np.ndarray) -> np.ndarray:
+def _unmask_first_padding(real: np.ndarray) -> np.ndarray:
     return np.asarray(real | ((~real).cumsum(axis=1) == 1))

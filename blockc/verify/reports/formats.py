@@ -10,13 +10,13 @@ from blockc.errors import BlockcError, listing, one_line, printable
 from blockc.verify.reports.report import Report
 
 Result = Report | BaseException
-"""An error is written too, so that no earlier run's report can stand for this one."""
+"""An error is written too, so that no earlier run's report is mistaken for this run's."""
 
 
 def as_json(result: Result) -> str:
     if isinstance(result, Report):
         return result.model_dump_json(indent=1) + "\n"
-    return json.dumps({"passed": False, "error": _told(result)}, indent=1) + "\n"
+    return json.dumps({"passed": False, "error": _message(result)}, indent=1) + "\n"
 
 
 def as_junit(result: Result) -> str:
@@ -30,7 +30,7 @@ def as_junit(result: Result) -> str:
             SubElement(element, "system-out").text = printable(text)
 
     if isinstance(result, BaseException):
-        case("blockc", "validate", _told(result).partition("\n")[0], _told(result), "error")
+        case("blockc", "validate", _message(result).partition("\n")[0], _message(result), "error")
     else:
         failure = result.failure
         case(result.subject, "verdict", failure.cause if failure else None, result.summary())
@@ -38,13 +38,8 @@ def as_junit(result: Result) -> str:
             for probe in run.probes:
                 case(f"{result.subject} {run.name}", probe.name, probe.fault)
         for finding in result.findings:
-            text = str(finding)
-            case(
-                f"{result.subject} findings",
-                f"{finding.kind}: {finding.message}",
-                text if finding.fails else None,
-                text,
-            )
+            name = f"{finding.kind}: {finding.message}"
+            case(f"{result.subject} findings", name, str(finding) if finding.fails else None, str(finding))
     for attribute, tag in (("tests", "testcase"), ("failures", "*/failure"), ("errors", "*/error")):
         suite.set(attribute, str(len(suite.findall(tag))))
     root = Element("testsuites", suite.attrib)
@@ -54,18 +49,15 @@ def as_junit(result: Result) -> str:
 
 
 def as_markdown(result: Result) -> str:
-    blocks = (
-        _blocks(result)
-        if isinstance(result, Report)
-        else ["### ❌ blockc could not validate", _fenced(_told(result))]
-    )
-    return "\n\n".join(blocks) + "\n\n"
+    if isinstance(result, Report):
+        return "\n\n".join(_blocks(result)) + "\n\n"
+    return f"### ❌ blockc could not validate\n\n{_fenced(_message(result))}\n\n"
 
 
 FORMATS: dict[str, Callable[[Result], str]] = {"json": as_json, "junit": as_junit, "markdown": as_markdown}
 
 
-def _told(error: BaseException) -> str:
+def _message(error: BaseException) -> str:
     return str(error) if isinstance(error, BlockcError) else printable(repr(error))
 
 
@@ -74,38 +66,21 @@ def _blocks(report: Report) -> Iterator[str]:
     yield f"### {verdict}: {_code(report.subject)} against {_code(report.spec)}"
     if report.failure:
         yield _fenced(str(report.failure))
-    yield from _table(
-        ["run", "output", "error", "budget", "worst token", "budget", ""],
-        (
-            [
-                run.name,
-                _code(name),
-                *(
-                    f"{x:.1e}"
-                    for bound in (each.overall, each.worst_token)
-                    for x in (bound.error, bound.budget)
-                ),
-                "passed" if run.passed or each.passed else "**failed**",
-            ]
-            for run in report.runs
-            for name, each in run.outputs.items()
-        ),
-    )
-    yield from _table(
-        ["quantisation"], ([_code(line)] for line in quantization_lines(report.kernels, report.losses))
-    )
+    rows = []
+    for run in report.runs:
+        for name, each in run.outputs.items():
+            numbers = each.overall.error, each.overall.budget, each.worst_token.error, each.worst_token.budget
+            status = "passed" if run.passed or each.passed else "**failed**"
+            rows.append([run.name, _code(name), *(f"{x:.1e}" for x in numbers), status])
+    yield from _table(["run", "output", "error", "budget", "worst token", "budget", ""], rows)
+    lines = quantization_lines(report.kernels, report.losses)
+    yield from _table(["quantisation"], ([_code(line)] for line in lines))
     yield from _table(["on your inputs"], ([_code(str(each))] for each in report.effects))
-    yield from _table(
-        ["finding", "", "where"],
-        (
-            [
-                f"**{each.kind}: failed**" if each.fails else each.kind,
-                _code(each.message),
-                _code(listing(each.sites, 3)),
-            ]
-            for each in report.findings
-        ),
-    )
+    rows = []
+    for finding in report.findings:
+        kind = f"**{finding.kind}: failed**" if finding.fails else finding.kind
+        rows.append([kind, _code(finding.message), _code(listing(finding.sites, 3))])
+    yield from _table(["finding", "", "where"], rows)
     yield from _table(["planted fault"], ([_code(str(each))] for each in report.sensitivity))
     limits = [f"inputs of up to {report.longest:,} tokens were tried", *report.limits]
     yield "\n".join(f"- {_code(each)}" for each in limits)

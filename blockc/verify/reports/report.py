@@ -12,7 +12,7 @@ from blockc.verify.external.lint import Finding
 class ProbeResult(Record):
     name: str
     measure: Measure | None
-    """Of its worst output. None if the engine refused it."""
+    """The measure of the probe's worst output. None if the engine refused the probe."""
     fault: str | None
 
 
@@ -34,14 +34,14 @@ class Failure(Record):
     probe: str | None = None
     suggests: tuple[str, ...] = ()
     stage: str | None = None
-    """The first that diverges, such as `layers.3.ffn`."""
+    """The first stage that diverges, such as `layers.3.ffn`."""
     value: str | None = None
     """The graph's value that comes nearest to that stage's result."""
     place: SourceLocation | None = None
     reproducer: str | None = None
     """An `.npz` file of inputs under the spec's names."""
     feed: str | None = None
-    """The same as the graph takes them, where that differs."""
+    """The same inputs as the graph takes them, if that differs."""
 
     def __str__(self) -> str:
         lines = [str(Problem(one_line(self.cause), place=self.place))]
@@ -64,16 +64,10 @@ class Effect(Record):
     agreement: float | None = None
     """The share of the reference's best `top_k` that are the engine's too."""
     flips: int | None = None
-    """How often the best one is another."""
+    """How often the engine's top choice differs from the reference's."""
 
     def __str__(self) -> str:
-        score = (
-            "cosine"
-            if self.output == "sentence_embedding"
-            else "score"
-            if self.output == "logits"
-            else "value"
-        )
+        score = {"sentence_embedding": "cosine", "logits": "score"}.get(self.output, "value")
         parts = [f"largest {score} change {self.largest_change:.1e}"]
         if self.agreement is not None:
             parts += [f"top-{self.top_k} agreement {self.agreement:.1%}", f"{self.flips} flips"]
@@ -102,7 +96,7 @@ class Report(Record):
     target: str | None
     longest: int
     runs: tuple[Run, ...]
-    """They stop at the first that fails."""
+    """The runs up to the first that fails."""
     kernels: int
     losses: tuple[Loss, ...]
     failure: Failure | None
@@ -121,7 +115,7 @@ class Report(Record):
 
     def summary(self) -> str:
         rows = {
-            "check": [line for run in self.runs for line in _run(run)],
+            "check": [line for run in self.runs for line in _run_lines(run)],
             "quantised": list(quantization_lines(self.kernels, self.losses)),
             "against": [f"the spec matches {self.against.subject}"] if self.against else [],
             "your inputs": list(map(str, self.effects)),
@@ -141,7 +135,7 @@ class Report(Record):
         return self.passed
 
 
-def _run(run: Run) -> Iterator[str]:
+def _run_lines(run: Run) -> Iterator[str]:
     yield f"{run.name}, {'passed' if run.passed else 'FAILED'} on {run.device}: {len(run.probes)} probes"
     yield from (f"  {name}: {describe(measure)}" for name, measure in run.outputs.items())
     if failing := [f'"{probe.name}"' for probe in run.probes if probe.fault]:

@@ -14,31 +14,28 @@ from blockc.verify.rows import Probe
 
 
 def with_reproducer(failure: Failure, subject: Subject, setup: Setup, probe: Probe, folder: Path) -> Failure:
-    feed, paths = subject.feed(setup, probe), {}
-    is_same = feed is None or (
-        feed.keys() == probe.inputs.keys()
-        and all(
-            x.dtype == probe.inputs[name].dtype and np.array_equal(x, probe.inputs[name])
-            for name, x in feed.items()
-        )
-    )
+    feed = subject.feed(setup, probe)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        paths["reproducer"] = _saved(folder, "inputs", probe.inputs)
-        if feed and not is_same:
-            paths["feed"] = _saved(folder, "feed", feed)
+        paths = {"reproducer": _save(folder, "inputs", probe.inputs)}
+        if feed and not _identical(feed, probe.inputs):
+            paths["feed"] = _save(folder, "feed", feed)
     except OSError as error:
         hint = f"the input that shows it could not be saved in {folder}: {error.strerror}; see --failures"
         return failure.model_copy(update={"suggests": (*failure.suggests, hint)})
     return failure.model_copy(update=paths)
 
 
-def _saved(folder: Path, kind: str, tensors: Tensors) -> str:
-    """It is named by its content, so no file that differs is ever replaced."""
-    digest = hashlib.sha256(
-        b"".join(f"{name}{x.shape}".encode() + x.tobytes() for name, x in tensors.items())
+def _identical(first: Tensors, second: Tensors) -> bool:
+    return first.keys() == second.keys() and all(
+        x.dtype == second[name].dtype and np.array_equal(x, second[name]) for name, x in first.items()
     )
-    path = folder / f"{kind}-{digest.hexdigest()[:10]}.npz"
+
+
+def _save(folder: Path, kind: str, tensors: Tensors) -> str:
+    """The file is named by its content, so it never replaces a different file."""
+    content = b"".join(f"{name}{x.shape}".encode() + x.tobytes() for name, x in tensors.items())
+    path = folder / f"{kind}-{hashlib.sha256(content).hexdigest()[:10]}.npz"
     with zipfile.ZipFile(path, "w") as archive:  # `numpy.savez` keeps some names for its own arguments
         for name, array in tensors.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:

@@ -1,4 +1,4 @@
-"""What is validated."""
+"""The subject of `validate`: a bundle or an external ONNX graph."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ class Subject(ABC):
     precision: str
     target: str | None
     setups: list[Setup]
-    """Structure before rounding, and whole rows before a cache: the first that fails says most."""
+    """fp32 comes before half precision, and whole rows before a cache, so the first failure says most."""
     probes: list[Probe]
     findings: list[Finding]
     limits: list[str]
@@ -37,10 +37,9 @@ class Subject(ABC):
     takes_positions = False
 
     def cover_tables(self, model: onnx_ir.Model, precision: str) -> None:
-        """Adds to the probes, or else to the limits, for the rows of tables that the probes do not reach."""
-        contract = self.contract
-        coverage = cover_tables(model, contract, self.reference.parameters, precision, self.probes)
-        self.probes += contract.fitted(coverage.probes)
+        """Adds probes for the table rows that no probe reaches, or else notes the gap in `limits`."""
+        coverage = cover_tables(model, self.contract, self.reference.parameters, precision, self.probes)
+        self.probes += self.contract.fitted(coverage.probes)
         self.limits += coverage.limits
 
     @abstractmethod
@@ -48,24 +47,24 @@ class Subject(ABC):
 
     @abstractmethod
     def accept(self, probe: Probe) -> list[Probe]:
-        """A user's inputs, in batches that it takes."""
+        """A user's inputs, in batches that the subject takes."""
 
     def other_masks(self, setup: Setup) -> Iterator[tuple[str, Setup]]:
-        """The same setup with a mask in another form, and what it means if that passes."""
+        """The setup with each other form of mask, and the hint to give if that form passes."""
         return iter(())
 
     def feed(self, setup: Setup, probe: Probe) -> Tensors | None:
-        """The probe as the graph's last call is given it."""
+        """The graph's inputs in its last call for this probe."""
         return None
 
     def overflowing(self, probe: Probe) -> str | None:
-        """The first node whose result passes fp16's range."""
+        """The first node whose result exceeds fp16's range."""
         return None
 
     def check_quantization(self, own: Sequence[Probe], progress: Progress) -> tuple[int, tuple[Loss, ...]]:
-        """The kernels that match, and the losses, on the user's `own` inputs too. Raises `CheckError`."""
+        """How many kernels match, and the losses, also on the user's `own` inputs. Raises `CheckError`."""
         return 0, ()
 
     def hints(self) -> list[str]:
-        """What may explain any failure."""
+        """Facts about the subject that may explain any failure."""
         return []
