@@ -1,4 +1,4 @@
-"""What can go wrong, and how it is told: the place, the offending line, the cause, the remedy."""
+"""blockc's exceptions. A message gives the place, the offending line, the cause, the remedy."""
 
 import difflib
 import errno
@@ -117,12 +117,12 @@ class MachineError(BlockcError):
 
 
 def is_lack_of_memory(error: BaseException) -> bool:
-    """PyTorch and ONNX Runtime raise errors of other types, which only their text tells apart."""
+    """PyTorch and ONNX Runtime raise no MemoryError, so their errors are recognised by the message."""
     return isinstance(error, MemoryError) or bool(_LACK_OF_MEMORY.search(str(error)))
 
 
 def reporting_lack_of_memory(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function of the public interface."""
+    """Decorates a public function, so that any library's out-of-memory error becomes a `MachineError`."""
 
     @wraps(function)
     def reporting(*arguments: P.args, **options: P.kwargs) -> T:
@@ -132,9 +132,8 @@ def reporting_lack_of_memory(function: Callable[P, T]) -> Callable[P, T]:
             if not is_lack_of_memory(error):
                 raise
             detail = str(error).partition("\n")[0]
-            raise MachineError(
-                f"this machine ran out of memory: {detail}".rstrip(": "), LESS_MEMORY
-            ) from error
+            cause = f"this machine ran out of memory: {detail}".rstrip(": ")
+            raise MachineError(cause, LESS_MEMORY) from error
 
     return reporting
 
@@ -145,14 +144,13 @@ def real_path(path: str | os.PathLike[str]) -> Path:
         return Path(os.path.realpath(path, strict=True))
     except OSError as error:
         if error.errno == errno.ELOOP:
-            raise InputError(
-                f"{path} is a loop of symbolic links", "remove the link, or choose another path"
-            ) from None
+            remedy = "remove the link, or choose another path"
+            raise InputError(f"{path} is a loop of symbolic links", remedy) from None
         return Path(os.path.realpath(path))
 
 
 def not_installed(error: ModuleNotFoundError) -> MachineError:
-    """What a slim install lacks."""
+    """The error for a module that a slim install lacks."""
     remedy = (
         "in a clone of blockc, run `pip install '.[serve]'`; for a service, requirements/serve.txt is enough"
     )

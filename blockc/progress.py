@@ -1,4 +1,4 @@
-"""How long work reports where it is."""
+"""Progress callbacks for slow stages."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar

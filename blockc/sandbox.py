@@ -1,6 +1,6 @@
 """Jinja's sandbox, which reaches no file or module, with bounds on time and memory as well.
 
-Chat templates and the expressions of family files come from strangers, and run in it.
+Chat templates and the expressions of family files are untrusted, so they run in this sandbox.
 """
 
 import re
@@ -19,23 +19,11 @@ from jinja2.visitor import NodeTransformer
 
 MAX_SECONDS = 2
 MAX_SIZE = 2**23
-"""Of any value, in characters or items."""
+"""The largest size of any value, in characters or items."""
 _MAX_BITS = 4096
 _MAX_WIDTH = 4096
-"""For a function that pads or repeats by a number."""
-_TAKE_A_WIDTH = {
-    "batch",
-    "center",
-    "expandtabs",
-    "indent",
-    "ljust",
-    "rjust",
-    "round",
-    "slice",
-    "to_bytes",
-    "tojson",
-    "zfill",
-}
+"""The largest number that a function which pads or repeats may be given."""
+_TAKE_A_WIDTH = "batch center expandtabs indent ljust rjust round slice to_bytes tojson zfill"
 _WIDE_FORMAT = re.compile(r"[%:][^%{}a-zA-Z]*(\d{5}|\*|\{)")
 _BOUNDED, _WEIGHED, _TIMED = "blockc_bounded", "blockc_weighed", "blockc_timed"
 
@@ -44,22 +32,21 @@ _running = threading.local()
 
 @contextmanager
 def time_limit() -> Iterator[None]:
-    """For what this thread compiles or runs in a `BoundedSandbox`. It counts the thread's own CPU time."""
+    """Limits the CPU time that this thread spends compiling or running in a `BoundedSandbox`."""
     _running.deadline = time.thread_time() + MAX_SECONDS
     yield
 
 
 class BoundedSandbox(ImmutableSandboxedEnvironment):
-    """Use it within `time_limit`. One step cannot be interrupted, so any that could be huge is refused."""
+    """Use within `time_limit`. A step cannot be interrupted, so steps that could be huge are refused."""
 
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]] | None = None, **settings: Any) -> None:
         super().__init__(**settings)
         del self.globals["lipsum"]
-        self.filters = {
-            name: _guarded(name, each) for name, each in (self.filters | dict(filters or {})).items()
-        }
+        unguarded = self.filters | dict(filters or {})
+        self.filters = {name: _guarded(name, function) for name, function in unguarded.items()}
         self.filters |= {_BOUNDED: _bounded, _WEIGHED: _weighed, _TIMED: _timed}
 
     def from_string(self, source: str | nodes.Template, *arguments: Any, **options: Any) -> Any:
@@ -68,7 +55,8 @@ class BoundedSandbox(ImmutableSandboxedEnvironment):
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
-        kept, size = [], 0
+        kept = []
+        size = 0
         for piece in pieces:
             size += len(piece)
             _require(size)
@@ -138,7 +126,8 @@ def _timed(items: Iterable[Any]) -> Iterator[Any]:
 
 def _weight(value: Any) -> int:
     """About the length of the value's text. A list may hold one large value many times over."""
-    weight, pending = 0, [value]
+    weight = 0
+    pending = [value]
     while pending:
         item = pending.pop()
         weight += len(item) if isinstance(item, str | bytes) else 1
@@ -162,9 +151,9 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _require_small_result(name: str, operands: list[Any]) -> None:
-    """For the filters and methods whose result can be many times the size of their operands."""
+    """Checks the filters and methods whose result can be many times the size of their operands."""
     texts = [each for each in operands if isinstance(each, str)]
-    if name in _TAKE_A_WIDTH:
+    if name in _TAKE_A_WIDTH.split():
         _require(max((abs(x) for x in operands[1:] if isinstance(x, int)), default=0), _MAX_WIDTH)
     if name in ("format", "format_map") and isinstance(operands[0], str):
         fields = operands[0].count("%") + operands[0].count("{")

@@ -1,4 +1,4 @@
-"""The spec as an ordinary PyTorch module. It is the check's truth, so it shares nothing with the compiler."""
+"""The spec as an ordinary PyTorch module. As the check's oracle, it shares nothing with the compiler."""
 
 from blockc.reference.model import Stack, Transformer
 from blockc.reference.parts import Context

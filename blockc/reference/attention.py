@@ -7,52 +7,52 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from blockc.reference.parts import Context, Sublayer, capped, make_norm, real_tokens
+from blockc.reference.parts import Context, Sublayer, make_norm, real_tokens, softcap
 from blockc.reference.positions import alibi, rotate
 from blockc.spec import model
 
 
 class Attention(Sublayer):
-    def __init__(self, spec: model.Spec, index: int, settings: model.Attention, over_memory: bool) -> None:
+    def __init__(self, spec: model.Spec, index: int, settings: model.Attention, is_cross: bool) -> None:
         super().__init__(spec, index, settings.input_norm)
-        self.spec, self.over_memory, self.drop_rate = settings, over_memory, spec.training.attention_dropout
-        width, size, bias = spec.width, settings.head_size, settings.bias
+        self.spec = settings
+        self.is_cross = is_cross
+        self.drop_rate = spec.training.attention_dropout
+        width, size = spec.width, settings.head_size
         counts = settings.heads, settings.kv_heads, settings.kv_heads
-        self.query, self.key, self.value = (nn.Linear(width, heads * size, bias) for heads in counts)
+        self.query, self.key, self.value = (nn.Linear(width, heads * size, settings.bias) for heads in counts)
         if settings.global_tokens and settings.global_tokens.separate:
             self.global_query, self.global_key, self.global_value = (
-                nn.Linear(width, heads * size, bias) for heads in counts
+                nn.Linear(width, heads * size, settings.bias) for heads in counts
             )
         self.query_norm = make_norm(self.layer.norm if settings.qk_norm else None, size)
         self.key_norm = make_norm(self.layer.norm if settings.qk_norm else None, size)
         self.output = nn.Linear(settings.heads * size, width, settings.output_bias)
 
     def branch(self, x: Tensor, context: Context) -> Tensor:
-        source, lengths = (
-            (context.memory, context.memory_lengths) if self.over_memory else (x, context.lengths)
-        )
+        source, lengths = (context.memory, context.memory_lengths) if self.is_cross else (x, context.lengths)
         assert source is not None
-        marks = context.global_attention_mask if self.spec.global_tokens else None
-        offsets = context.attn_mask if self.spec.mask else None
-        visible = _visible(self.spec, x, source, lengths, marks, offsets)
-        mixed = self.mix(self.query(x), self.key(source), self.value(source), visible, offsets, context)
-        if marks is not None and self.spec.global_tokens and self.spec.global_tokens.separate:
-            own = self.mix(
-                self.global_query(x), self.global_key(x), self.global_value(x), visible, None, context
-            )
-            mixed = torch.where(marks.bool()[..., None], own, mixed)
-        return self.output(mixed)
+        global_mask = context.global_attention_mask if self.spec.global_tokens else None
+        bias = context.attn_mask if self.spec.mask else None
+        mask = _attention_mask(self.spec, x, source, lengths, global_mask, bias)
+        out = self.attend(self.query(x), self.key(source), self.value(source), mask, bias, context)
+        if global_mask is not None and self.spec.global_tokens and self.spec.global_tokens.separate:
+            query, key, value = self.global_query(x), self.global_key(x), self.global_value(x)
+            global_out = self.attend(query, key, value, mask, None, context)
+            out = torch.where(global_mask.bool()[..., None], global_out, out)
+        return self.output(out)
 
-    def mix(
+    def attend(
         self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        visible: Tensor | None,
-        offsets: Tensor | None,
+        mask: Tensor | None,
+        bias: Tensor | None,
         context: Context,
     ) -> Tensor:
-        spec, drop_rate = self.spec, self.drop_rate if self.training else 0.0
+        spec = self.spec
+        drop_rate = self.drop_rate if self.training else 0.0
         query, key, value = (
             torch.unflatten(x, -1, (-1, spec.head_size)).transpose(1, 2) for x in (query, key, value)
         )
@@ -64,21 +64,21 @@ class Attention(Sublayer):
         key, value = (shared.repeat_interleave(spec.heads // spec.kv_heads, dim=1) for shared in (key, value))
         if spec.kind is model.AttentionKind.LINEAR:
             weights = _features(query) @ _features(key).mT
-            weights = weights if visible is None else weights * visible
-            mixed = weights @ value / weights.sum(-1, keepdim=True).clamp(min=model.LEAST_LINEAR_WEIGHT)
-        elif spec.softcap or spec.alibi or offsets is not None:
-            scores = capped(query @ key.mT * spec.scale, spec.softcap)
+            weights = weights if mask is None else weights * mask
+            out = weights @ value / weights.sum(-1, keepdim=True).clamp(min=model.LEAST_LINEAR_WEIGHT)
+        elif spec.softcap or spec.alibi or bias is not None:
+            scores = softcap(query @ key.mT * spec.scale, spec.softcap)
             scores = scores + alibi(query) if spec.alibi else scores
-            if offsets is not None and visible is not None:
-                # Softmax ignores the shift. Without it, a row of -1e9 would round the scores away.
-                offsets = offsets[:, None].masked_fill(~visible, -torch.inf)
-                scores = scores + (offsets - offsets.detach().amax(dim=-1, keepdim=True).nan_to_num(neginf=0))
-            mixed = functional.dropout(_softmax(scores, visible), drop_rate) @ value
+            if bias is not None and mask is not None:
+                # Softmax ignores the shift. Unshifted, a row of -1e9 would round the scores away.
+                bias = bias[:, None].masked_fill(~mask, -torch.inf)
+                scores = scores + (bias - bias.detach().amax(dim=-1, keepdim=True).nan_to_num(neginf=0))
+            out = functional.dropout(_softmax(scores, mask), drop_rate) @ value
         else:
-            mixed = functional.scaled_dot_product_attention(
-                query, key, value, visible, drop_rate, spec.causal and visible is None, scale=spec.scale
+            out = functional.scaled_dot_product_attention(
+                query, key, value, mask, drop_rate, spec.causal and mask is None, scale=spec.scale
             )
-        return mixed.transpose(1, 2).flatten(2)
+        return out.transpose(1, 2).flatten(2)
 
 
 def _features(x: Tensor) -> Tensor:
@@ -86,46 +86,47 @@ def _features(x: Tensor) -> Tensor:
     return torch.where(x > 0, x + 1, x.clamp(max=0).exp())
 
 
-def _softmax(scores: Tensor, visible: Tensor | None) -> Tensor:
+def _softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
     """A query that sees no key gets zeros, as from `scaled_dot_product_attention`."""
-    if visible is None:
+    if mask is None:
         return scores.softmax(dim=-1)
-    sees = visible.any(dim=-1, keepdim=True)
-    return scores.masked_fill(~visible, -torch.inf).masked_fill(~sees, 0).softmax(dim=-1) * sees
+    sees = mask.any(dim=-1, keepdim=True)
+    return scores.masked_fill(~mask, -torch.inf).masked_fill(~sees, 0).softmax(dim=-1) * sees
 
 
-def _visible(
+def _attention_mask(
     spec: model.Attention,
     x: Tensor,
     source: Tensor,
     lengths: Tensor | None,
-    marks: Tensor | None,
-    offsets: Tensor | None,
+    global_mask: Tensor | None,
+    bias: Tensor | None,
 ) -> Tensor | None:
     """[batch, 1, queries, keys], or None where PyTorch's own kernel needs no mask."""
     needs_triangle = spec.causal and (spec.softcap or spec.alibi or spec.kind is model.AttentionKind.LINEAR)
-    if lengths is None and offsets is None and not (spec.window or spec.sparse or needs_triangle):
+    if lengths is None and bias is None and not (spec.window or spec.sparse or needs_triangle):
         return None
-    visible = x.new_ones(len(x), x.shape[1], source.shape[1], dtype=torch.bool)
+    mask = x.new_ones(len(x), x.shape[1], source.shape[1], dtype=torch.bool)
     if spec.window:
-        visible = visible.triu(1 - spec.window).tril(spec.window - 1)
+        mask = mask.triu(1 - spec.window).tril(spec.window - 1)
     if spec.causal:
-        visible = visible.tril()
+        mask = mask.tril()
     if spec.sparse:
-        rows = [x.shape[1]] * len(x) if lengths is None else lengths.tolist()
-        visible = torch.stack([_blocks(spec.sparse, length, x.shape[1]) for length in rows]).to(x.device)
-    if marks is not None:
-        visible = visible | marks.bool()[:, None] | marks.bool()[..., None]
-    if offsets is not None:
-        visible = visible & (offsets > -torch.inf)
-    return (visible if lengths is None else visible & real_tokens(source, lengths)[:, None])[:, None]
+        row_lengths = [x.shape[1]] * len(x) if lengths is None else lengths.tolist()
+        mask = torch.stack([_sparse_mask(spec.sparse, n, x.shape[1]) for n in row_lengths]).to(x.device)
+    if global_mask is not None:
+        mask = mask | global_mask.bool()[:, None] | global_mask.bool()[..., None]
+    if bias is not None:
+        mask = mask & (bias > -torch.inf)
+    return (mask if lengths is None else mask & real_tokens(source, lengths)[:, None])[:, None]
 
 
-def _blocks(spec: model.Sparse, length: int, padded_length: int) -> Tensor:
-    count, owners = -(-length // spec.size), torch.arange(padded_length) // spec.size
-    blocks = torch.ones(2 * [-(-padded_length // spec.size)], dtype=torch.bool)
+def _sparse_mask(spec: model.Sparse, length: int, padded_length: int) -> Tensor:
+    count, padded_count = -(-length // spec.size), -(-padded_length // spec.size)
+    blocks = torch.ones(padded_count, padded_count, dtype=torch.bool)
     blocks = blocks.triu(-spec.window_blocks).tril(spec.window_blocks)
     blocks[: spec.global_blocks] = blocks[:, : spec.global_blocks] = True
     for block in range(count):
         blocks[block, [draw % count for draw in spec.draws(block)]] = True
-    return blocks[owners][:, owners]
+    block_of_token = torch.arange(padded_length) // spec.size
+    return blocks[block_of_token][:, block_of_token]

@@ -1,4 +1,4 @@
-"""The feed-forward sublayer: one network or a mixture of them, and an adapter."""
+"""The feed-forward sublayer: an MLP or a mixture of experts, and an adapter."""
 
 # Calling an nn.Module is untyped in PyTorch.
 # mypy: disable-error-code="no-any-return"
@@ -28,7 +28,8 @@ class Adapter(nn.Module):
     def __init__(self, spec: model.Adapter, width: int) -> None:
         super().__init__()
         self.spec = spec
-        self.down, self.up = nn.Linear(width, spec.size, spec.bias), nn.Linear(spec.size, width, spec.bias)
+        self.down = nn.Linear(width, spec.size, spec.bias)
+        self.up = nn.Linear(spec.size, width, spec.bias)
 
     def forward(self, x: Tensor, result: Tensor) -> Tensor:
         read = result if self.spec.placement is model.AdapterPlacement.SERIAL else x
@@ -54,11 +55,10 @@ class FeedForward(Sublayer, MLP):
     def mixture(self, spec: model.Experts, x: Tensor, context: Context) -> Tensor:
         logits = context.router_logits[self] = self.router(x)
         chosen = context.expert_ids.setdefault(self, logits.topk(spec.top_k).indices)
-        weights = (
-            logits.gather(-1, chosen).softmax(-1)
-            if spec.renormalize
-            else logits.softmax(-1).gather(-1, chosen)
-        )
+        if spec.renormalize:
+            weights = logits.gather(-1, chosen).softmax(-1)
+        else:
+            weights = logits.softmax(-1).gather(-1, chosen)
         result = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
             assert isinstance(expert, MLP)

@@ -1,4 +1,4 @@
-"""The first values of a model's parameters."""
+"""The initial values of a model's parameters."""
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from blockc.spec.model import Initialisation
 
 @torch.no_grad()
 def initialise(model: Transformer) -> None:
-    """Norms keep PyTorch's ones and zeros. A tied matrix is drawn once, as the table that it is."""
+    """Norms keep PyTorch's ones and zeros. A tied matrix is drawn once, as an embedding table."""
     spec = model.spec
     for name, parameter in model.named_parameters():
         *scope, module, role = name.split(".")
@@ -30,7 +30,7 @@ def _gain(spec: Spec, scope: list[str], module: str) -> float:
     if "layers" not in scope:
         return 1.0
     if "adapter" in scope:
-        return float(module == "down")  # it starts by adding nothing
+        return float(module == "down")  # `up` starts at zero, so that the adapter adds nothing
     stack = spec.encoder if spec.encoder and scope[0] == "encoder" else spec
     layer = stack.layers[int(scope[scope.index("layers") + 1])]
     deepnorm = 1.0 if module.endswith(("query", "key", "router")) else layer.initial_gain

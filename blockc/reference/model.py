@@ -9,14 +9,14 @@ from torch.nn import functional
 
 from blockc.reference.attention import Attention
 from blockc.reference.feed_forward import FeedForward
-from blockc.reference.parts import NONLINEARITIES, Context, Sublayer, capped, make_norm, real_tokens
+from blockc.reference.parts import NONLINEARITIES, Context, Sublayer, make_norm, real_tokens, softcap
 from blockc.reference.positions import sinusoids
 from blockc.spec.model import LearnedPositions, Placement, Pooling, RopeFrequencies, Spec
 from blockc.spec.parameters import ties
 
 
 class Table(nn.Module):
-    """`nn.Embedding`, less a normal draw that costs seconds of imports on the meta device."""
+    """`nn.Embedding` without its normal initialisation, which costs seconds of imports on the meta device."""
 
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
@@ -61,38 +61,39 @@ class Block(nn.Module):
     def __init__(self, spec: Spec, index: int) -> None:
         super().__init__()
         self.layer = layer = spec.layers[index]
-        self.attention = Attention(spec, index, layer.attention, over_memory=False)
+        self.attention = Attention(spec, index, layer.attention, is_cross=False)
         cross = layer.cross_attention
-        self.cross_attention = Attention(spec, index, cross, over_memory=True) if cross else None
+        self.cross_attention = Attention(spec, index, cross, is_cross=True) if cross else None
         self.ffn = FeedForward(spec, index)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        attended, placement = self.attention(x, context), self.layer.placement
+        attended = self.attention(x, context)
+        placement = self.layer.placement
         if placement.is_parallel:
             ffn_norm = self.attention.norm if placement is Placement.PARALLEL_SHARED else self.ffn.norm
             return attended + self.ffn.update(ffn_norm(x), context)
-        return self.ffn(
-            self.cross_attention(attended, context) if self.cross_attention else attended, context
-        )
+        if self.cross_attention:
+            attended = self.cross_attention(attended, context)
+        return self.ffn(attended, context)
 
 
 class Head(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.spec, width = spec.head, spec.width
+        self.spec = spec.head
         dense, output = (spec.head.dense, spec.head.output) if spec.head else (None, None)
-        self.dense = nn.Linear(width, width, dense.bias) if dense else nn.Identity()
+        self.dense = nn.Linear(spec.width, spec.width, dense.bias) if dense else nn.Identity()
         self.activate = NONLINEARITIES[dense.activation] if dense else nn.Identity()
-        self.norm = make_norm(dense.norm if dense else None, width)
-        self.output = nn.Linear(width, output.size, output.bias) if output else nn.Identity()
+        self.norm = make_norm(dense.norm if dense else None, spec.width)
+        self.output = nn.Linear(spec.width, output.size, output.bias) if output else nn.Identity()
 
     def forward(self, x: Tensor, context: Context) -> dict[str, Tensor]:
-        outputs, spec = {"last_hidden_state": x}, self.spec
-        if spec is None:
+        outputs = {"last_hidden_state": x}
+        if (spec := self.spec) is None:
             return outputs
         x = self.norm(self.activate(self.dense(_pooled(spec.pool, x, context.lengths) if spec.pool else x)))
         if spec.output:
-            x = capped(self.output(x), spec.output.softcap)
+            x = softcap(self.output(x), spec.output.softcap)
         return outputs | {spec.result: functional.normalize(x) if spec.normalize else x}
 
 
@@ -121,25 +122,24 @@ class Stack(nn.Module):
 
 
 class Transformer(Stack):
-    """Its state dict has exactly the names and shapes of `parameter_shapes`."""
+    """The state dict has exactly the names and shapes of `parameter_shapes`."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.spec, self.head = spec, Head(spec)
+        self.spec = spec
+        self.head = Head(spec)
         self.encoder = Stack(spec.encoder) if spec.encoder else None
         for name, original in ties(self.spec).items():
             self.get_submodule(name.removesuffix(".weight")).weight = self.get_parameter(original)
 
     def stages(self) -> list[tuple[str, nn.Module]]:
         """The steps from the inputs to the outputs, the encoder's first."""
-        steps = [
-            (name, module)
-            for name, module in self.named_modules()
-            if isinstance(module, Embeddings | Head)
-            or name.endswith("final_norm")
-            or (
-                isinstance(module, Block | Sublayer)
-                and isinstance(module, Block) == module.layer.placement.is_parallel
-            )
-        ]
+        steps = [(name, module) for name, module in self.named_modules() if _is_stage(name, module)]
         return sorted(steps, key=lambda step: not step[0].startswith("encoder."))
+
+
+def _is_stage(name: str, module: nn.Module) -> bool:
+    """A parallel block is a single stage. In any other block, each sublayer is a stage."""
+    if isinstance(module, Block | Sublayer):
+        return isinstance(module, Block) == module.layer.placement.is_parallel
+    return isinstance(module, Embeddings | Head) or name.endswith("final_norm")

@@ -32,13 +32,13 @@ def make_norm(norm: Norm | None, width: int) -> nn.Module:
     return nn.LayerNorm(width, norm.eps, bias=norm.bias)
 
 
-def capped(x: Tensor, cap: float | None) -> Tensor:
+def softcap(x: Tensor, cap: float | None) -> Tensor:
     return torch.tanh(x / cap) * cap if cap else x
 
 
 @dataclass
 class Context:
-    """What goes with the residual stream. Padding lies on the right; without lengths there is none."""
+    """The inputs beside the hidden states. Padding is on the right; without `lengths`, no row is padded."""
 
     lengths: Tensor | None = None
     token_type_ids: Tensor | None = None
@@ -50,7 +50,7 @@ class Context:
     memory_lengths: Tensor | None = None
     router_logits: dict[nn.Module, Tensor] = field(default_factory=dict)
     expert_ids: dict[nn.Module, Tensor] = field(default_factory=dict)
-    """Each mixture leaves its choice here. If it finds one, it follows that."""
+    """Each MoE layer records its chosen experts here, or uses the entry that is already present."""
 
 
 def real_tokens(x: Tensor, lengths: Tensor) -> Tensor:
@@ -64,9 +64,8 @@ class Sublayer(nn.Module):
         super().__init__()
         self.layer = layer = spec.layers[index]
         self.norm = make_norm(layer.norm if has_norm else None, spec.width)
-        self.output_norm = make_norm(
-            layer.norm if layer.placement is model.Placement.SANDWICH else None, spec.width
-        )
+        is_sandwich = layer.placement is model.Placement.SANDWICH
+        self.output_norm = make_norm(layer.norm if is_sandwich else None, spec.width)
         self.dropout = nn.Dropout(spec.training.dropout)
         self.skip_rate = spec.training.stochastic_depth * (index + 1) / len(spec.layers)
 

@@ -1,8 +1,8 @@
 """The reference, with an engine's inputs and outputs."""
 
+import fnmatch
 import os
 from collections.abc import Iterable
-from fnmatch import filter as matching
 
 import torch
 from torch import Tensor
@@ -37,13 +37,14 @@ def trainable(
     if file.written.lora:
         cause = "a state dict cannot hold `lora` apart, and compiling it would apply the adapter again"
         raise InputError(cause, 'train adapters with peft, or pass set={"lora": None}', file.place("lora"))
-    model, names, new = Trainable(file.spec), parameter_shapes(file.spec), list[str]()
+    model = Trainable(file.spec)
+    names = parameter_shapes(file.spec)
+    new: list[str] = []
     for pattern in [fresh] if isinstance(fresh, str) else fresh:
-        if not matching(names, pattern):
-            raise InputError(
-                f"`fresh` holds `{pattern}`, which matches no parameter", "write names such as `head.*`"
-            )
-        new += matching(names, pattern)
+        if not (matches := fnmatch.filter(names, pattern)):
+            cause = f"`fresh` holds `{pattern}`, which matches no parameter"
+            raise InputError(cause, "write names such as `head.*`")
+        new += matches
     if new or file.written.weights.source is None:
         initialise(model)
     if file.written.weights.source is not None:
@@ -55,7 +56,7 @@ def trainable(
 
 
 class _Padding:
-    """Moves each row's real tokens left, and back."""
+    """Moves each row's real tokens to the left, and later restores their positions."""
 
     def __init__(self, name: str, mask: Tensor | None, x: Tensor) -> None:
         if mask is not None:
@@ -66,14 +67,14 @@ class _Padding:
         self._real = None if mask is None or mask.all() else mask != 0
         self.lengths = None if self._real is None else self._real.sum(dim=1)
 
-    def moved(self, x: Tensor) -> Tensor:
+    def compact(self, x: Tensor) -> Tensor:
         if self._real is None:
             return x
         moved = torch.zeros_like(x)
         moved[self._real.sort(dim=1, descending=True).values] = x[self._real]
         return moved
 
-    def restored(self, x: Tensor) -> Tensor:
+    def restore(self, x: Tensor) -> Tensor:
         if self._real is None:
             return x
         if x.ndim == 2:
@@ -95,7 +96,7 @@ class Trainable(Transformer):
         **inputs: Tensor,
     ) -> dict[str, Tensor]:
         """Takes and returns what `Engine.run` does, under the same padding rule, and any `router_logits`."""
-        spec, memory = self.spec, self.spec.memory_input_and_mask
+        spec = self.spec
         if first is not None:
             inputs[(spec.encoder or spec).main_input] = first
         optional = {
@@ -105,36 +106,38 @@ class Trainable(Transformer):
         }
         self._check_names([*inputs, *(name for name, x in optional.items() if x is not None)])
         padding = _Padding(spec.main_mask, inputs.get(spec.main_mask), inputs[spec.main_input])
-        x, context = padding.moved(inputs[spec.main_input]), Context(padding.lengths)
+        x = padding.compact(inputs[spec.main_input])
+        context = Context(padding.lengths)
         if spec.patches and x.shape[1:] != (wanted := (spec.patches.channels, *spec.patches.image)):
-            raise InputError(
-                f"`pixel_values` has shape {list(x.shape)}", f"each image must be {list(wanted)}"
-            )
-        if memory:
-            theirs = _Padding(memory[1], inputs.get(memory[1]), inputs[memory[0]])
-            context.memory, context.memory_lengths = theirs.moved(inputs[memory[0]]), theirs.lengths
+            cause = f"`pixel_values` has shape {list(x.shape)}"
+            raise InputError(cause, f"each image must be {list(wanted)}")
+        if spec.memory_input_and_mask:
+            memory_name, mask_name = spec.memory_input_and_mask
+            memory_padding = _Padding(mask_name, inputs.get(mask_name), inputs[memory_name])
+            context.memory = memory_padding.compact(inputs[memory_name])
+            context.memory_lengths = memory_padding.lengths
             if isinstance(self.encoder, Stack):
-                context.memory = self.encoder.states(context.memory, Context(theirs.lengths))
+                context.memory = self.encoder.states(context.memory, Context(memory_padding.lengths))
         if token_type_ids is not None:
-            context.token_type_ids = padding.moved(token_type_ids)
+            context.token_type_ids = padding.compact(token_type_ids)
         if global_attention_mask is not None:
-            context.global_attention_mask = padding.moved(global_attention_mask)
+            context.global_attention_mask = padding.compact(global_attention_mask)
         elif spec.first_token_is_global:
-            context.global_attention_mask = (torch.arange(x.shape[1], device=x.device) == 0).expand(
-                x.shape[:2]
-            )
+            is_first = torch.arange(x.shape[1], device=x.device) == 0
+            context.global_attention_mask = is_first.expand(x.shape[:2])
         if attn_mask is not None:
             if not (attn_mask.dtype == torch.bool or attn_mask.is_floating_point()):
                 raise InputError(f"`{PAIR_MASK}` holds integers", "pass True to hide a key, or floats to add")
-            offsets = torch.where(attn_mask, -torch.inf, 0.0) if attn_mask.dtype == torch.bool else attn_mask
-            context.attn_mask = padding.moved(padding.moved(offsets.expand(len(x), -1, -1)).mT).mT
+            bias = torch.where(attn_mask, -torch.inf, 0.0) if attn_mask.dtype == torch.bool else attn_mask
+            context.attn_mask = padding.compact(padding.compact(bias.expand(len(x), -1, -1)).mT).mT
         outputs: dict[str, Tensor] = self.head(self.states(x, context), context)
         if context.router_logits:
             outputs["router_logits"] = torch.cat(list(context.router_logits.values()), dim=-1)
-        return {name: padding.restored(output) for name, output in outputs.items()}
+        return {name: padding.restore(output) for name, output in outputs.items()}
 
     def _check_names(self, given: list[str]) -> None:
-        spec, memory = self.spec, self.spec.memory_input_and_mask or ()
+        spec = self.spec
+        memory = spec.memory_input_and_mask or ()
         required = [spec.main_input, *memory[:1]]
         optional = {
             spec.main_mask: not spec.patches,
@@ -146,6 +149,5 @@ class Trainable(Transformer):
         if unknown := [name for name in given if name not in known]:
             raise InputError(f"this model has no input `{unknown[0]}`", f"it takes {listing(known)}")
         if missing := [name for name in required if name not in given]:
-            raise InputError(
-                f"the input `{missing[0]}` is missing", f"pass it by name: model({missing[0]}=...)"
-            )
+            remedy = f"pass it by name: model({missing[0]}=...)"
+            raise InputError(f"the input `{missing[0]}` is missing", remedy)

@@ -34,8 +34,7 @@ def _check_weights(written: schema.SpecSection, refuse: Refuse) -> None:
 
 
 def _check_text(written: schema.SpecSection, refuse: Refuse) -> None:
-    text, head = written.text, written.head
-    if not text:
+    if not (text := written.text):
         return
     if not (written.encoder or written).embeddings:
         refuse(("text",), "this model takes no tokens", "add `embeddings.vocab`, or remove it")
@@ -47,7 +46,7 @@ def _check_text(written: schema.SpecSection, refuse: Refuse) -> None:
     if text.default_prompt is not None and text.default_prompt not in text.prompts:
         remedy = suggest(text.default_prompt, text.prompts) if text.prompts else "add `text.prompts`"
         refuse(("text", "default_prompt"), "it names no prompt", remedy)
-    if head and head.kind is model.HeadKind.LANGUAGE_MODEL:
+    if written.head and written.head.kind is model.HeadKind.LANGUAGE_MODEL:
         for name in ("truncate", "prompts"):
             if getattr(text, name):
                 refuse(("text", name), "generation takes each prompt as it is", "remove it")
@@ -97,32 +96,24 @@ def _check_inputs(written: schema.SpecSection, spec: model.Spec, refuse: Refuse)
 def _check_encoder(spec: model.Spec, encoder: model.Spec, refuse: Refuse) -> None:
     if not any(layer.cross_attention for layer in spec.layers):
         refuse(("encoder",), "nothing reads its result", "add `block.cross_attention: true`")
-    if spec.encoder_is_tied and not (
-        spec.embeddings and encoder.embeddings and spec.embeddings.vocab == encoder.embeddings.vocab
-    ):
-        refuse(
-            ("encoder", "tied"), "there are not two token tables of one size", "give both the same `vocab`"
-        )
+    same_vocab = spec.embeddings and encoder.embeddings and spec.embeddings.vocab == encoder.embeddings.vocab
+    if spec.encoder_is_tied and not same_vocab:
+        cause = "there are not two token tables of one size"
+        refuse(("encoder", "tied"), cause, "give both the same `vocab`")
     for prefix, stack in spec.stacks.items():
         if stack.embeddings and stack.embeddings.token_types:
-            refuse(
-                (*prefix.split(".")[:-1], "embeddings", "token_types"),
-                "an encoder-decoder model has no input for them",
-                "remove it",
-            )
+            cause = "an encoder-decoder model has no input for them"
+            refuse((*prefix.split(".")[:-1], "embeddings", "token_types"), cause, "remove it")
     if encoder.embeddings and encoder.embeddings.start:
         refuse(("encoder", "embeddings", "start"), "only the decoder has start tokens", "remove it")
     no_input = "that input belongs to the decoder's tokens"
+    no_routing = "the check can follow the routing of the decoder's tokens only"
     for layer in encoder.layers:
         for key, is_there, cause in (
             ("cross_attention", layer.cross_attention, "an encoder has no memory to attend to"),
             ("attention.mask", layer.attention.mask, no_input),
             ("attention.global_tokens", layer.attention.global_tokens, no_input),
-            (
-                "ffn.experts",
-                layer.ffn.experts,
-                "the check can follow the routing of the decoder's tokens only",
-            ),
+            ("ffn.experts", layer.ffn.experts, no_routing),
         ):
             if is_there:
                 refuse(("encoder", "block", *key.split(".")), cause, "remove it from every encoder layer")

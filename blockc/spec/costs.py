@@ -1,12 +1,11 @@
 """Parameters, operations and cache, from the spec alone."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from blockc.dtypes import DType
 from blockc.spec.model import Attention, AttentionKind, Layer, Spec
-from blockc.spec.parameters import parameter_shapes, ties
+from blockc.spec.parameters import Shapes, parameter_shapes, ties
 
 
 @dataclass(frozen=True)
@@ -16,62 +15,50 @@ class Cost:
     flops: int
     """For one row. A multiply-add in a matrix product counts 2, and nothing else counts."""
     cache_bytes: int
-    """For one row, once it has been read."""
+    """For one row, after prefill."""
 
 
 def costs(spec: Spec, dtype: DType, length: int) -> list[Cost]:
-    """A memory is taken to be as long as the row, or as its own limit allows."""
-    shapes, tied = parameter_shapes(spec), ties(spec)
-    memory, found = min(length, spec.limits.memory or length), []
+    """The cross-attention memory is taken to be as long as the row, up to `limits.memory`."""
+    shapes = parameter_shapes(spec)
+    tied = ties(spec)
+    memory = min(length, spec.limits.memory or length)
+    found = []
 
-    def held(scope: str) -> int:
-        return sum(
-            math.prod(shape)
-            for name, shape in shapes.items()
-            if name.startswith(f"{scope}.") and name not in tied
-        )
+    def under(scope: str) -> Shapes:
+        return {name: shape for name, shape in shapes.items() if name.startswith(f"{scope}.")}
 
-    def products(scope: str) -> int:
-        """For each token."""
-        return sum(
-            2 * math.prod(shape)
-            for name, shape in shapes.items()
-            if name.startswith(f"{scope}.") and len(shape) > 1
-        )
+    def flops_per_token(scope: str) -> int:
+        return sum(2 * math.prod(shape) for shape in under(scope).values() if len(shape) > 1)
+
+    def add(scope: str, flops: int = 0, cache_bytes: int = 0) -> None:
+        parameters = sum(math.prod(shape) for name, shape in under(scope).items() if name not in tied)
+        if parameters or flops:
+            found.append(Cost(scope, parameters, flops, cache_bytes))
 
     for prefix, stack in spec.stacks.items():
         tokens = memory if prefix else length
         patches = tokens - stack.patches.class_token if stack.patches else 0
-        found.append(
-            Cost(
-                f"{prefix}embeddings",
-                held(f"{prefix}embeddings"),
-                patches * products(f"{prefix}embeddings.patch"),
-                0,
-            )
-        )
+        add(f"{prefix}embeddings", patches * flops_per_token(f"{prefix}embeddings.patch"))
         for index, layer in enumerate(stack.layers):
             scope = f"{prefix}layers.{index}"
-            flops = tokens * products(scope) + _mixing(
-                layer.attention, tokens, stack.limits.global_tokens or 0
-            )
+            flops = tokens * flops_per_token(scope)
+            flops += _attention_flops(layer.attention, tokens, stack.limits.global_tokens or 0)
             if experts := layer.ffn.experts:
-                flops -= tokens * products(f"{scope}.ffn.experts.0") * (experts.count - experts.top_k)
+                flops -= tokens * flops_per_token(f"{scope}.ffn.experts.0") * (experts.count - experts.top_k)
             if cross := layer.cross_attention:
-                flops += (memory - tokens) * 2 * products(f"{scope}.cross_attention.key")
+                flops += (memory - tokens) * 2 * flops_per_token(f"{scope}.cross_attention.key")
                 flops += 4 * cross.heads * cross.head_size * tokens * memory
-            cached = (
-                sum(_cached(layer, dtype.itemsize, tokens, memory)) if spec.generates and not prefix else 0
-            )
-            found.append(Cost(scope, held(scope), flops, cached))
+            has_cache = spec.generates and not prefix
+            add(scope, flops, _cache_bytes(layer, dtype.itemsize, tokens, memory) if has_cache else 0)
         if stack.final_norm:
-            found.append(Cost(f"{prefix}final_norm", held(f"{prefix}final_norm"), 0, 0))
+            add(f"{prefix}final_norm")
     if spec.head:
-        found.append(Cost("head", held("head"), products("head") * (1 if spec.head.pool else length), 0))
-    return [each for each in found if each.parameters or each.flops]
+        add("head", flops_per_token("head") * (1 if spec.head.pool else length))
+    return found
 
 
-def _mixing(attention: Attention, length: int, global_tokens: int) -> int:
+def _attention_flops(attention: Attention, length: int, global_tokens: int) -> int:
     """Only the pairs that a query sees count, though a kernel may compute more."""
     width = attention.heads * attention.head_size
     if attention.kind is AttentionKind.LINEAR:
@@ -86,11 +73,9 @@ def _mixing(attention: Attention, length: int, global_tokens: int) -> int:
     return 4 * width * min(pairs, length**2)
 
 
-def _cached(layer: Layer, size: int, length: int, memory: int) -> Iterator[int]:
+def _cache_bytes(layer: Layer, itemsize: int, length: int, memory: int) -> int:
     own, cross = layer.attention, layer.cross_attention
+    cross_bytes = 2 * cross.kv_heads * cross.head_size * memory * itemsize if cross else 0
     if own.kind is AttentionKind.LINEAR:
-        yield own.kv_heads * own.head_size * (own.head_size + 1) * DType.FP32.itemsize
-    else:
-        yield 2 * own.kv_heads * own.head_size * length * size
-    if cross:
-        yield 2 * cross.kv_heads * cross.head_size * memory * size
+        return own.kv_heads * own.head_size * (own.head_size + 1) * DType.FP32.itemsize + cross_bytes
+    return 2 * own.kv_heads * own.head_size * length * itemsize + cross_bytes

@@ -18,7 +18,7 @@ MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000
 MAX_DEPTH = 32
 BLANK = "???"
-"""Without quotes, it stands for a value that the user has still to give."""
+"""Unquoted, this text stands for a value that the user has still to give."""
 
 Key = tuple[str | int, ...]
 
@@ -62,16 +62,14 @@ class Node:
         return node.place if node else self.locate(key[:-1])
 
     def assign(self, key: Key, node: "Node | None") -> "Node":
-        """A copy with the key set to the node, or removed if that is None."""
-        children, name = self._children(), str(key[0])
+        """A copy with the key set to the node, or removed if the node is None."""
+        children = self._children()
+        name = str(key[0])
         if node is None and name not in children:
             return self
         if isinstance(self.value, list) and node and name not in children:
-            raise InputError(
-                f"there is no item `{name}` in a list of {len(children)}",
-                "items are numbered from 0; to add one, set the whole list",
-                node.place,
-            )
+            cause = f"there is no item `{name}` in a list of {len(children)}"
+            raise InputError(cause, "items are numbered from 0; to add one, set the whole list", node.place)
         if key[1:]:
             node = children.get(name, Node({}, (node or self).place)).assign(key[1:], node)
         if node:
@@ -101,7 +99,7 @@ def read_document(path: Path, problems: list[Problem]) -> Node:
 
 
 def parse_document(content: bytes | str, file: str, problems: list[Problem]) -> Node:
-    """Faults that leave the rest readable are added to `problems`; any other raises with them."""
+    """Faults that leave the rest readable are added to `problems`; any other fault raises them all."""
     if len(content) > MAX_BYTES:
         raise InputError(
             f"{file} is larger than {MAX_BYTES // 1024} KiB, the limit for a spec",
@@ -187,11 +185,8 @@ class _Reader:
         if depth > MAX_DEPTH:
             raise InputError(f"nesting is deeper than {MAX_DEPTH} levels", "flatten it", place)
         if self.values > MAX_VALUES:
-            raise InputError(
-                f"with its aliases expanded, the file holds more than {MAX_VALUES:,} values",
-                "remove aliases that repeat other aliases",
-                place,
-            )
+            cause = f"with its aliases expanded, the file holds more than {MAX_VALUES:,} values"
+            raise InputError(cause, "remove aliases that repeat other aliases", place)
 
     def count_alias(self, node: Node, depth: int, place: SourceLocation) -> None:
         self.count(depth, place)
@@ -207,17 +202,11 @@ class _Reader:
 
     def syntax_problem(self, error: yaml.MarkedYAMLError) -> Problem:
         place = self.place(error.problem_mark)
+        nearby = "".join(self.lines[max(0, place.line - 2) : place.line])
         if "\t" in place.text:
             remedy = "use spaces, not tabs"
-        elif stray := [
-            char
-            for line in self.lines[max(0, place.line - 2) : place.line]
-            for char in line
-            if char.isspace() and not char.isascii()
-        ]:
-            remedy = (
-                f"replace {unicodedata.name(stray[0]).lower()} characters near this line with plain spaces"
-            )
+        elif stray := next((char for char in nearby if char.isspace() and not char.isascii()), None):
+            remedy = f"replace {unicodedata.name(stray).lower()} characters near this line with plain spaces"
         elif place.text.startswith("```"):
             remedy = "remove the Markdown fence lines"
         elif "{i}" in place.text:

@@ -11,7 +11,7 @@ from blockc.spec.document import Key, Node, dotted, parse_document, read_content
 from blockc.spec.model import Spec
 from blockc.spec.resolve import resolve
 from blockc.spec.schema import MAX_LAYERS, SpecSection
-from blockc.spec.stack import RIVALS
+from blockc.spec.stack import EXCLUSIVE_KEYS
 from blockc.spec.validation import is_key, validate
 
 Settings = Mapping[str, object] | Iterable[str]
@@ -25,10 +25,10 @@ class SpecFile:
     written: SpecSection
     spec: Spec
     source_folder: Path
-    """What `weights.source` is relative to."""
+    """The folder that `weights.source` is relative to."""
     content: bytes = b""
     settings: tuple[str, ...] = ()
-    """With `content`, what `read_spec` was given."""
+    """`content` and `settings` record what `read_spec` was given."""
 
     def place(self, key: str) -> SourceLocation:
         return self.root.locate(_split(key))
@@ -46,19 +46,21 @@ def read_spec(
 ) -> SpecFile:
     """Read, validate and resolve a spec. Raises `InputError` with every problem found.
 
-    `weights` replaces the spec's source, along with the revision or seed that belonged to it.
+    `weights` replaces the spec's source, along with the revision or seed that belonged to the old source.
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"the spec is a {type(path).__name__}", "give the path of a YAML file")
-    path, problems = Path(path), list[Problem]()
-    content, given = read_content(path), assignments(settings)
+    path = Path(path)
+    content = read_content(path)
+    given = assignments(settings)
+    problems: list[Problem] = []
     root = parse_document(content, str(path), problems)
     if weights is not None:
         if not isinstance(weights, str | os.PathLike):
-            raise InputError(
-                f"`weights` is a {type(weights).__name__}", "save it to a file, and give the path"
-            )
-        source, written = os.fspath(weights), root.find(("weights", "source"))
+            cause = f"`weights` is a {type(weights).__name__}"
+            raise InputError(cause, "save it to a file, and give the path")
+        source = os.fspath(weights)
+        written = root.find(("weights", "source"))
         if not written or written.value != source:
             root = root.assign(("weights", "revision"), None).assign(("weights", "seed"), None)
         root = root.assign(("weights", "source"), Node(source, SourceLocation(f"--weights {source}")))
@@ -68,7 +70,7 @@ def read_spec(
 
 
 def parse_spec(text: str, path: Path) -> SpecFile:
-    """A spec as it would read from this path."""
+    """Parse the text as if it were the file at `path`."""
     problems: list[Problem] = []
     return _finish(path, parse_document(text, str(path), problems), path.parent, problems)
 
@@ -103,7 +105,8 @@ def _finish(path: Path, root: Node, source_folder: Path, problems: list[Problem]
 
 def _assign(root: Node, assignment: str, problems: list[Problem]) -> Node:
     name, equals, text = assignment.partition("=")
-    key, place = _split(name.strip()), SourceLocation(f"--set {assignment}")
+    key = _split(name.strip())
+    place = SourceLocation(f"--set {assignment}")
     if not equals or not all(key) or len(key) > 8:
         raise InputError("a setting is KEY=VALUE", "for example, --set block.attention.heads=4", place)
     value = parse_document(text, place.file, problems)
@@ -111,8 +114,8 @@ def _assign(root: Node, assignment: str, problems: list[Problem]) -> Node:
     in_override = key[0] == "overrides" and len(key) > 2
     if value.value is None and not in_override and (root.find(key) or is_key(key, SpecSection)):
         return root.assign(key, None)
-    if key[-1] in RIVALS and value.value is not None:
-        root = root.assign((*key[:-1], RIVALS[str(key[-1])]), None)
+    if key[-1] in EXCLUSIVE_KEYS and value.value is not None:
+        root = root.assign((*key[:-1], EXCLUSIVE_KEYS[str(key[-1])]), None)
     return root.assign(key, Node(value.value, place))
 
 

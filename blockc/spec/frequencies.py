@@ -14,31 +14,32 @@ def slow_and_fast(scaling: ScalingSection) -> tuple[float, float]:
     return scaling.slow or slow, scaling.fast or fast
 
 
-def waves(size: int, base: float, pairs: Pairs, scaling: ScalingSection | None = None) -> RopeFrequencies:
+def make_rope(size: int, base: float, pairs: Pairs, scaling: ScalingSection | None = None) -> RopeFrequencies:
     """`scaling` must hold the keys that its kind needs."""
-    plain = [base ** (-channel / size) for channel in range(0, size, 2)]
+    unscaled = [base ** (-channel / size) for channel in range(0, size, 2)]
     if scaling is None:
-        return RopeFrequencies(tuple(plain), pairs)
-    factor, original, magnitude = scaling.factor or 1.0, scaling.original or 1, 1.0
+        return RopeFrequencies(tuple(unscaled), pairs)
+    factor = scaling.factor or 1.0
+    original = scaling.original or 1
+    magnitude = 1.0
     match scaling.kind:
         case ScalingKind.LINEAR:
-            scaled = [frequency / factor for frequency in plain]
-        case ScalingKind.DYNAMIC:  # it acts only beyond the original context, which is refused
-            scaled = plain
+            scaled = [frequency / factor for frequency in unscaled]
+        case ScalingKind.DYNAMIC:  # scales only beyond the original context, and such lengths are refused
+            scaled = unscaled
         case ScalingKind.LONGROPE:
-            scaled = [frequency / own for frequency, own in zip(plain, scaling.short or (), strict=True)]
+            scaled = [frequency / own for frequency, own in zip(unscaled, scaling.short or (), strict=True)]
             magnitude = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
         case ScalingKind.LLAMA3:
             slow, fast = slow_and_fast(scaling)
-            scaled = [_blend(each, factor, _ramp(each * original / math.tau, fast, slow)) for each in plain]
+            scaled = [_blend(f, factor, _ramp(f * original / math.tau, fast, slow)) for f in unscaled]
         case ScalingKind.YARN:
-            last, first = (
-                size / 2 * math.log(original / (n * math.tau), base) for n in slow_and_fast(scaling)
-            )
+            turns = slow_and_fast(scaling)
+            last, first = (size / 2 * math.log(original / (n * math.tau), base) for n in turns)
             if scaling.truncate is not False:
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, size - 1)
-            scaled = [_blend(each, factor, _ramp(pair, first, last)) for pair, each in enumerate(plain)]
+            scaled = [_blend(each, factor, _ramp(pair, first, last)) for pair, each in enumerate(unscaled)]
             magnitude = 1 + 0.1 * math.log(max(factor, 1))
     return RopeFrequencies(tuple(scaled), pairs, scaling.magnitude or magnitude)
 

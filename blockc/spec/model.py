@@ -168,16 +168,16 @@ class Sparse:
 
     @property
     def seen(self) -> int:
-        """The most blocks that one sees, unless it is global."""
+        """The most blocks that a non-global block attends to."""
         return 2 * self.window_blocks + 1 + self.global_blocks + self.random_blocks
 
     @property
     def telling_length(self) -> int:
-        """A row this long has blocks that do not see each other. On fewer, dense attention may pass."""
+        """A length at which some blocks do not see each other. On shorter rows, dense attention may pass."""
         return (self.seen + 2) * self.size + 1
 
     def draws(self, block: int) -> list[int]:
-        """Modulo the number of blocks in its row, these are the random ones that the block sees."""
+        """The random blocks that `block` attends to, once taken modulo the number of blocks in the row."""
         texts = (f"{self.seed},{block},{draw}".encode() for draw in range(self.random_blocks))
         return [int.from_bytes(hashlib.sha256(text).digest()[:3]) for text in texts]
 
@@ -189,7 +189,7 @@ class Attention:
     head_size: int
     scale: float
     bias: bool
-    """On the query, the key and the value."""
+    """Whether the query, key and value projections have biases."""
     output_bias: bool
     kind: AttentionKind = AttentionKind.SOFTMAX
     causal: bool = False
@@ -243,7 +243,7 @@ class Layer:
     skip_scale: float
     """Multiplies the residual stream where a branch joins it: DeepNorm's alpha, or else 1."""
     initial_gain: float
-    """Multiplies the first values of the value, output and feed-forward matrices: DeepNorm's beta, or 1."""
+    """Multiplies the initial value, output and feed-forward matrices: DeepNorm's beta, or 1."""
 
 
 @dataclass(frozen=True)
@@ -282,7 +282,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Projection:
-    """What makes `logits`."""
+    """The linear layer that computes `logits`."""
 
     size: int
     bias: bool
@@ -343,8 +343,12 @@ class Spec:
 
     @property
     def stacks(self) -> "dict[str, Spec]":
-        """In the order of the computation, by what their parameters' names start with."""
+        """The stacks in the order of the computation, keyed by the prefix of their parameters' names."""
         return ({"encoder.": self.encoder} if self.encoder else {}) | {"": self}
+
+    @property
+    def depth(self) -> int:
+        return max(len(stack.layers) for stack in self.stacks.values())
 
     @property
     def main_input(self) -> str:
@@ -363,8 +367,8 @@ class Spec:
 
     @property
     def first_token_is_global(self) -> bool:
-        marked = (layer.attention.global_tokens for layer in self.layers)
-        return any(each and each.default is GlobalDefault.FIRST for each in marked)
+        settings = (layer.attention.global_tokens for layer in self.layers)
+        return any(each and each.default is GlobalDefault.FIRST for each in settings)
 
     @property
     def generates(self) -> bool:

@@ -24,7 +24,7 @@ def parameter_shapes(spec: Spec) -> Shapes:
 
 
 def lora_names(module: str, adapter: int) -> tuple[str, str]:
-    """A switchable adapter's two parameters. It adds the second times the first to the matrix."""
+    """The names of a switchable adapter's two parameters. The adapter adds up @ down to the matrix."""
     return f"{module}.lora.{adapter}.down", f"{module}.lora.{adapter}.up"
 
 

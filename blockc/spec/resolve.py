@@ -7,6 +7,7 @@ from blockc.spec import model, schema
 from blockc.spec.combinations import check_combinations
 from blockc.spec.document import Key, Node
 from blockc.spec.kinds import fits_its_kind
+from blockc.spec.model import HeadKind
 from blockc.spec.refusals import Refuse
 from blockc.spec.stack import Stack
 
@@ -16,15 +17,17 @@ DEFAULT_GLOBAL_TOKENS = 64
 
 def resolve(written: schema.SpecSection, root: Node, stem: str, problems: list[Problem]) -> model.Spec:
     """The result means something only if `problems` stays empty."""
-    refuse, name, stated = Refuse(root, problems), written.name or stem, written.limits
-    patches = _patches(written, refuse)
-    sequence = (
-        patches.tokens
-        if patches
-        else _longest(stated.sequence, written.positions, DEFAULT_SEQUENCE, ("limits", "sequence"), refuse)
-    )
+    refuse = Refuse(root, problems)
+    name = written.name or stem
+    stated = written.limits
+    if patches := _patches(written, refuse):
+        sequence = patches.tokens
+    else:
+        key = ("limits", "sequence")
+        sequence = _longest(stated.sequence, written.positions, DEFAULT_SEQUENCE, key, refuse)
     stack = Stack(written, written, model.Limits(stated.batch, sequence), refuse)
-    spec, encoder, memory, global_tokens = stack.spec(name), None, None, None
+    spec = stack.spec(name)
+    encoder = memory = global_tokens = None
     if written.encoder:
         memory = _longest(stated.memory, written.encoder.positions, sequence, ("limits", "memory"), refuse)
         limits = model.Limits(stated.batch, memory)
@@ -76,16 +79,16 @@ def _patches(whole: schema.SpecSection, refuse: Refuse) -> model.Patches | None:
 
 
 def _head(written: schema.HeadSection, stack: Stack) -> model.Head:
-    kinds, dense, output = model.HeadKind, None, None
+    dense = output = None
     if written.dense:
         norm = stack.outer_norm(written.dense.norm, ("head", "dense", "norm"))
         dense = model.Dense(written.dense.activation, written.dense.bias, norm)
     fits_its_kind(written, ("head",), stack.refuse)
-    if written.kind is kinds.LANGUAGE_MODEL:
+    if written.kind is HeadKind.LANGUAGE_MODEL:
         vocab = stack.written.embeddings.vocab if stack.written.embeddings else 1
         output = model.Projection(vocab, bool(written.bias), written.tied, written.softcap)
-    elif written.kind is not kinds.POOLING:
+    elif written.kind is not HeadKind.POOLING:
         size = len(written.labels) if isinstance(written.labels, list) else written.labels or 1
         output = model.Projection(size, written.bias is not False, tied=False, softcap=None)
-    pool = written.pool if written.kind in (kinds.POOLING, kinds.SEQUENCE_CLASSIFICATION) else None
+    pool = written.pool if written.kind in (HeadKind.POOLING, HeadKind.SEQUENCE_CLASSIFICATION) else None
     return model.Head(written.kind, pool, dense, written.normalize, output)

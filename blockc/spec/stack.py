@@ -6,22 +6,22 @@ from typing import TypeVar
 
 from blockc.spec import model, schema, sublayers
 from blockc.spec.document import Key
-from blockc.spec.positions import added_positions, rotary_waves
+from blockc.spec.positions import added_positions, rotary_positions
 from blockc.spec.refusals import Refuse
 
 S = TypeVar("S", bound=schema.Section)
 
 # Two ways to give one value: setting either replaces the other.
-RIVALS = {"ratio": "hidden", "hidden": "ratio"}
+EXCLUSIVE_KEYS = {"ratio": "hidden", "hidden": "ratio"}
 
 
 def _merge(base: S, changes: schema.Section) -> S:
     update = {name: getattr(changes, name) for name in changes.model_fields_set}
     for name, value in update.items():
-        # Which keys a scaling takes depends on its kind, so it is replaced whole.
+        # `scaling` is replaced whole, because its keys depend on its kind.
         if isinstance(value, schema.Section) and getattr(base, name) and name != "scaling":
             update[name] = _merge(getattr(base, name), value)
-    replaced = {RIVALS[name]: None for name in update if name in RIVALS}
+    replaced = {EXCLUSIVE_KEYS[name]: None for name in update if name in EXCLUSIVE_KEYS}
     return base.model_copy(update=replaced | update)
 
 
@@ -41,18 +41,13 @@ class Stack:
     refuse: Refuse
 
     def spec(self, name: str) -> model.Spec:
-        written, tokens = self.written, self.written.embeddings
+        written = self.written
         positions = added_positions(written, self.whole.width, self.refuse)
         selections = [self._select(index) for index in range(len(written.overrides))]
-        norm = self.outer_norm(tokens.norm, ("embeddings", "norm")) if tokens else None
         return model.Spec(
             name=name,
             width=self.whole.width,
-            embeddings=model.Embeddings(
-                tokens.vocab, tokens.token_types, tokens.scale, norm, tuple(tokens.start)
-            )
-            if tokens
-            else None,
+            embeddings=self._embeddings(written.embeddings) if written.embeddings else None,
             positions=positions,
             layers=tuple(
                 self._layer([entry for entry, chosen in enumerate(selections) if index in chosen])
@@ -67,8 +62,13 @@ class Stack:
         refuse = self.refuse.within(("block", "norm"), key)
         return _norm(_merge(self.written.block.norm, changes), (), refuse) if changes else None
 
+    def _embeddings(self, tokens: schema.EmbeddingsSection) -> model.Embeddings:
+        norm = self.outer_norm(tokens.norm, ("embeddings", "norm"))
+        return model.Embeddings(tokens.vocab, tokens.token_types, tokens.scale, norm, tuple(tokens.start))
+
     def _select(self, entry: int) -> set[int]:
-        count, chosen = self.written.layers, set[int]()
+        count = self.written.layers
+        chosen: set[int] = set()
         for selector in self.written.overrides[entry].layers:
             if not (picked := selected_layers(selector, count)):
                 cause = f"`{selector}` selects none of the layers 0 to {count - 1}"
@@ -78,7 +78,8 @@ class Stack:
         return chosen
 
     def _layer(self, entries: list[int]) -> model.Layer:
-        block, positions, width = self.written.block, self.written.positions, self.whole.width
+        block, positions = self.written.block, self.written.positions
+        width = self.whole.width
         norm, attention, cross, ffn = block.norm, block.attention, block.cross_attention, block.ffn
         for changes in (self.written.overrides[entry] for entry in entries):
             norm = _merge(norm, changes.norm)
@@ -91,7 +92,7 @@ class Stack:
         overrides = [("overrides", entry) for entry in entries]
         heads = attention.heads or block.attention.heads
         size = sublayers.head_size(attention, heads, width)
-        rotary = rotary_waves(positions, size, self.limits, self.refuse.within((), *overrides))
+        rotary = rotary_positions(positions, size, self.limits, self.refuse.within((), *overrides))
         alibi = positions is not None and positions.kind is model.PositionKind.ALIBI
         refuse = self.refuse.within(("block",), *overrides)
         if not attention.input_norm and norm.placement is not model.Placement.PRE:
@@ -101,17 +102,16 @@ class Stack:
             cause = f"`{norm.placement}` placement is defined for two branches, and this would be a third"
             refuse(("cross_attention",), cause, "use another `norm.placement`")
         own = sublayers.attention(attention, heads, width, rotary, alibi, refuse)
+        is_deepnorm = norm.placement is model.Placement.DEEPNORM
+        alpha, beta = self._deepnorm(cross is not None) if is_deepnorm else (1.0, 1.0)
         return model.Layer(
             norm.placement,
             _norm(norm, ("norm",), refuse),
             own,
             sublayers.cross_attention(cross, own, width, refuse) if cross else None,
             sublayers.feed_forward(ffn, width, refuse),
-            *(
-                self._deepnorm(cross is not None)
-                if norm.placement is model.Placement.DEEPNORM
-                else (1.0, 1.0)
-            ),
+            skip_scale=alpha,
+            initial_gain=beta,
         )
 
     def _deepnorm(self, has_cross_attention: bool) -> tuple[float, float]:

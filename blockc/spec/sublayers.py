@@ -10,6 +10,7 @@ DEFAULT_RATIO = 4
 _NO_SCORES = "linear attention forms no scores"
 _NO_PAIRS = "linear attention sums over the keys before it meets a query, so it cannot treat pairs apart"
 _SQUARE = "a mask for every pair of tokens has the quadratic cost that this variant exists to avoid"
+_ROW_LENGTH = "random blocks depend on the row's length, so later tokens would change earlier ones"
 _CLASHES = {
     ("linear", "scale"): _NO_SCORES,
     ("linear", "softcap"): _NO_SCORES,
@@ -18,10 +19,7 @@ _CLASHES = {
     ("linear", "mask"): _NO_PAIRS,
     ("linear", "sparse"): _NO_PAIRS,
     ("linear", "global_tokens"): _NO_PAIRS,
-    (
-        "sparse",
-        "causal",
-    ): "random blocks depend on the row's length, so later tokens would change earlier ones",
+    ("sparse", "causal"): _ROW_LENGTH,
     ("sparse", "window"): "its own `window_blocks` gives the window",
     ("sparse", "global_tokens"): "its own `global_blocks` gives the global tokens",
     ("sparse", "mask"): _SQUARE,
@@ -49,8 +47,7 @@ def attention(
         if {first, second} <= stated:
             cause = f"it cannot be combined with `{_SPELLINGS.get(second, second)}`: {reason}"
             refuse(("attention", "kind" if first == "linear" else first), cause, "remove one of the two")
-    marked = written.global_tokens
-    if marked and not written.window:
+    if written.global_tokens and not written.window:
         refuse(("attention", "global_tokens"), "every token is global already", "add a `window`")
     return model.Attention(
         *_sizes(written, heads, width, "attention", refuse),
@@ -65,7 +62,7 @@ def attention(
         rotary=rotary,
         alibi=alibi,
         mask=written.mask,
-        global_tokens=model.GlobalTokens(**dict(marked)) if marked else None,
+        global_tokens=model.GlobalTokens(**dict(written.global_tokens)) if written.global_tokens else None,
         sparse=model.Sparse(**dict(written.sparse)) if written.sparse else None,
     )
 
@@ -74,9 +71,8 @@ def cross_attention(
     written: schema.CrossAttentionSection, own: model.Attention, width: int, refuse: Refuse
 ) -> model.Attention:
     biases = (own.bias, own.output_bias) if written.bias is None else (written.bias, written.bias)
-    return model.Attention(
-        *_sizes(written, written.heads or own.heads, width, "cross_attention", refuse), *biases
-    )
+    sizes = _sizes(written, written.heads or own.heads, width, "cross_attention", refuse)
+    return model.Attention(*sizes, *biases)
 
 
 def _sizes(
@@ -86,7 +82,8 @@ def _sizes(
     section: str,
     refuse: Refuse,
 ) -> tuple[int, int, int, float]:
-    kv_heads, size = written.kv_heads or heads, head_size(written, heads, width)
+    kv_heads = written.kv_heads or heads
+    size = head_size(written, heads, width)
     if written.head_size is None and width % heads:
         remedy = f"use {_nearest_divisors(width, heads)}, or set `head_size`"
         refuse((section, "heads"), f"{heads} heads do not divide the width {width}", remedy)

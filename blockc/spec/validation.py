@@ -1,4 +1,4 @@
-"""Holds a document against a schema section, and words each breach for the user."""
+"""Validates a document against a schema section, and words each of pydantic's errors for the user."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_args, get_origin
@@ -40,22 +40,22 @@ _EXPECTED = {
 def validate(
     root: Node, section: type[S], problems: list[Problem], stand_ins: Mapping[Key, str] | None = None
 ) -> S | None:
-    """Add every breach to `problems`.
+    """Add every error to `problems`.
 
-    If the document stands without its faulty parts, return that much, so that the checks which
-    span several keys can report in the same run. `stand_ins` replace required keys for that purpose.
+    If the document is valid without its faulty parts, return the valid rest, so that the checks which
+    span several keys can report in the same run. To that end, `stand_ins` replace faulty required keys.
     """
     reported = False
     while True:
         try:
             return section.model_validate(root.data())
-        except ValidationError as error:
-            breaches = error.errors()
+        except ValidationError as failure:
+            errors = failure.errors()
         if not reported:
-            problems.extend(_describe(breach, root, section) for breach in breaches)
+            problems.extend(_describe(error, root, section) for error in errors)
             reported = True
-        for breach in reversed(breaches):
-            key = breach["loc"]
+        for error in reversed(errors):
+            key = error["loc"]
             if stand_ins and key in stand_ins:
                 root = root.assign(key, Node(stand_ins[key], root.place))
                 continue
@@ -70,35 +70,33 @@ def is_key(key: Key, section: type[Section]) -> bool:
     return _pattern(key) in _keys(section)
 
 
-def _describe(breach: ErrorDetails, root: Node, section: type[Section]) -> Problem:
-    key, kind, value = breach["loc"], breach["type"], breach["input"]
-    name, place = f"`{dotted(key)}`" if key else "the file", root.locate(key)
+def _describe(error: ErrorDetails, root: Node, section: type[Section]) -> Problem:
+    key, kind, value = error["loc"], error["type"], error["input"]
+    name = f"`{dotted(key)}`" if key else "the file"
+    place = root.locate(key)
     if kind == "extra_forbidden":
         return Problem(f"unknown key {name}", _remedy_for_unknown(key, section), place)
     if kind == "missing":
-        return Problem(f"{name} is required", f"add `{key[-1]}:` to {_around(key)}", place)
+        parent = f"`{dotted(key[:-1])}`" if key[:-1] else "the top level"
+        return Problem(f"{name} is required", f"add `{key[-1]}:` to {parent}", place)
     if kind == "enum":
-        remedy = suggest(str(value or ""), breach["ctx"]["expected"].replace(" or ", ", ").split("'")[1::2])
+        remedy = suggest(str(value or ""), error["ctx"]["expected"].replace(" or ", ", ").split("'")[1::2])
     elif kind in _EXPECTED:
-        remedy = "write " + _EXPECTED[kind].format(**breach.get("ctx", {}))
+        remedy = "write " + _EXPECTED[kind].format(**error.get("ctx", {}))
         if inner := [known[-1] for known in _keys(section) if known[:-1] == _pattern(key)]:
             remedy += f", with keys among: {', '.join(inner)}"
     else:
-        remedy = breach["msg"]
+        remedy = error["msg"]
     if value is None:
         return Problem(f"{name} is empty", remedy, place)
-    shown = (
-        f"`{value[:60]}`" if isinstance(value, str) else "a list" if isinstance(value, list) else "a mapping"
-    )
-    return Problem(f"{name} cannot be {shown}", remedy, place)
-
-
-def _around(key: Key) -> str:
-    return f"`{dotted(key[:-1])}`" if key[:-1] else "the top level"
+    if isinstance(value, str):
+        return Problem(f"{name} cannot be `{value[:60]}`", remedy, place)
+    return Problem(f"{name} cannot be {'a list' if isinstance(value, list) else 'a mapping'}", remedy, place)
 
 
 def _remedy_for_unknown(key: Key, section: type[Section]) -> str:
-    known, word = list(_keys(section)), str(key[-1])
+    known = list(_keys(section))
+    word = str(key[-1])
     siblings = [other[-1] for other in known if other[:-1] == _pattern(key[:-1])]
     homes = [dotted(other) for other in known if "*" not in other and word in (other[-1], dotted(other))]
     if word in homes and "." in word:

@@ -1,4 +1,4 @@
-"""transformers, as the authority on what a published model's files mean. It never runs a model's own code."""
+"""transformers, as the authority on what a published model's files mean. A model's own code never runs."""
 
 import copy
 import warnings
@@ -9,7 +9,7 @@ from typing import Any
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    """The module, without its advice and progress bars. It is imported only now, since that takes seconds."""
+    """Yields transformers with logging and progress bars off. The import takes seconds, so it is lazy."""
     import transformers
 
     logging: Any = transformers.logging
@@ -26,9 +26,9 @@ def quiet_transformers() -> Iterator[Any]:
 
 
 def transformers_config(transformers: Any, settings: Mapping[str, Any]) -> Any:
-    """From the content of config.json. None if transformers has no such `model_type`."""
+    """The config object for the content of config.json, or None if transformers has no such `model_type`."""
     if (kind := str(settings.get("model_type"))) not in transformers.CONFIG_MAPPING:
         return None
-    # These can name code, or kernels on the hub.
+    # `auto_map` and the `_implementation` keys can name code, or kernels on the hub.
     own = {key: x for key, x in settings.items() if key != "auto_map" and "_implementation" not in key}
     return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(own))

@@ -27,7 +27,7 @@ class Repository(ABC):
 
     @abstractmethod
     def file(self, name: str) -> Path | None:
-        """The file on this machine, or None if the model has none of that name."""
+        """The file on this machine, or None if the model has no such file."""
 
     def text(self, name: str) -> str | None:
         if not (path := self.file(name)):
@@ -45,23 +45,20 @@ class Repository(ABC):
         if (text := self.text(name)) is None:
             return kind()
         try:
-            content = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            content, detail = None, f": {error}"
-        else:
+            if isinstance(content := json.loads(text), kind):
+                return content
             detail = ""
-        if not isinstance(content, kind):
-            wanted = "object" if kind is dict else "array"
-            raise InputError(
-                f"{self.file(name)} is not a JSON {wanted}{detail}", "repair it, or fetch it again"
-            )
-        return content
+        except (ValueError, RecursionError) as error:
+            detail = f": {error}"
+        wanted = "object" if kind is dict else "array"
+        raise InputError(f"{self.file(name)} is not a JSON {wanted}{detail}", "repair it, or fetch it again")
 
 
 class Folder(Repository):
     def __init__(self, path: Path) -> None:
         """`path` is the folder, or a file in it."""
-        self.path, self.name = path, str(path)
+        self.path = path
+        self.name = str(path)
         self._folder = path if path.is_dir() else path.parent
 
     def file(self, name: str) -> Path | None:
@@ -70,19 +67,19 @@ class Folder(Repository):
 
 
 class HubModel(Repository):
-    """`revision` becomes a commit with the first file found, so that all files belong together."""
+    """Finding the first file pins `revision` to a commit, so that all files belong together."""
 
     def __init__(self, name: str, revision: str | None, tried: Path) -> None:
         self.name, self.revision, self.tried = name, revision, tried
-        self._is_found = False
+        self._is_pinned = False
 
     def file(self, name: str) -> Path | None:
-        # Imported here because it is slow, and most specs never reach the hub.
+        # The import is slow, and most specs never reach the hub.
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
             # The cache also remembers which files a commit lacks, which is what makes offline use work.
-            if self._is_found and not isinstance(
+            if self._is_pinned and not isinstance(
                 try_to_load_from_cache(self.name, name, revision=self.revision), str | None
             ):
                 return None
@@ -93,9 +90,8 @@ class HubModel(Repository):
             remedy = "accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN"
             raise InputError(f"the Hugging Face model {self.name} is gated", remedy) from None
         except errors.RevisionNotFoundError:
-            raise InputError(
-                f"{self.name} has no revision `{self.revision}`", "correct the revision"
-            ) from None
+            cause = f"{self.name} has no revision `{self.revision}`"
+            raise InputError(cause, "correct the revision") from None
         except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
             response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             status = response.status_code if response else None
@@ -115,16 +111,17 @@ class HubModel(Repository):
                 f"and Hugging Face cannot be reached for {name}",
                 "check the network and HF_HUB_OFFLINE, or download the model and give its folder",
             ) from None
-        except Exception as error:  # its HTTP library's errors share no base with its own
+        except Exception as error:  # the HTTP library's errors share no base with huggingface_hub's
             raise MachineError(
                 f"the download of {name} from {self.name} failed: {error}",
                 "check the network and the free space under HF_HOME, and run the command again",
             ) from error
-        self.revision, self._is_found = path.parents[name.count("/")].name, True
+        self.revision = path.parents[name.count("/")].name
+        self._is_pinned = True
         return path
 
     def _is_absent_from_the_cached_listing(self, name: str) -> bool:
-        """`snapshot_download` keeps a list of the model's files, and no note of those that it lacks."""
+        """`snapshot_download` caches a list of the model's files, but does not mark the absent files."""
         from huggingface_hub import errors, get_cached_repo_tree
 
         try:
@@ -145,23 +142,22 @@ class Overlay(Repository):
     """An adapter's files, over those of its base model."""
 
     def __init__(self, adapter: Repository, base: Repository) -> None:
-        self.name, self._layers = base.name, (adapter, base)
+        self.name = base.name
+        self._adapter, self._base = adapter, base
 
     def file(self, name: str) -> Path | None:
-        return next(filter(None, (layer.file(name) for layer in self._layers)), None)
+        return self._adapter.file(name) or self._base.file(name)
 
 
 def find_repository(source: str, revision: str | None, folder: Path) -> Folder | HubModel:
     """A local file or folder wins over a Hugging Face model of the same name."""
     if "://" in source:
-        raise InputError(
-            f"{source} is a URL", "give a local path, or a Hugging Face id such as `owner/model`"
-        )
+        remedy = "give a local path, or a Hugging Face id such as `owner/model`"
+        raise InputError(f"{source} is a URL", remedy)
     path = (folder / Path(source).expanduser()).absolute()
     if not path.exists():
-        is_local = source.endswith((*CHECKPOINT_SUFFIXES, ".json")) or (
-            "/" in source and path.parent.is_dir()
-        )
+        is_file_name = source.endswith((*CHECKPOINT_SUFFIXES, ".json"))
+        is_local = is_file_name or ("/" in source and path.parent.is_dir())
         if _HUB_ID.fullmatch(source) and not is_local:
             return HubModel(source, revision, path)
         raise InputError(

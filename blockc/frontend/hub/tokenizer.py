@@ -14,7 +14,9 @@ from blockc.errors import BlockcError, InputError
 from blockc.frontend.hub.library import quiet_transformers, transformers_config
 from blockc.frontend.hub.repository import Repository
 
-_WHOLE, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_TOKENIZER = "tokenizer.json"
+_SETTINGS = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
 _OLDER_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
 _FURTHER_FILES = (_SETTINGS, "special_tokens_map.json", "added_tokens.json", _TEMPLATE)
 _AWKWARD_TEXTS = (
@@ -28,7 +30,7 @@ _AWKWARD_TEXTS = (
     "\x00\x7f\ufffd ▁Ġ##s",
     "a" * 150,
 )
-_ROOM_IN_THE_PROOF = 7
+_TRUNCATED_TOKENS = 7
 
 
 @dataclass(frozen=True)
@@ -55,18 +57,18 @@ def read_tokenization(repository: Repository, adapters: Sequence[Repository] = (
     try:
         with quiet_transformers() as transformers:
             theirs = _load(transformers, files, config)
-            if _WHOLE not in files and not files.keys() & theirs.vocab_files_names.values():
+            if _TOKENIZER not in files and not files.keys() & theirs.vocab_files_names.values():
                 return None  # transformers has made up an empty vocabulary
-            if _WHOLE in files:
-                _keep_the_authors_splitting(theirs.backend_tokenizer, Tokenizer.from_str(files[_WHOLE]))
+            if _TOKENIZER in files:
+                _keep_the_authors_splitting(theirs.backend_tokenizer, Tokenizer.from_str(files[_TOKENIZER]))
             _add_the_stated_tokens(theirs, json.loads(files.get(_SETTINGS, "{}")))
             ours = _exported(theirs)
     except (BlockcError, MemoryError):
         raise
     except Exception as error:  # the libraries raise nothing more specific
         cause = f"the tokenizer of {origin.name} is damaged, or needs code of its own: {error}"
-        remedy = f"fetch its files again. If {_WHOLE} is whole, set `tokenizer_class` to TokenizersBackend"
-        raise InputError(cause, remedy) from None
+        remedy = f"If {_TOKENIZER} is whole, set `tokenizer_class` to TokenizersBackend"
+        raise InputError(cause, f"fetch its files again. {remedy}") from None
     template = theirs.chat_template
     return Tokenization(
         origin,
@@ -80,13 +82,13 @@ def read_tokenization(repository: Repository, adapters: Sequence[Repository] = (
 
 
 def _read_files(repository: Repository) -> dict[str, str]:
-    names = [_WHOLE] if repository.file(_WHOLE) else _OLDER_VOCABULARIES
-    repository.json(_SETTINGS)  # for its message, if the file is no JSON object
+    names = [_TOKENIZER] if repository.file(_TOKENIZER) else _OLDER_VOCABULARIES
+    repository.json(_SETTINGS)  # raises a clear error if the file is no JSON object
     return {name: text for name in (*names, *_FURTHER_FILES) if (text := repository.text(name)) is not None}
 
 
 def _has_vocabulary(files: Mapping[str, str]) -> bool:
-    return not files.keys().isdisjoint([_WHOLE, *_OLDER_VOCABULARIES])
+    return not files.keys().isdisjoint([_TOKENIZER, *_OLDER_VOCABULARIES])
 
 
 def _overlaid(base: dict[str, str], own: dict[str, str]) -> dict[str, str]:
@@ -97,10 +99,11 @@ def _overlaid(base: dict[str, str], own: dict[str, str]) -> dict[str, str]:
 
 
 def _load(transformers: Any, files: Mapping[str, str], config: Mapping[str, Any]) -> Any:
-    """From a folder that holds only these files, so that transformers can reach no code and no network."""
+    """Loads from a folder of only these files, so that transformers can reach no code and no network."""
     settings = json.loads(files.get(_SETTINGS, "{}"))
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    if settings.get("auto_map") and not hasattr(transformers, name):  # it would silently take a general class
+    # transformers would silently use a generic class in place of the model's own.
+    if settings.get("auto_map") and not hasattr(transformers, name):
         raise InputError(
             f"`auto_map` in {_SETTINGS} says that the tokenizer needs code of its own, which is never run",
             "if that code changes no ids, remove the setting",
@@ -125,7 +128,7 @@ def _load(transformers: Any, files: Mapping[str, str], config: Mapping[str, Any]
 def _keep_the_authors_splitting(rebuilt: Tokenizer, saved: Tokenizer) -> None:
     """transformers 5 takes the pre-tokenizer from `tokenizer_class`, where 4 took it from tokenizer.json.
 
-    A step that the class lacks is the author's own, and the model was trained with it. SmolLM2 has one.
+    A step that the class lacks is the author's own, and was used in training, as in SmolLM2.
     """
     if _splitting_steps(saved) - _splitting_steps(rebuilt):
         rebuilt.normalizer, rebuilt.pre_tokenizer = saved.normalizer, saved.pre_tokenizer
@@ -133,7 +136,7 @@ def _keep_the_authors_splitting(rebuilt: Tokenizer, saved: Tokenizer) -> None:
 
 
 def _splitting_steps(tokenizer: Tokenizer) -> set[str]:
-    """Without their options, which tokenizer_config.json may rightly change."""
+    """The pre-tokenizer's steps without their options, which tokenizer_config.json may rightly change."""
     steps = json.loads(tokenizer.pre_tokenizer.__getstate__()) if tokenizer.pre_tokenizer is not None else {}
     return {f"{step['type']} {step.get('pattern')}" for step in steps.get("pretokenizers", [steps]) if step}
 
@@ -159,47 +162,40 @@ def _add_the_stated_tokens(theirs: Any, settings: Mapping[str, Any]) -> None:
         return
     role = next(role for role in found if wanted[role] != found[role])
     # Rewriting the template would lose any other token that it adds, such as [SEP].
-    if (
-        theirs.num_special_tokens_to_add() == sum(found.values())
-        and "token_type_ids" not in theirs.model_input_names
-    ):
+    adds_nothing_else = theirs.num_special_tokens_to_add() == sum(found.values())
+    if adds_nothing_else and "token_type_ids" not in theirs.model_input_names:
         theirs.add_bos_token, theirs.add_eos_token = wanted["bos"], wanted["eos"]
     if added() != wanted:
         raise InputError(
-            f"`add_{role}_token: {json.dumps(wanted[role])}` in {_SETTINGS} contradicts {_WHOLE}",
+            f"`add_{role}_token: {json.dumps(wanted[role])}` in {_SETTINGS} contradicts {_TOKENIZER}",
             "remove that setting, or save the tokenizer as the model was trained with it",
         )
 
 
 def _exported(theirs: Any) -> Tokenizer:
-    """What a bundle will hold, once it has been shown to give transformers' ids."""
+    """The tokenizer for a bundle, checked to give the same ids as transformers."""
     ours = Tokenizer.from_str(theirs.backend_tokenizer.to_str())
     ours.no_padding()
     controls = [token.content for token in list(ours.get_added_tokens_decoder().values())[:16]]
     texts = [*_AWKWARD_TEXTS, *(f"{token}\nthe a{token} b {token}" for token in controls)]
     items = [*((text,) for text in texts), *pairwise(texts[1:])]
-    limit = ours.num_special_tokens_to_add(True) + _ROOM_IN_THE_PROOF
+    limit = ours.num_special_tokens_to_add(True) + _TRUNCATED_TOKENS
     ours.enable_truncation(limit, direction=theirs.truncation_side)
-    _require_same_ids(ours, theirs, items, {"truncation": True, "max_length": limit})
+    _require_same_ids(ours, theirs, items, truncation=True, max_length=limit)
     ours.no_truncation()
-    _require_same_ids(ours, theirs, items, {"truncation": False})
+    _require_same_ids(ours, theirs, items, truncation=False)
     return ours
 
 
-def _require_same_ids(
-    ours: Tokenizer, theirs: Any, items: Sequence[tuple[str, ...]], options: Mapping[str, object]
-) -> None:
+def _require_same_ids(ours: Tokenizer, theirs: Any, items: list[tuple[str, ...]], **options: object) -> None:
     for item in items:
-        found, expected = ours.encode(item[0], item[1] if item[1:] else None), theirs(*item, **options)
-        if (found.ids, found.type_ids) != (
-            expected.input_ids,
-            expected.get("token_type_ids", found.type_ids),
-        ):
-            culprit = (
-                "`split_special_tokens`" if theirs.split_special_tokens else f"`{type(theirs).__name__}`"
-            )
+        found = ours.encode(item[0], item[1] if item[1:] else None)
+        expected = theirs(*item, **options)
+        expected_types = expected.get("token_type_ids", found.type_ids)
+        if found.ids != expected.input_ids or found.type_ids != expected_types:
+            culprit = "split_special_tokens" if theirs.split_special_tokens else type(theirs).__name__
             raise InputError(
-                f"{culprit} does something that {_WHOLE} cannot hold: for {item!r} transformers gives "
+                f"`{culprit}` does something that {_TOKENIZER} cannot hold: for {item!r} transformers gives "
                 f"{expected.input_ids}, and a bundle would give {found.ids}",
                 "do without text, and pass token ids: --set text=null",
             )

@@ -1,4 +1,4 @@
-"""A LoRA adapter that is given to import: which model it is for, and which head it was trained with."""
+"""Importing a LoRA adapter: finds the base model, and the head that the adapter was trained with."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,21 +26,20 @@ class Adapted:
     base: Folder | HubModel
     head: HeadKind | None
     shapes: dict[str, tuple[int, ...]]
-    """Of the whole tensors that were trained with it."""
+    """The shapes of the whole tensors that were trained with the adapter."""
 
     def config(self, family: Path) -> dict[str, Any]:
-        """The base's settings, or the adapter's own, with the labels and the vocabulary that it was given."""
+        """The adapter's config.json or else the base's, with the retrained label and vocabulary sizes."""
         config: dict[str, Any] = Overlay(self.adapter, self.base).json("config.json")
-        if self._rows(_CLASSIFIERS) not in (None, len(config.get("id2label") or ())):
-            config |= {"id2label": None, "num_labels": self._rows(_CLASSIFIERS)}
+        if (labels := self._rows(_CLASSIFIERS)) not in (None, len(config.get("id2label") or ())):
+            config |= {"id2label": None, "num_labels": labels}
         entries = [each for each in read_layout(family).entries if each.destination == "embeddings.token"]
         vocab = self._rows(tuple(f"{name}.weight" for each in entries for name in each.source.name))
         return config | ({"vocab_size": vocab} if vocab else {})
 
     def _rows(self, endings: tuple[str, ...]) -> int | None:
-        return next(
-            (shape[0] for name, shape in self.shapes.items() if name.endswith(endings) and shape), None
-        )
+        rows = (shape[0] for name, shape in self.shapes.items() if name.endswith(endings) and shape)
+        return next(rows, None)
 
 
 def read_adapted(repository: Folder | HubModel) -> Adapted | None:
@@ -59,7 +58,6 @@ def _base(repository: Folder | HubModel, config: dict[str, Any]) -> Folder | Hub
     revision = config.get("revision")
     base = find_repository(str(name), revision and str(revision), Path())
     if not base.file("config.json"):
-        raise InputError(
-            f"the adapter's base model, {name}, has no config.json", "correct `base_model_name_or_path`"
-        )
+        cause = f"the adapter's base model, {name}, has no config.json"
+        raise InputError(cause, "correct `base_model_name_or_path`")
     return base

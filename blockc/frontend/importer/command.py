@@ -12,7 +12,7 @@ from blockc.frontend.importer.draft import draft
 from blockc.frontend.importer.family import choose_family
 from blockc.frontend.importer.proof import Unproved, prove
 from blockc.frontend.importer.published import Published, describe_published
-from blockc.frontend.importer.writing import Manuscript
+from blockc.frontend.importer.writing import CommentedSpec
 from blockc.frontend.weights import load_weights
 from blockc.frontend.weights.checkpoint import read_checkpoint
 from blockc.frontend.weights.layout import FAMILIES
@@ -77,7 +77,7 @@ def _name(repository: Folder | HubModel) -> str:
 
 
 def _is_published(repository: Folder | HubModel) -> bool:
-    """A config.json that merely lies beside a training checkpoint is not about it."""
+    """A config.json that merely lies beside a training checkpoint does not describe the checkpoint."""
     if isinstance(repository, Folder) and repository.path.is_file():
         return repository.path.name in STANDARD_NAMES and repository.file("config.json") is not None
     return repository.file("config.json") is not None
@@ -97,26 +97,26 @@ def _published(
     layout = family.path.stem if family.path.parent == FAMILIES else _relative(family.path, destination)
     model = Published(repository, config, family, layout, head, ignored)
 
-    def described(model: Published) -> Manuscript:
+    def described(model: Published) -> CommentedSpec:
         return _with_weights(describe_published(model), repository, destination, key)
 
-    def parsed(manuscript: Manuscript) -> SpecFile:
-        return parse_spec(manuscript.text(), destination)
+    def parsed(spec: CommentedSpec) -> SpecFile:
+        return parse_spec(spec.text(), destination)
 
     if adapted:
-        manuscript = described(replace(model, config=adapted.config(family.path), adapter=adapted.adapter))
-        manuscript.data["lora"] = {"adapters": {"adapter": _origin(adapted.adapter, destination)}}
+        spec = described(replace(model, config=adapted.config(family.path), adapter=adapted.adapter))
+        spec.data["lora"] = {"adapters": {"adapter": _origin(adapted.adapter, destination)}}
     else:
-        manuscript = described(model)
+        spec = described(model)
     try:
-        file = parsed(manuscript)
+        file = parsed(spec)
         weights = load_weights(file, repository)
         if adapted:  # transformers alone runs only the base model, which may lack the head
             sizes = {key: value for key, value in config.items() if key == "vocab_size"}
             config = adapted.config(family.path) | sizes
             model = replace(model, config=config, head="none", with_text=False)
             weights = load_weights(parsed(described(model)), repository)
-    except InputError as error:  # its places are in a file that will not be written
+    except InputError as error:  # the problems point into a spec file that will not be written
         place = SourceLocation(str(own_family)) if own_family else None
         raise InputError([replace(problem, place=place) for problem in error.problems]) from None
 
@@ -126,19 +126,19 @@ def _published(
     try:
         proof = prove(with_layers, file, weights, config, ignored)
     except Unproved as reason:
-        manuscript.preface.append(f"NOT COMPARED with transformers: {reason}.")
+        spec.preface.append(f"NOT COMPARED with transformers: {reason}.")
     else:
-        manuscript.data["proof"] = proof | {"digest": digest(file, weights)}
-        manuscript.notes["proof"] = "it matched transformers" + " before the adapter" * bool(adapted)
-    return manuscript.text()
+        spec.data["proof"] = proof | {"digest": digest(file, weights)}
+        spec.notes["proof"] = "it matched transformers" + (" before the adapter" if adapted else "")
+    return spec.text()
 
 
 def _with_weights(
-    manuscript: Manuscript, repository: Folder | HubModel, destination: Path, key: str | None
-) -> Manuscript:
+    spec: CommentedSpec, repository: Folder | HubModel, destination: Path, key: str | None
+) -> CommentedSpec:
     where = _origin(repository, destination) | ({"key": key} if key else {})
-    manuscript.data["weights"] = where | manuscript.data["weights"]
-    return manuscript
+    spec.data["weights"] = where | spec.data["weights"]
+    return spec
 
 
 def _origin(repository: Folder | HubModel, spec: Path) -> dict[str, str]:
@@ -147,8 +147,8 @@ def _origin(repository: Folder | HubModel, spec: Path) -> dict[str, str]:
 
 
 def _relative(path: Path, spec: Path) -> str:
-    """It starts with a dot, so that it is never taken for a Hugging Face id."""
-    # A hub cache links its files.
+    """The path from the spec's folder. A leading dot keeps it from being taken for a Hugging Face id."""
+    # Files in the hub cache are links, so only the folder is resolved.
     real = real_path(path) if path.is_dir() else real_path(path.parent) / path.name
     relative = Path(os.path.relpath(real, real_path(spec.parent))).as_posix()
     return relative if relative.startswith(".") else f"./{relative}"

@@ -22,7 +22,7 @@ ARCHITECTURES: dict[str, HeadKind | None] = {
     "ForPreTraining": None,
     "Model": None,
 }
-"""By how the class's name ends. The first that fits is taken."""
+"""Keyed by the ending of the model's class name. The first match wins."""
 
 REQUIRED: dict[str, list[object]] = {
     "add_cross_attention": [False],
@@ -98,7 +98,7 @@ def rotary(
 ) -> dict[str, Any]:
     """`positions`, from `rope_parameters` or the older `rope_scaling`.
 
-    `base` and `fraction` apply unless those state them. Without `fraction`, whole heads are rotated.
+    `base` and `fraction` apply unless `parameters` states them. Without `fraction`, whole heads are rotated.
     """
     given = {key: value for key, value in (parameters or {}).items() if value is not None}
     kind = given.get("rope_type") or given.get("type") or "default"
@@ -123,11 +123,10 @@ def _scaling(kind: str, given: Mapping[str, Any], original: int, context: int) -
         return {"kind": kind, "original": context}
     if kind == "linear":
         return {"kind": kind, "factor": given.get("factor")}
-    factor, magnitude = given.get("factor", context / original), given.get("attention_factor")
-    if magnitude is None and given.get("mscale") and given.get("mscale_all_dim"):
-        above, below = (
-            1 + 0.1 * given[key] * math.log(max(factor, 1)) for key in ("mscale", "mscale_all_dim")
-        )
+    factor = given.get("factor", context / original)
+    magnitude = given.get("attention_factor")
+    if magnitude is None and (above := given.get("mscale")) and (below := given.get("mscale_all_dim")):
+        above, below = (1 + 0.1 * mscale * math.log(max(factor, 1)) for mscale in (above, below))
         magnitude = above / below
     scaling = {
         "kind": kind,

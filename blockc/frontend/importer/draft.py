@@ -8,7 +8,7 @@ from typing import Any
 
 from blockc.errors import InputError, listing
 from blockc.frontend.importer.layers import Section, without_nulls
-from blockc.frontend.importer.writing import UNKNOWN, Manuscript
+from blockc.frontend.importer.writing import UNKNOWN, CommentedSpec
 from blockc.frontend.weights.tensors import Stored
 from blockc.spec.document import BLANK
 
@@ -32,16 +32,16 @@ _HINTS = {
 @dataclass(frozen=True)
 class _Module:
     name: str
-    """Within its layer, if it lies in one."""
+    """The name within its layer, or the full name of a module outside the layers."""
     shape: tuple[int, ...]
-    """Of its weight, without axes of size 1."""
+    """The weight's shape, without axes of size 1."""
     weight: str
     bias: str | None
-    """Whole names, with `{i}` for the layer."""
+    """`weight` and `bias` are full tensor names, with `{i}` for the layer."""
 
 
-def draft(tensors: Mapping[str, Stored]) -> Manuscript:
-    return _Drafter(tensors).manuscript()
+def draft(tensors: Mapping[str, Stored]) -> CommentedSpec:
+    return _Drafter(tensors).build()
 
 
 def _modules(shapes: Mapping[str, tuple[int, ...]], prefix: str) -> list[_Module]:
@@ -92,15 +92,14 @@ class _Drafter:
         self.outer = _modules({name: shape for name, shape in shapes.items() if name in outside}, "")
         sizes = Counter(size for module in self.inner if len(module.shape) < 3 for size in module.shape)
         self.width = max(sizes, key=sizes.__getitem__, default=1)
-        self.indices = list(
-            dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name, x in tensors.items() if _is_a_buffer(x))
-        )
+        buffers = (re.sub(r"\.\d+\.", ".*.", name) for name, x in tensors.items() if _is_a_buffer(x))
+        self.buffers = list(dict.fromkeys(buffers))
         self.quantized = [name for name, x in tensors.items() if not (x.is_float or _is_a_buffer(x))]
         self.map: Section = {}
         self.notes: dict[str, str] = {}
         self.is_transposed = False
 
-    def manuscript(self) -> Manuscript:
+    def build(self) -> CommentedSpec:
         matrices = [module for module in self.inner if len(module.shape) == 2 and self.width in module.shape]
         in_attention = [module for module in matrices if re.search(_ATTENTION, module.name, re.IGNORECASE)]
         others = [module for module in matrices if module not in in_attention]
@@ -121,7 +120,7 @@ class _Drafter:
             "head": self.head(),
         }
         left = [module.weight for module in (*self.inner, *self.outer)] + self.quantized
-        layout = {"map": self.map, "ignore": self.indices + [UNKNOWN] * bool(left) or None}
+        layout = {"map": self.map, "ignore": [*self.buffers, UNKNOWN] if left else self.buffers or None}
         if left:
             self.notes["weights.layout.ignore"] = (
                 f"map these; list here only those that the model does not compute with: {listing(left, 40)}"
@@ -132,7 +131,7 @@ class _Drafter:
             f"A draft from names and shapes. Replace each {BLANK} with what the model's code does.",
             "A wrong value or a misplaced name can load cleanly, so compile with `against` to prove it.",
         ]
-        return Manuscript(spec, preface, notes)
+        return CommentedSpec(spec, preface, notes)
 
     def place(self, destination: str, module: _Module | None, **how: object) -> None:
         """Adds a line to the layout. With no module, the line is a blank."""
@@ -159,7 +158,8 @@ class _Drafter:
                 self.place(f"embeddings.{name}", module)
             return module.shape[0] if module else None
 
-        size, types = table("position", r"pos|wpe|(^|\.)pe$"), table("token_type", "type|segment")
+        size = table("position", r"pos|wpe|(^|\.)pe$")
+        types = table("token_type", "type|segment")
         vocab = table("token", "(?<!un)emb(?!ed_out)|wte|tok")
         positions = {"kind": "learned", "size": size} if size else None
         if not vocab:
@@ -167,19 +167,18 @@ class _Drafter:
         norm = self.outer_norm("embeddings.norm", "emb")
         return {"vocab": vocab, "token_types": types, "scale": UNKNOWN, "norm": norm}, positions
 
+    def vectors(self, modules: list[_Module]) -> list[_Module]:
+        """The modules that may be norms."""
+        return [each for each in modules if each.shape == (self.width,) and not each.name.endswith("bias")]
+
     def outer_norm(self, destination: str, pattern: str) -> bool | None:
-        vectors = [
-            each for each in self.outer if each.shape == (self.width,) and not each.name.endswith("bias")
-        ]
-        if module := _only(vectors, pattern):
+        if module := _only(self.vectors(self.outer), pattern):
             self.place(destination, module)
         return bool(module) or None
 
     def norms(self) -> Section:
-        norms = [
-            each for each in self.inner if each.shape == (self.width,) and not each.name.endswith("bias")
-        ]
-        has_bias, placement = any(norm.bias for norm in norms), UNKNOWN
+        norms = self.vectors(self.inner)
+        placement = UNKNOWN
         if len(norms) == 1:
             placement = "parallel_shared"
             self.place("layers.{i}.attention.norm", norms[0])
@@ -190,11 +189,12 @@ class _Drafter:
         else:
             self.place("layers.{i}.attention.norm", _only(norms, _FFN_NORM, wanted=False))
             self.place("layers.{i}.ffn.norm", _only(norms, _FFN_NORM))
-        kind, bias = ("layer", None) if has_bias else (UNKNOWN, False)
+        kind, bias = ("layer", None) if any(norm.bias for norm in norms) else (UNKNOWN, False)
         return {"kind": kind, "placement": placement, "eps": UNKNOWN, "bias": bias}
 
     def attention(self, modules: list[_Module]) -> Section:
-        scope, section = "layers.{i}.attention", dict[str, Any](heads=UNKNOWN)
+        scope = "layers.{i}.attention"
+        section: Section = {"heads": UNKNOWN}
         query, key, value = (_only(modules, pattern) for pattern in _PROJECTIONS.values())
         fused = None if query or not modules else max(modules, key=lambda module: sum(module.shape))
         output = _only(each for each in modules if each not in (query, key, value, fused))
@@ -212,21 +212,18 @@ class _Drafter:
         keys = (self.rows(fused) - queries) // 2 if fused else self.rows(key) if key else queries
         self.notes["block.attention.heads"] = f"a divisor of {queries}"
         if keys != queries:
-            section["kv_heads"], self.notes["block.attention.kv_heads"] = (
-                UNKNOWN,
-                f"heads * {keys} / {queries}",
-            )
+            section["kv_heads"] = UNKNOWN
+            self.notes["block.attention.kv_heads"] = f"heads * {keys} / {queries}"
         if queries != self.width:
-            section["head_size"], self.notes["block.attention.head_size"] = UNKNOWN, f"{queries} / heads"
+            section["head_size"] = UNKNOWN
+            self.notes["block.attention.head_size"] = f"{queries} / heads"
         for name in ("query", "key"):
             if module := _only(self.inner, rf"(^|[._])({name[0]}|{name})_?(layer_?)?norm$"):
                 self.place(f"{scope}.{name}_norm", module)
                 section["qk_norm"] = True
         has_bias = any(module and module.bias for module in (query, fused))
-        return section | {
-            "causal": UNKNOWN,
-            "bias": "qkv" if has_bias and output and not output.bias else has_bias,
-        }
+        bias = "qkv" if has_bias and output and not output.bias else has_bias
+        return section | {"causal": UNKNOWN, "bias": bias}
 
     def ffn(self, modules: list[_Module]) -> Section:
         scope = "layers.{i}.ffn"
@@ -236,9 +233,8 @@ class _Drafter:
         is_fused = len(first) == 1 and self.rows(first[0]) == 2 * hidden
         if is_fused:
             self.place(f"{scope}.gate+up", first[0])
-            self.notes[f"weights.layout.map.{scope}.gate+up"] = (
-                "write up+gate if the second half is activated"
-            )
+            hint = "write up+gate if the second half is activated"
+            self.notes[f"weights.layout.map.{scope}.gate+up"] = hint
         elif len(modules) == 3:
             gate = _only(first, r"gate|w_?1$|wi_0")
             self.place(f"{scope}.gate", gate)
@@ -247,9 +243,8 @@ class _Drafter:
             self.place(f"{scope}.up", _only(first))
         self.place(f"{scope}.down", down)
         is_gated = is_fused or len(modules) == 3
-        self.notes["block.ffn.activation"] = (
-            "swiglu, geglu, geglu_tanh, reglu or glu" if is_gated else "relu, gelu, gelu_tanh or silu"
-        )
+        hint = "swiglu, geglu, geglu_tanh, reglu or glu" if is_gated else "relu, gelu, gelu_tanh or silu"
+        self.notes["block.ffn.activation"] = hint
         return {"activation": UNKNOWN, "hidden": hidden, "bias": any(module.bias for module in modules)}
 
     def head(self) -> Section | None:

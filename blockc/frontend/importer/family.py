@@ -1,6 +1,6 @@
 """Family files: how to recognise a kind of model, and how its config.json becomes a spec.
 
-A value that starts with `=` is a Jinja expression. It runs in a sandbox.
+A value that starts with `=` is a Jinja expression, which runs in a sandbox.
 """
 
 import json
@@ -28,18 +28,20 @@ _ENVIRONMENT = BoundedSandbox(undefined=jinja2.StrictUndefined)
 class Family:
     path: Path
     root: Node
-    """With what it extends merged in."""
+    """The file, merged over the family that it extends."""
     written: FamilySection
 
     def settings(self, config: Mapping[str, Any], ignored: list[str]) -> dict[str, Any]:
         """The values that expressions may use. Raises for each setting that is not modelled."""
         written = self.written
         config = {written.aliases.get(key, key): value for key, value in config.items()}
-        allowed, problems = conventions.REQUIRED | self.part("require", {}), []
+        allowed = conventions.REQUIRED | self.part("require", {})
+        problems = []
         for key, value in config.items():
             if key in written.config or value is None:
                 continue
-            # A model's own code may do what its family does. The other requirements are known to matter.
+            # --ignore may waive `auto_map`, since custom code may do what the family does.
+            # The other requirements are known to matter.
             waived = ignored if key not in allowed or key == "auto_map" else []
             if any(fnmatchcase(key, pattern) for pattern in (*written.harmless, *waived)):
                 continue
@@ -57,7 +59,7 @@ class Family:
         return {key: config.get(key, default) for key, default in self.part("config", {}).items()}
 
     def spec_for(self, layer: int, settings: Mapping[str, Any]) -> Any:
-        """The spec as it would be if all layers were like this one."""
+        """The spec as it would be if all layers were like `layer`."""
         variables = {**settings, "layer": layer}
         for name in self.written.let:
             variables[name] = self.part(f"let.{name}", variables)
@@ -67,7 +69,7 @@ class Family:
         return spec
 
     def part(self, key: str, variables: Mapping[str, Any]) -> Any:
-        """A section of the file, with its expressions evaluated. It is empty if the file lacks it."""
+        """A section of the file, with its expressions evaluated. A missing section is empty."""
         node = self.root.find(tuple(key.split(".")))
         return _evaluate(node, variables) if node else {}
 
@@ -78,9 +80,8 @@ def shipped_families() -> list[Family]:
 
 def choose_family(model_type: object, own: Path | None) -> Family:
     if not isinstance(model_type, str):
-        raise InputError(
-            "config.json states no `model_type`", "add it; or name the checkpoint file, to get a draft"
-        )
+        remedy = "add it; or name the checkpoint file, to get a draft"
+        raise InputError("config.json states no `model_type`", remedy)
     families = [read_family(own)] if own else shipped_families()
     for family in families:
         if model_type in family.written.model_type:
@@ -106,9 +107,8 @@ def read_family(path: Path, depth: int = 0) -> Family:
     base = read_family(find_base(written.extends, path.parent, root.locate(("extends",)), depth), depth + 1)
     root = _merged(base.root.assign(("examples",), None), root)
     merged = FamilySection.model_validate(root.data())
-    return Family(
-        path, root, merged.model_copy(update={"harmless": base.written.harmless + written.harmless})
-    )
+    harmless = base.written.harmless + written.harmless
+    return Family(path, root, merged.model_copy(update={"harmless": harmless}))
 
 
 def _merged(base: Node, changes: Node) -> Node:
@@ -147,7 +147,7 @@ def _compiled(expression: str) -> jinja2.environment.TemplateExpression:
 
 
 def _literal(text: str | None) -> Any:
-    """Typed as config.json would have it."""
+    """The scalar, with the type that JSON would give it."""
     try:
         return None if text is None else json.loads(text)
     except ValueError:

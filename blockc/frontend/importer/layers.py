@@ -7,7 +7,7 @@ Section = dict[str, Any]
 
 
 def factor_layers(specs: list[Section]) -> Section:
-    """Each item is the whole spec as it would be if all layers were like that one."""
+    """Each item is the whole spec as it would be if all layers were like the layer at the item's index."""
     layers = [_leaves(spec) for spec in specs]
     keys = dict.fromkeys(key for layer in layers for key in layer)
     usual = {key: _commonest([layer.get(key) for layer in layers]) for key in keys}

@@ -42,11 +42,11 @@ def prove(
     config: Mapping[str, Any],
     ignored_settings: list[str],
 ) -> dict[str, object]:
-    """What the spec's `proof` is to say. `with_layers` gives the spec with no more than so many layers.
+    """The content of the spec's `proof`. `with_layers(n)` gives the spec cut to at most n layers.
 
     Raises:
         CheckError: The spec computes something else.
-        Unproved: With the reason.
+        Unproved: transformers gives no verdict. The message says why.
     """
     layers = _layers_that_fit(whole.spec)
     while True:
@@ -59,48 +59,48 @@ def prove(
 
 
 def _layers_that_fit(spec: Spec) -> int:
-    most = max(len(stack.layers) for stack in spec.stacks.values())
     in_layers = sum(parameter_count(spec, under=f"{prefix}layers.") for prefix in spec.stacks)
     room = min(_MAX_BYTES, available_memory() // 3) / 4 - (parameter_count(spec) - in_layers)
-    return min(most, max(1, int(most * room / in_layers)))
+    return min(spec.depth, max(1, int(spec.depth * room / in_layers)))
 
 
 def _compare(
     file: SpecFile, weights: Weights, config: Mapping[str, Any], ignored_settings: list[str]
 ) -> dict[str, object]:
-    spec, signature = file.spec, signature_for(file.spec, weights.parameters)
+    spec = file.spec
+    signature = signature_for(spec, weights.parameters)
     with quiet_transformers() as transformers:
         try:
             model = _load(transformers, file, weights, config)
             probes = brief_probes(spec, signature, _omitted_window(spec, model.config))
-            recordings = record(model, comparable_rows(spec, probes), signature)
+            golden = record(model, comparable_rows(spec, probes), signature)
         except (Unproved, MemoryError):
             raise
-        except Exception as error:  # it has no error of its own for a model that it cannot build or run
+        except Exception as error:  # transformers has no error type for a model that fails to build or run
             reason = error.problems[0].cause if isinstance(error, InputError) else repr(error)
             raise Unproved(f"transformers cannot run it: {reason[:300]}") from None
-    recordings = [replace(each, subject="transformers' model") for each in recordings]
+    golden = [replace(each, subject="transformers' model") for each in golden]
     try:
-        comparison = compare_recordings(file, weights.parameters, recordings, silent, fp32_angles=True)
+        comparison = compare_recordings(file, weights.parameters, golden, silent, fp32_angles=True)
     except Inconclusive:
         raise
     except CheckError as error:
         (problem,) = error.problems
         raise CheckError([Problem(problem.cause, _remedy(problem, weights, ignored_settings))]) from None
-    layers = max(len(stack.layers) for stack in spec.stacks.values())
-    return {"layers": layers, "tokens": comparison.longest, "head": "logits" in comparison.outputs}
+    return {"layers": spec.depth, "tokens": comparison.longest, "head": "logits" in comparison.outputs}
 
 
 def _omitted_window(spec: Spec, config: Any) -> int:
-    """One that transformers may apply, and that the spec lacks; or else 0."""
+    """A sliding window that transformers may apply and the spec lacks, or else 0."""
     window = getattr(config, "sliding_window", None) or 0
-    has_one = any(layer.attention.window for layer in spec.layers)
-    return 0 if has_one or window >= spec.limits.sequence else window
+    has_window = any(layer.attention.window for layer in spec.layers)
+    return 0 if has_window or window >= spec.limits.sequence else window
 
 
 def _remedy(problem: Problem, weights: Weights, ignored_settings: list[str]) -> str:
     suspects = [f"the layout ignores {listing(weights.ignored)}"] if weights.ignored else []
-    suspects += [f"--ignore was given {listing(ignored_settings)}"] if ignored_settings else []
+    if ignored_settings:
+        suspects.append(f"--ignore was given {listing(ignored_settings)}")
     if not suspects or problem.remedy.startswith(THEY_MATCH):
         return problem.remedy
     return (
@@ -112,15 +112,15 @@ def _remedy(problem: Problem, weights: Weights, ignored_settings: list[str]) -> 
 def _load(transformers: Any, file: SpecFile, weights: Weights, settings: Mapping[str, Any]) -> Any:
     """blockc's own reader supplies the tensors, so transformers opens no file."""
     assert weights.source
-    spec, config = file.spec, transformers_config(transformers, settings)
-    if config is None:
+    spec = file.spec
+    if (config := transformers_config(transformers, settings)) is None:
         raise Unproved(f"transformers has no `{settings['model_type']}`")
-    layers = max(len(stack.layers) for stack in spec.stacks.values())
+    layers = spec.depth
     for name in _LAYER_COUNTS:
         if hasattr(config, name) and getattr(config, name) > layers:
             setattr(config, name, layers)
     if all(layer.attention.causal for layer in spec.layers) and not spec.encoder:
-        config.pad_token_id = None  # or its classifier would skip a last token that happens to be this id
+        config.pad_token_id = None  # or else a classifier would skip a last token that happens to be this id
     tensors = {
         name: stored.load()
         for name, stored in read_checkpoint(weights.source, file.written.weights.key).items()
@@ -129,8 +129,8 @@ def _load(transformers: Any, file: SpecFile, weights: Weights, settings: Mapping
     auto = getattr(transformers, _auto_class(spec))
     with torch.device("meta"):
         kind = type(auto.from_config(config, trust_remote_code=False, attn_implementation="eager"))
-    with torch.random.fork_rng(devices=[]):  # it draws the parameters that the checkpoint lacks
-        # Its default kernel leaves out soft caps.
+    with torch.random.fork_rng(devices=[]):  # transformers draws the parameters that the checkpoint lacks
+        # The default attention kernel leaves out soft caps.
         model, loading = kind.from_pretrained(
             None,
             config=config,
@@ -146,7 +146,7 @@ def _load(transformers: Any, file: SpecFile, weights: Weights, settings: Mapping
 
 def _auto_class(spec: Spec) -> str:
     kind = spec.head.kind if spec.head else HeadKind.POOLING
-    if spec.encoder:  # its classifier takes one sequence for both stacks, where the probes draw two
+    if spec.encoder:  # transformers' classifier takes one sequence for both stacks; the probes draw two
         return "AutoModelForSeq2SeqLM" if kind is HeadKind.LANGUAGE_MODEL else "AutoModel"
     if spec.patches and kind is HeadKind.SEQUENCE_CLASSIFICATION:
         return "AutoModelForImageClassification"

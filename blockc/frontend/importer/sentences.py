@@ -21,35 +21,34 @@ _SCORE_OF_A_PROBLEM = {"regression": "identity", "multi_label_classification": "
 _PLAIN_TEXT = [
     {"text": {"method": "forward", "method_output_name": name}} for name in ("last_hidden_state", "logits")
 ]
-# For each file, the values that a key may have beside an empty one. None admits any.
-_TRANSFORMER: dict[str, list[object] | None] = {
+# For each file, the values that a key may have besides an empty value. None admits any value.
+_Allowed = dict[str, list[object] | None]
+_TRANSFORMER: _Allowed = {
     **dict.fromkeys(("max_seq_length", "do_lower_case", "unpad_inputs")),
     "transformer_task": ["feature-extraction", "sequence-classification"],
     "modality_config": [*_PLAIN_TEXT],
     "module_output_name": ["token_embeddings", "scores"],
 }
-_MODEL: dict[str, list[object] | None] = {
+_MODEL: _Allowed = {
     **dict.fromkeys(("__version__", "prompts", "default_prompt_name", "similarity_fn_name", "activation_fn")),
     "keep_in_fp32_modules": None,
     "model_type": ["SentenceTransformer", "CrossEncoder"],
 }
-_NORMALIZE: dict[str, list[object] | None] = {
-    name: ["sentence_embedding"] for name in ("module_input_name", "module_output_name")
-}
+_NORMALIZE: _Allowed = {name: ["sentence_embedding"] for name in ("module_input_name", "module_output_name")}
 
 
 @dataclass(frozen=True)
-class Wrapping:
+class SentenceConfig:
     pooling: dict[str, Any] | None = None
     """The `head` section."""
     text: dict[str, Any] = field(default_factory=dict)
     activation: str | None = None
 
 
-def read_wrapping(repository: Repository) -> Wrapping:
+def read_sentence_config(repository: Repository) -> SentenceConfig:
     modules = _modules(repository)
     if not modules:
-        return Wrapping()
+        return SentenceConfig()
     file = next(filter(repository.file, _TRANSFORMER_FILES), _TRANSFORMER_FILES[0])
     transformer = _settings(repository, file, _TRANSFORMER)
     model = _settings(repository, "config_sentence_transformers.json", _MODEL)
@@ -62,32 +61,30 @@ def read_wrapping(repository: Repository) -> Wrapping:
         "default_prompt": default if has_prompts else None,
     }
     if "Pooling" not in modules:
-        return Wrapping(None, text, model.get("activation_fn"))
+        return SentenceConfig(None, text, model.get("activation_fn"))
     if "Normalize" in modules:
         _settings(repository, f"{modules['Normalize']}/config.json", _NORMALIZE)
     pool = _pool(repository, f"{modules['Pooling']}/config.json", has_prompts)
-    return Wrapping({"kind": "pooling", "pool": pool, "normalize": "Normalize" in modules}, text)
+    return SentenceConfig({"kind": "pooling", "pool": pool, "normalize": "Normalize" in modules}, text)
 
 
-def score_activation(config: Mapping[str, Any], wrapping: Wrapping, labels: int) -> str:
-    """As `CrossEncoder` finds it, in any of the three places where it has been kept.
+def score_activation(config: Mapping[str, Any], st_config: SentenceConfig, labels: int) -> str:
+    """The score activation, from any of the three places where `CrossEncoder` looks.
 
     If none is stated, `problem_type` decides, as in transformers' pipeline.
     """
     stated = (
-        wrapping.activation
+        st_config.activation
         or (config.get("sentence_transformers") or {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
     if not stated:
-        return _SCORE_OF_A_PROBLEM.get(
-            str(config.get("problem_type")), "sigmoid" if labels == 1 else "identity"
-        )
+        default = "sigmoid" if labels == 1 else "identity"
+        return _SCORE_OF_A_PROBLEM.get(str(config.get("problem_type")), default)
     name = str(stated).rpartition(".")[2].lower()
     if not str(stated).startswith("torch.") or name not in ("identity", "sigmoid", "tanh"):
-        raise InputError(
-            f"the score activation `{stated}` is not modelled", "blockc has Identity, Sigmoid and Tanh"
-        )
+        cause = f"the score activation `{stated}` is not modelled"
+        raise InputError(cause, "blockc has Identity, Sigmoid and Tanh")
     return name
 
 
@@ -103,16 +100,13 @@ def _modules(repository: Repository) -> dict[str, str]:
                 "blockc has Transformer, Pooling and Normalize, in turn; --head none imports the first alone",
             )
         if folder.is_absolute() or ".." in folder.parts or (name == "Transformer" and folder.parts):
-            raise InputError(
-                f"modules.json puts `{name}` in `{folder}`", "save the model anew with sentence-transformers"
-            )
+            cause = f"modules.json puts `{name}` in `{folder}`"
+            raise InputError(cause, "save the model anew with sentence-transformers")
         modules[name] = str(folder)
     return modules
 
 
-def _settings(
-    repository: Repository, file: str, allowed: Mapping[str, list[object] | None]
-) -> dict[str, Any]:
+def _settings(repository: Repository, file: str, allowed: _Allowed) -> dict[str, Any]:
     settings: dict[str, Any] = repository.json(file)
     for key, value in settings.items():
         if value and (values := allowed.get(key, [])) is not None and value not in values:
@@ -124,19 +118,14 @@ def _settings(
 def _pool(repository: Repository, file: str, has_prompts: bool) -> str:
     if not (settings := repository.json(file)):
         raise InputError(f"{repository.name} lacks {file}, which says how it pools", "copy the whole folder")
-    old = [
-        key.removeprefix("pooling_mode_")
-        for key, on in settings.items()
-        if on and key.startswith("pooling_mode_")
-    ]
+    prefix = "pooling_mode_"
+    old = [key.removeprefix(prefix) for key, on in settings.items() if on and key.startswith(prefix)]
     stated = settings.get("pooling_mode") or [_OLD_POOLS.get(mode, mode) for mode in old] or "mean"
     mode = stated if isinstance(stated, str) else " + ".join(stated)
     if mode not in _POOLS:
-        raise InputError(
-            f"the pooling mode `{mode}` in {file} is not modelled", "blockc has cls, mean and lasttoken"
-        )
+        cause = f"the pooling mode `{mode}` in {file} is not modelled"
+        raise InputError(cause, "blockc has cls, mean and lasttoken")
     if has_prompts and settings.get("include_prompt") is False:
-        raise InputError(
-            f"`include_prompt: false` in {file} is not modelled", "blockc pools the prompt's tokens too"
-        )
+        cause = f"`include_prompt: false` in {file} is not modelled"
+        raise InputError(cause, "blockc pools the prompt's tokens too")
     return _POOLS[mode]

@@ -1,4 +1,4 @@
-"""Data as a spec that a person would have written: short sections on one line, and comments."""
+"""Writes a spec's YAML as a person would: short sections on one line, and comments."""
 
 import math
 import re
@@ -11,14 +11,14 @@ import yaml
 from blockc.spec.document import BLANK
 
 UNKNOWN: Any = ...
-"""Is written as a blank."""
+"""A value that is written as `BLANK`, for the user to fill in."""
 
 _WIDTH = 110
 _PLAIN = re.compile(r"[A-Za-z_./][\w./+-]*", re.ASCII)
 
 
 @dataclass
-class Manuscript:
+class CommentedSpec:
     data: dict[str, Any]
     preface: list[str] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
@@ -29,27 +29,23 @@ class Manuscript:
 
     def _lines(self, section: dict[str, Any], above: str, indent: str) -> Iterator[str]:
         for name, value in section.items():
-            key, start = f"{above}{name}", f"{indent}{_scalar(name, in_flow=False)}:"
+            key = f"{above}{name}"
+            start = f"{indent}{_inline(name, in_flow=False)}:"
             note = f"  {_comment(self.notes[key])}" if key in self.notes else ""
-            line = (
-                f"{start} {_flow(value) if isinstance(value, dict | list) else _scalar(value, in_flow=False)}"
-            )
+            line = f"{start} {_inline(value, in_flow=False)}"
             if isinstance(value, dict) and self._needs_lines(key, value, line):
                 yield start + note
                 yield from self._lines(value, f"{key}.", f"{indent}  ")
             elif isinstance(value, list) and any(isinstance(item, dict) or item is UNKNOWN for item in value):
                 yield start + note
-                yield from (f"{indent}  - {_flow(item)}" for item in value)
+                yield from (f"{indent}  - {_inline(item)}" for item in value)
             else:
                 yield line + note
 
     def _needs_lines(self, key: str, section: dict[str, Any], line: str) -> bool:
         has_notes = any(noted.startswith(f"{key}.") for noted in self.notes)
-        return (
-            has_notes
-            or len(line) > _WIDTH
-            or any(isinstance(x, dict) or x is UNKNOWN for x in section.values())
-        )
+        has_nested_or_blank = any(isinstance(x, dict) or x is UNKNOWN for x in section.values())
+        return has_notes or has_nested_or_blank or len(line) > _WIDTH
 
 
 def _comment(text: str) -> str:
@@ -57,15 +53,12 @@ def _comment(text: str) -> str:
     return f"# {''.join(char if char.isprintable() else ' ' for char in text)}".rstrip()
 
 
-def _flow(value: object) -> str:
+def _inline(value: object, in_flow: bool = True) -> str:
+    """The value on one line. `in_flow` says that the value stands inside braces or brackets."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_flow(name)}: {_flow(item)}" for name, item in value.items()) + "}"
+        return "{" + ", ".join(f"{_inline(name)}: {_inline(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_flow, value)) + "]"
-    return _scalar(value, in_flow=True)
-
-
-def _scalar(value: object, in_flow: bool) -> str:
+        return "[" + ", ".join(map(_inline, value)) + "]"
     if value is UNKNOWN:
         return BLANK
     if isinstance(value, float):

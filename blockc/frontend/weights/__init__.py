@@ -10,7 +10,7 @@ from blockc.frontend.hub.repository import Folder, HubModel, find_repository
 from blockc.frontend.weights.binding import bind, bind_any
 from blockc.frontend.weights.checkpoint import read_checkpoint
 from blockc.frontend.weights.layout import Layout, build_layout
-from blockc.frontend.weights.lora import Adapter, Updates, kept_apart, merged, read_adapter
+from blockc.frontend.weights.lora import Adapter, Updates, merged, read_adapter, unmerged
 from blockc.frontend.weights.seeded import seeded_updates, seeded_weights
 from blockc.frontend.weights.slots import Slot
 from blockc.frontend.weights.sources import Source
@@ -33,10 +33,10 @@ class Weights:
     """Whether the checkpoint holds bf16 tensors."""
     adapters: Mapping[str, Source] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
-    """The checkpoint's learned tensors that only the user's own `ignore` excuses."""
+    """The checkpoint's learned tensors that are left out only by the user's own `ignore`."""
 
     def rounded(self, dtype: DType) -> Parameters:
-        """The parameters as an engine of this dtype holds them. The reference is given the same."""
+        """The parameters as an engine of this dtype holds them. The reference gets the same values."""
         if dtype is DType.FP32:
             return self.parameters
         return {name: Rounded(weight, torch_dtype(dtype), name) for name, weight in self.parameters.items()}
@@ -52,15 +52,17 @@ def load_weights(
 
     `repository` and `layout` stand in for the spec's, where they are known already.
     """
-    written, wanted = file.written.weights, file.written.lora.adapters if file.written.lora else {}
+    spec = file.spec
+    written = file.written.weights
+    wanted = file.written.lora.adapters if file.written.lora else {}
     if written.source is None:
         seed = written.seed or 0
-        with _blaming(file, "lora"):
-            updates = [seeded_updates(file.spec, seed, *named) for named in wanted.items()]
-            return Weights(_adapted(file, seeded_weights(file.spec, seed), updates), seed=seed)
+        with _errors_at(file, "lora"):
+            updates = [seeded_updates(spec, seed, *named) for named in wanted.items()]
+            return Weights(_adapted(file, seeded_weights(spec, seed), updates), seed=seed)
     adapters: dict[str, Adapter] = {}
     for name, each in wanted.items():
-        with _blaming(file, f"lora.adapters.{name}"):
+        with _errors_at(file, f"lora.adapters.{name}"):
             adapters[name] = read_adapter(str(each.source), each.revision, file.path.parent)
     retrained = {name for adapter in adapters.values() for name in adapter.retrained}
 
@@ -70,24 +72,22 @@ def load_weights(
     node = file.root.find(("weights", "layout"))
     if written.layout and node and not layout:
         layout = build_layout(written.layout, node, file.path.parent)
-    with _blaming(file, "weights.source"):
+    with _errors_at(file, "weights.source"):
         source = Source(repository or find_repository(written.source, written.revision, file.source_folder))
         tensors = read_checkpoint(source, written.key)
-        binding = (
-            bind(file.spec, layout, tensors, excused) if layout else bind_any(file.spec, tensors, excused)
-        )
+        binding = bind(spec, layout, tensors, excused) if layout else bind_any(spec, tensors, excused)
         _require_model_type(source, binding.layout)
-    with _blaming(file, "weights.layout" if layout else "weights.source"):
+    with _errors_at(file, "weights.layout" if layout else "weights.source"):
         if binding.problems:
             raise InputError(binding.problems)
-    with _blaming(file, "lora"):
-        replaced = {
-            name: x for each in adapters.values() for name, x in each.replacements(file.spec, binding).items()
-        }
-        if replaced and file.spec.adapters:
+    with _errors_at(file, "lora"):
+        replaced: dict[str, Weight] = {}
+        for adapter in adapters.values():
+            replaced |= adapter.replacements(spec, binding)
+        if replaced and spec.adapters:
             cause = f"a switchable adapter cannot replace whole tensors: {listing(replaced)}"
             raise InputError(cause, "use `mode: merged`, and compile an engine for each adapter")
-        updates = [each.updates(file.spec, binding) for each in adapters.values()]
+        updates = [each.updates(spec, binding) for each in adapters.values()]
         parameters = _adapted(file, binding.weights | replaced, updates)
     return Weights(
         parameters,
@@ -101,11 +101,10 @@ def load_weights(
 
 def _adapted(file: SpecFile, parameters: Parameters, adapters: list[Updates]) -> Parameters:
     for number, updates in enumerate(adapters, start=1):
-        parameters = (
-            {**parameters, **kept_apart(updates, number)}
-            if file.spec.adapters
-            else merged(parameters, updates)
-        )
+        if file.spec.adapters:
+            parameters = {**parameters, **unmerged(updates, number)}
+        else:
+            parameters = merged(parameters, updates)
     return parameters
 
 
@@ -122,13 +121,12 @@ def _require_model_type(source: Source, layout: Layout) -> None:
 
 
 @contextmanager
-def _blaming(file: SpecFile, key: str) -> Iterator[None]:
+def _errors_at(file: SpecFile, key: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         cause = f"cannot read {error.filename or f'`{key}`'}: {error.strerror or error}"
         raise InputError(cause, "check the path and its permissions", file.place(key)) from None
     except InputError as error:
-        raise InputError(
-            [replace(each, place=each.place or file.place(key)) for each in error.problems]
-        ) from None
+        problems = [replace(each, place=each.place or file.place(key)) for each in error.problems]
+        raise InputError(problems) from None

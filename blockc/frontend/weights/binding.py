@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from blockc.errors import InputError, Problem, suggest
 from blockc.frontend.weights.checkpoint import unwrapped
-from blockc.frontend.weights.layout import Entry, Layout, read_layout, shipped_layouts
+from blockc.frontend.weights.layout import Layout, read_layout, shipped_layouts
 from blockc.frontend.weights.mismatches import describe, indented
 from blockc.frontend.weights.slots import Slot
 from blockc.frontend.weights.tensors import Filled, Stored, Weight
@@ -33,24 +33,23 @@ _SWITCHES = {
 class Binding:
     layout: Layout
     slots: dict[str, Slot] = field(default_factory=dict)
-    """By parameter."""
+    """Keyed by parameter name."""
     weights: dict[str, Weight] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
     ignored: list[str] = field(default_factory=list)
-    """The learned tensors that only the user's own patterns excuse."""
+    """The learned tensors that are left out only by the user's own `ignore` patterns."""
     problems: list[Problem] = field(default_factory=list)
 
 
 Excused = Callable[[Slot, Layout], bool]
-"""Whether a slot gets its values elsewhere, so that the checkpoint need not fill it."""
+"""Whether a slot gets its values elsewhere, so that the checkpoint may lack them."""
 
 
 def bind(spec: Spec, layout: Layout, tensors: Mapping[str, Stored], excused: Excused) -> Binding:
     shapes = parameter_shapes(spec)
-    if tensors.keys() == shapes.keys() and not any(
-        name in tensors for entry in layout.entries for name in _sources(entry)
-    ):
-        layout = _OWN_NAMES  # as from a model that started from the layout's checkpoint, and was trained on
+    # A model that was fine-tuned from the layout's checkpoint is saved under blockc's own names.
+    if tensors.keys() == shapes.keys() and _source_names(layout).isdisjoint(tensors):
+        layout = _OWN_NAMES
     binding = Binding(layout)
     slots = binding.slots = _slots(layout, spec, shapes, tensors, binding.problems)
     missing: list[Slot] = []
@@ -81,19 +80,19 @@ def bind(spec: Spec, layout: Layout, tensors: Mapping[str, Stored], excused: Exc
 
 
 def _tie(binding: Binding, name: str, original: str) -> bool:
-    """Whether the checkpoint holds either of two tied parameters. If it holds both, they must agree."""
+    """Whether the checkpoint holds either of two tied parameters. If both are there, they must agree."""
     held = [binding.weights[each] for each in (original, name) if each in binding.weights]
     if len(set(held)) > 1 and not held[0].load().equal(held[1].load()):
         cause = f"the spec ties `{name}` to `{original}`, and the checkpoint holds two different matrices"
-        binding.problems.append(
-            Problem(cause, "set `head.tied`, or `tie_word_embeddings` before an import, to false")
-        )
-    binding.weights |= dict.fromkeys((name, original), held[0]) if held else {}
+        remedy = "set `head.tied`, or `tie_word_embeddings` before an import, to false"
+        binding.problems.append(Problem(cause, remedy))
+    if held:
+        binding.weights[name] = binding.weights[original] = held[0]
     return bool(held)
 
 
-def _sources(entry: Entry) -> set[str]:
-    return {name for _, names in entry.expand(1) for name in names}
+def _source_names(layout: Layout) -> set[str]:
+    return {name for entry in layout.entries for _, names in entry.expand(layers=1) for name in names}
 
 
 def _same(first: Stored, second: Stored) -> bool:
@@ -102,52 +101,43 @@ def _same(first: Stored, second: Stored) -> bool:
 
 
 def bind_any(spec: Spec, tensors: Mapping[str, Stored], excused: Excused) -> Binding:
-    """With blockc's own names or a shipped layout: the first that uses the most tensors."""
-    layouts = [
-        _OWN_NAMES,
-        *(read_layout(shipped_layouts()[name]) for name in _RECOGNISED_BY_NAMES),
-    ]
-    best = max(
-        (bind(spec, layout, tensors, excused) for layout in layouts), key=lambda binding: len(binding.used)
-    )
+    """Try blockc's own names and some shipped layouts, and keep the first that uses the most tensors."""
+    shipped = [read_layout(shipped_layouts()[name]) for name in _RECOGNISED_BY_NAMES]
+    bindings = (bind(spec, layout, tensors, excused) for layout in (_OWN_NAMES, *shipped))
+    best = max(bindings, key=lambda binding: len(binding.used))
     if best.used:
         return best
     cause = f"no shipped layout fits the checkpoint's names{indented(tensors)}"
-    for layout in layouts[1:]:
-        known = {name for entry in layout.entries for name in _sources(entry) if ".0." in name}
-        if prefix := next(
-            (name.removesuffix(end) for name in tensors for end in known if name.endswith(f".{end}")), None
-        ):
-            raise InputError(
-                cause, f"write `layout: {{base: {layout.name}, prefix: {prefix}}}` under `weights`"
-            )
-    raise InputError(
-        cause, "map them to blockc's names in `weights.layout.map`, or let `blockc import` write the spec"
-    )
+    for layout in shipped:
+        known = {name for name in _source_names(layout) if ".0." in name}
+        prefixes = (name.removesuffix(end) for name in tensors for end in known if name.endswith(f".{end}"))
+        if prefix := next(prefixes, None):
+            remedy = f"write `layout: {{base: {layout.name}, prefix: {prefix}}}` under `weights`"
+            raise InputError(cause, remedy)
+    remedy = "map them to blockc's names in `weights.layout.map`, or let `blockc import` write the spec"
+    raise InputError(cause, remedy)
 
 
 def _slots(
     layout: Layout, spec: Spec, shapes: Shapes, tensors: Mapping[str, Stored], problems: list[Problem]
 ) -> dict[str, Slot]:
-    layers = max(len(stack.layers) for stack in spec.stacks.values())
     experts = max(layer.ffn.experts.count if layer.ffn.experts else 1 for layer in spec.layers)
     slots = {name: Slot((name,), (name,)) for name in shapes}
     for entry in layout.entries:
         how = entry.source
-        pairs = [pair for pair in entry.expand(layers, experts) if all(name in shapes for name in pair[0])]
+        pairs = [pair for pair in entry.expand(spec.depth, experts) if shapes.keys() >= set(pair[0])]
         for parameters, sources in pairs:
             expert = int(parameters[0].split(".")[-3]) if entry.stacks_experts else None
             slot = Slot(parameters, sources, how.transpose, how.by_head, how.plus, how.absent, expert)
-            # So that one layout can read experts both apart and stacked.
+            # A layout may map experts both apart and stacked. The stacked form wins only if present.
             is_mapped = slots[parameters[0]].sources != parameters[:1]
             if expert is None or not is_mapped or tensors.keys() & slot.names(layout):
                 slots |= dict.fromkeys(parameters, slot)
         if entry.place and not pairs:
             modules = dict.fromkeys(_pattern(name).rpartition(".")[0] for name in shapes)
             cause = f"this spec has no parameter `{entry.destination}`"
-            remedy = (
-                f"blockc's name goes left and the checkpoint's right; {suggest(entry.destination, modules)}"
-            )
+            hint = suggest(entry.destination, modules)
+            remedy = f"blockc's name goes left and the checkpoint's right; {hint}"
             module = re.sub(r"\.(weight|bias)$", "", entry.destination)
             if module in _SWITCHES and module not in modules:
                 remedy = f"the spec has it only with {_SWITCHES[module]}"
@@ -161,10 +151,5 @@ def _pattern(name: str) -> str:
 
 def _ignored(name: str, ignore: tuple[str, ...], layout: Layout) -> bool:
     patterns = [unwrapped(prefix + pattern) for pattern in ignore for prefix in ("", *layout.prefixes)]
-    spellings = name, _pattern(name)
-    return any(
-        fnmatchcase(each, pattern + inside)
-        for each in spellings
-        for pattern in patterns
-        for inside in ("", ".*")
-    )
+    patterns += [f"{pattern}.*" for pattern in patterns]
+    return any(fnmatchcase(each, pattern) for each in (name, _pattern(name)) for pattern in patterns)

@@ -53,23 +53,19 @@ def _read_file(path: Path, key: str | None) -> dict[str, Stored]:
         )
     try:
         with safe_open(path, "pt") as reader:
-            headers = {name: reader.get_slice(name) for name in reader.keys()}  # noqa: SIM118
-            return {
-                name: Stored(
-                    str(path),
-                    name,
-                    tuple(header.get_shape()),
-                    _FLOATS.get(header.get_dtype(), header.get_dtype()),
-                    partial(_read_tensor, path, name),
-                )
-                for name, header in headers.items()
-            }
+            stored = {}
+            for name in reader.keys():  # noqa: SIM118
+                header = reader.get_slice(name)
+                dtype = _FLOATS.get(header.get_dtype(), header.get_dtype())
+                read = partial(_read_tensor, path, name)
+                stored[name] = Stored(str(path), name, tuple(header.get_shape()), dtype, read)
+            return stored
     except SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({error})", "copy or download it again") from None
 
 
 def _read_tensor(path: Path, name: str) -> torch.Tensor:
-    # Opened for each tensor, so that its pages are unmapped as soon as it has been used.
+    # The file is opened for each tensor, so that a tensor's pages are unmapped right after use.
     with safe_open(path, "pt") as reader:
         tensor: torch.Tensor = reader.get_tensor(name)
         return tensor

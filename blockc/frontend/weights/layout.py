@@ -32,7 +32,8 @@ class Entry:
             suffixes = {f".{last}": [""]}
         else:
             # A table is often a bare nn.Parameter, whose name has no suffix.
-            module, suffixes = self.destination, {".weight": [".weight", ""], ".bias": [".bias"]}
+            suffixes = {".weight": [".weight", ""], ".bias": [".bias"]}
+            module = self.destination
         first, *others = module.split("+")
         modules = [first, *(re.sub(r"[^.]*$", "", first) + other for other in others)]
         return [
@@ -64,16 +65,12 @@ class Layout:
     ignore: tuple[str, ...] = ()
     model_types: tuple[str, ...] = ()
     shipped_ignore: tuple[str, ...] = ()
-    """Those of `ignore` that come with blockc, and are known to leave out nothing that the model uses."""
+    """The `ignore` patterns that ship with blockc, which are known to drop nothing that the model uses."""
 
     def record(self) -> dict[str, object]:
-        """Its name, and the keys of an inline layout that says the same with no base."""
+        """The layout's name, and the keys of an equivalent inline layout with no base."""
         latest = {entry.destination: entry for entry in self.entries}
-        sources = {
-            entry.destination: entry.source.model_dump()
-            for entry in self.entries
-            if latest[entry.destination] is entry
-        }
+        sources = {x.destination: x.source.model_dump() for x in self.entries if latest[x.destination] is x}
         return {"name": self.name, "prefix": self.prefixes, "map": sources, "ignore": self.ignore}
 
 
@@ -86,12 +83,10 @@ def shipped_layouts() -> dict[str, Path]:
     return {path.stem: path for folder in (_LAYOUTS, FAMILIES) for path in sorted(folder.glob("*.yaml"))}
 
 
-def build_layout(written: LayoutSection, node: Node, folder: Path) -> Layout:
-    """The layout that a spec gives in `weights.layout`."""
-    return _extend(written, node, folder, None, 0)
-
-
-def _extend(written: LayoutSection, node: Node, folder: Path, file: Path | None, depth: int) -> Layout:
+def build_layout(
+    written: LayoutSection, node: Node, folder: Path, file: Path | None = None, depth: int = 0
+) -> Layout:
+    """The layout that `file` gives, or else a spec's `weights.layout`, on top of any base."""
     base = Layout("inline")
     if written.base is not None:
         base = read_layout(find_base(written.base, folder, node.locate(("base",)), depth), depth + 1)
@@ -124,15 +119,16 @@ def find_base(name: str, folder: Path, place: SourceLocation, depth: int) -> Pat
 
 
 def read_layout(path: Path, depth: int = 0) -> Layout:
-    """From a layout file, or from a family file, which holds one."""
+    """Read a layout file, or the `layout` section of a family file."""
     problems: list[Problem] = []
     root = read_document(path, problems)
     if root.find(("model_type",)) and (root.find(("spec",)) or root.find(("extends",))):
-        family, root = root, root.find(("layout",)) or Node({}, root.place)
+        family = root
+        root = family.find(("layout",)) or Node({}, family.place)
         for theirs, ours in (("model_type", "model_type"), ("extends", "base")):
             if (node := family.find((theirs,))) and not root.find((ours,)):
                 root = root.assign((ours,), node)
     written = validate(root, LayoutSection, problems)
     if problems or not written:
         raise InputError(problems)
-    return _extend(written, root, path.parent, path, depth)
+    return build_layout(written, root, path.parent, path, depth)

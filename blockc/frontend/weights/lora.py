@@ -17,21 +17,22 @@ from blockc.spec import Spec, parameter_shapes
 from blockc.spec.parameters import lora_names, ties
 
 Updates = dict[str, tuple[Weight, Weight]]
-"""For each module that an adapter changes, its down and up matrices. The second includes the scale."""
+"""For each module that an adapter changes, its down and up matrices. The up matrix includes the scale."""
 
-CONFIG, _FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+CONFIG = "adapter_config.json"
+_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_|)([AB])(?:\.weight)?")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
-# With `bias: all` or a resized table, peft saves a retrained tensor twice more, as its wrapper holds it.
+# With `bias: all` or a resized table, peft saves a retrained tensor twice more, under its wrapper's names.
 _WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.(bias|weight)$")
-# What the tensors show by themselves, what is read below, and what matters only in training.
+# Settings that the tensors imply, that are read below, or that matter only in training.
 _KNOWN = """
     alpha_pattern auto_mapping base_model_name_or_path bias eva_config exclude_modules
     fan_in_fan_out inference_mode layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core
     modules_to_save peft_version qalora_group_size r rank_pattern revision target_modules task_type use_rslora
     trainable_token_indices
 """
-# Other ways to initialise an adapter also change the weights beneath it.
+# Other ways to initialise an adapter also change the base weights.
 _ACCEPTED: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
@@ -42,15 +43,17 @@ _ACCEPTED: dict[str, list[object]] = {
 class Adapter:
     source: Source
     factors: Updates
-    """Under the checkpoint's names."""
+    """Keyed by the checkpoint's module names."""
     retrained: dict[str, Stored]
-    """Whole tensors that were trained with it, such as a classifier."""
+    """Whole tensors that were trained with the adapter, such as a classifier."""
     token_rows: dict[str, tuple[tuple[int, ...], Stored]]
-    """By a table's name, the ids whose rows were trained with it, and those rows."""
+    """For each table, the ids whose rows were trained with the adapter, and those rows."""
 
     def replacements(self, spec: Spec, binding: Binding) -> dict[str, Weight]:
-        """The parameters that it has other values for. Of two tied ones, peft replaces only that named."""
-        shapes, changed, unused = parameter_shapes(spec), dict[str, Weight](), set(self.retrained)
+        """The parameters that the adapter replaces. Of a tied pair, peft replaces only the named tensor."""
+        shapes = parameter_shapes(spec)
+        changed: dict[str, Weight] = {}
+        unused = set(self.retrained)
         for slot in dict.fromkeys(binding.slots.values()):
             if name := next((name for name in slot.names(binding.layout) if name in self.retrained), None):
                 unused.discard(name)
@@ -59,33 +62,29 @@ class Adapter:
                 for part, weight in parts.items():
                     if part not in binding.weights or not weight.load().equal(binding.weights[part].load()):
                         changed[part] = weight
-        tables = {
-            name: slot.parameters for slot in binding.slots.values() for name in slot.names(binding.layout)
-        }
+        tables = {x: slot.parameters for slot in binding.slots.values() for x in slot.names(binding.layout)}
         for name, (ids, rows) in self.token_rows.items():
             if name not in tables:
                 unused.add(name)
                 continue
-            for part in (
-                *tables[name],
-                *(x for x, original in ties(spec).items() if original in tables[name]),
-            ):
+            tied = [alias for alias, original in ties(spec).items() if original in tables[name]]
+            for part in (*tables[name], *tied):
                 table = changed.get(part) or binding.weights[part]
                 if rows.shape != (len(ids), table.shape[1]) or not all(0 <= x < table.shape[0] for x in ids):
-                    raise InputError(
-                        f"the adapter's trainable tokens do not fit `{name}`", "check `embeddings.vocab`"
-                    )
+                    cause = f"the adapter's trainable tokens do not fit `{name}`"
+                    raise InputError(cause, "check `embeddings.vocab`")
                 changed[part] = WithRows(table, ids, rows)
         if unused:
             cause = f"the adapter brings {listing(sorted(unused))}, which this spec does not use"
-            raise InputError(
-                cause, "give the adapter's folder to `blockc import`, which writes a spec with its head"
-            )
+            remedy = "give the adapter's folder to `blockc import`, which writes a spec with its head"
+            raise InputError(cause, remedy)
         return changed
 
     def updates(self, spec: Spec, binding: Binding) -> Updates:
-        """Under the spec's names."""
-        shapes, updates, unused = parameter_shapes(spec), Updates(), set(self.factors)
+        """The factors, keyed by the spec's module names."""
+        shapes = parameter_shapes(spec)
+        updates: Updates = {}
+        unused = set(self.factors)
         for slot in dict.fromkeys(binding.slots.values()):
             modules = [name.removesuffix(".weight") for name in slot.names(binding.layout)]
             module = next((name for name in modules if name in self.factors), None)
@@ -98,7 +97,8 @@ class Adapter:
                 cause = f"`{module}` is {list(wanted)}, and in the adapter {[up.shape[0], down.shape[1]]}"
                 raise InputError(cause, "use the weights that it was trained on")
             for name, rows in slot.split(up, spec, shapes).items():
-                updates |= {name.removesuffix(".weight"): (down, rows)} if binding.slots[name] == slot else {}
+                if binding.slots[name] == slot:
+                    updates[name.removesuffix(".weight")] = down, rows
         if unused:
             cause = f"the adapter changes {listing(sorted(unused))}, which this spec and layout do not have"
             raise InputError(cause, "use the weights that it was trained on, with the same head")
@@ -108,9 +108,8 @@ class Adapter:
 def read_adapter(source: str, revision: str | None, folder: Path) -> Adapter:
     repository = find_repository(source, revision, folder)
     if not (config := repository.json(CONFIG)):
-        raise InputError(
-            f"{repository.name} has no {CONFIG}", "give a folder that peft's `save_pretrained` wrote"
-        )
+        remedy = "give a folder that peft's `save_pretrained` wrote"
+        raise InputError(f"{repository.name} has no {CONFIG}", remedy)
     _require_plain(config)
     files = Source(repository, _FILES)
     pairs: dict[tuple[str, str], dict[str, Stored]] = {}
@@ -142,9 +141,8 @@ def _trainable_ids(config: Mapping[str, Any], module: str) -> tuple[int, ...]:
     if isinstance(ids, dict):
         ids = next((each for name, each in ids.items() if module.endswith(name)), None)
     if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
-        raise InputError(
-            f"{CONFIG} gives no `trainable_token_indices` for `{module}`", "save the adapter again"
-        )
+        cause = f"{CONFIG} gives no `trainable_token_indices` for `{module}`"
+        raise InputError(cause, "save the adapter again")
     return tuple(ids)
 
 
@@ -169,15 +167,14 @@ def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
 
 
 def merged(parameters: Mapping[str, Weight], updates: Updates) -> dict[str, Weight]:
-    changed = {f"{module}.weight": factors for module, factors in updates.items()}
-    return {
-        **parameters,
-        **{name: Merged(parameters[name], up, down) for name, (down, up) in changed.items()},
-    }
+    result = dict(parameters)
+    for module, (down, up) in updates.items():
+        result[f"{module}.weight"] = Merged(parameters[f"{module}.weight"], up, down)
+    return result
 
 
-def kept_apart(updates: Updates, number: int) -> dict[str, Weight]:
-    """The further parameters of the switchable adapter with this number."""
+def unmerged(updates: Updates, number: int) -> dict[str, Weight]:
+    """The extra parameters of the switchable adapter with this number."""
     if fixed := [module for module in updates if re.search(r"embeddings\.|\.experts\.|\.router", module)]:
         cause = f"a switchable adapter cannot change tables, experts or routers, such as `{fixed[0]}`"
         raise InputError(cause, "use `mode: merged`, and compile an engine for each adapter")

@@ -21,18 +21,16 @@ def describe(missing: list[Slot], surplus: list[str], misshapen: list[str], layo
             remedy = "if the model has no such biases, set `bias: false` under `norm`, `attention` or `ffn`"
         else:
             remedy = "check `layers` and the spec's sections, or map your own names in `weights.layout`"
-        problems.append(
-            Problem(f"tensors missing from the checkpoint (layout: {layout.name}){indented(lines)}", remedy)
-        )
+        cause = f"tensors missing from the checkpoint (layout: {layout.name}){indented(lines)}"
+        problems.append(Problem(cause, remedy))
     if surplus:
         remedy = (
             "describe them in the spec (`layers`, `final_norm`, `embeddings`, `bias`, `cross_attention`) "
             "and map them. List under `weights.layout.ignore` only what the model does not compute with: "
             "without a tensor that it uses, the engine is another model"
         )
-        problems.append(
-            Problem(f"tensors in the checkpoint that the spec does not use{indented(surplus)}", remedy)
-        )
+        cause = f"tensors in the checkpoint that the spec does not use{indented(surplus)}"
+        problems.append(Problem(cause, remedy))
     if misshapen:
         remedy = "check `width`, `kv_heads`, `head_size`, the feed-forward size and the table sizes"
         problems.append(Problem(f"tensors of the wrong shape or type{indented(misshapen)}", remedy))

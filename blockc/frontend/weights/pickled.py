@@ -16,7 +16,7 @@ from blockc.errors import InputError, listing
 from blockc.frontend.weights.tensors import Stored
 
 _TOP_LEVEL = "."
-_DEEPEST = 8
+_MAX_DEPTH = 8
 # PyTorch's list of allowed names belongs to the whole process.
 _LOADING = threading.Lock()
 _RESAVE = (
@@ -45,11 +45,7 @@ _STAND_INS: list[Any] = [
         "numpy.dtype",
         "numpy.ndarray",
         "torch.torch_version.TorchVersion",
-        *(
-            f"numpy.{core}.multiarray.{name}"
-            for core in ("core", "_core")
-            for name in ("_reconstruct", "scalar")
-        ),
+        *(f"numpy.{core}.multiarray.{x}" for core in ("core", "_core") for x in ("_reconstruct", "scalar")),
         *(f"pathlib{inner}.{name}" for inner in ("", "._local") for name in ("PosixPath", "WindowsPath")),
     )
 ]
@@ -58,9 +54,8 @@ _STAND_INS: list[Any] = [
 def read_pickled(path: Path, key: str | None) -> dict[str, Stored]:
     candidates = dict(_state_dicts(_unpickle(path), (), set()))
     if not candidates:
-        raise InputError(
-            f"{path} holds no state dict", "save one with `torch.save(model.state_dict(), path)`"
-        )
+        remedy = "save one with `torch.save(model.state_dict(), path)`"
+        raise InputError(f"{path} holds no state dict", remedy)
     choices = listing(f"`{name}` ({len(tensors)} tensors)" for name, tensors in candidates.items())
     if key is None and len(candidates) > 1:
         raise InputError(f"{path} holds several state dicts: {choices}", "pick one with `weights.key`")
@@ -72,13 +67,10 @@ def read_pickled(path: Path, key: str | None) -> dict[str, Stored]:
     for name, tensor in candidates[key or next(iter(candidates))].items():
         if tensor.is_meta or tensor.layout is not torch.strided:
             raise InputError(f"`{name}` in {path} is a meta or sparse tensor", "save it with dense values")
-        entry = Stored(
-            str(path), name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.detach
-        )
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        entry = Stored(str(path), name, tuple(tensor.shape), dtype, tensor.detach)
         # Tied parameters are saved as views of one storage, and must stay one weight.
-        stored[name] = by_memory.setdefault(
-            (tensor.data_ptr(), entry.shape, entry.dtype, tensor.stride()), entry
-        )
+        stored[name] = by_memory.setdefault((tensor.data_ptr(), entry.shape, dtype, tensor.stride()), entry)
     return stored
 
 
@@ -110,7 +102,7 @@ def _unpickle(path: Path) -> object:
 
 
 def _starts_as_checkpoint(path: Path) -> bool:
-    """Whether it is a whole archive or a pickle in a protocol that the safe reader lacks."""
+    """Whether the file is a whole archive, or a pickle in a protocol that the safe reader lacks."""
     with path.open("rb") as file:
         return file.read(2) in (b"\x80\x04", b"\x80\x05") or zipfile.is_zipfile(path)
 
@@ -118,7 +110,7 @@ def _starts_as_checkpoint(path: Path) -> bool:
 def _state_dicts(
     value: object, key: tuple[str, ...], seen: set[int]
 ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
-    if not isinstance(value, Mapping | list | tuple) or id(value) in seen or len(key) > _DEEPEST:
+    if not isinstance(value, Mapping | list | tuple) or id(value) in seen or len(key) > _MAX_DEPTH:
         return
     seen.add(id(value))
     items = dict(value if isinstance(value, Mapping) else enumerate(value))

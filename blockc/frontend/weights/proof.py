@@ -12,7 +12,7 @@ _NOT_ABOUT_THE_ARITHMETIC = ("name", "limits", "text", "lora", "training", "proo
 
 
 def digest(file: SpecFile, weights: Weights) -> str:
-    """Of all that was compared but the tensors' values: the spec's keys, its layout, and config.json."""
+    """A hash of what was compared, except the tensors' values: the spec's keys, layout and config.json."""
     content = cast(dict[str, object], file.root.data())
     described = [
         {key: value for key, value in content.items() if key not in _NOT_ABOUT_THE_ARITHMETIC},

@@ -16,7 +16,8 @@ from blockc.spec.schema import LoraAdapterSection
 
 # Sharp enough that a wrong key, head or mask shows; soft enough that rounding does not explode.
 _SCORE_DEVIATION = 3.0
-_USUAL_RANK, _USUAL_TARGETS = 8, ("query", "value")
+_DEFAULT_RANK = 8
+_DEFAULT_TARGETS = ("query", "value")
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,11 @@ def seeded_weights(spec: Spec, seed: int) -> dict[str, Weight]:
 
 
 def seeded_updates(spec: Spec, seed: int, name: str, written: LoraAdapterSection) -> Updates:
-    shapes, rank, updates = parameter_shapes(spec), written.rank or _USUAL_RANK, Updates()
+    shapes = parameter_shapes(spec)
+    rank = written.rank or _DEFAULT_RANK
+    updates: Updates = {}
     matrices = {each.removesuffix(".weight"): shape for each, shape in shapes.items() if len(shape) == 2}
-    for target in written.targets or _USUAL_TARGETS:
+    for target in written.targets or _DEFAULT_TARGETS:
         if not (modules := [module for module in matrices if f".{module}".endswith(f".{target}")]):
             ends = dict.fromkeys(module.rpartition(".")[2] for module in matrices)
             raise InputError(f"no projection's name ends in `{target}`", suggest(target, ends))

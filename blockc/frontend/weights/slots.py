@@ -28,7 +28,7 @@ class Slot:
         return [unwrapped(prefix + name) for name in self.sources for prefix in (*layout.prefixes, "")]
 
     def read(self, name: str, tensor: Stored, spec: Spec, shapes: Shapes) -> dict[str, Weight] | str:
-        """Its parameters from this tensor, or else why the tensor does not fit."""
+        """The slot's parameters from this tensor, or else the reason why the tensor does not fit."""
         if self.expert is not None:
             experts = spec.layers[int(self.parameters[0].split(".")[1])].ffn.experts
             if not experts or tensor.shape[:1] != (experts.count,):
@@ -57,7 +57,8 @@ class Slot:
         start = 0
         for name in self.parameters:
             stop = start + shapes[name][0] // groups
-            parts[name], start = Rows(stacked, start, stop, groups), stop
+            parts[name] = Rows(stacked, start, stop, groups)
+            start = stop
         return parts
 
 

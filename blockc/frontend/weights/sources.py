@@ -59,18 +59,14 @@ def _shards(entry: Path, repository: Repository) -> tuple[Path, ...]:
     if entry.suffix != ".json":
         return (entry,)
     try:
-        names = sorted(
-            {PurePosixPath(name) for name in json.loads(entry.read_bytes())["weight_map"].values()}
-        )
+        weight_map = json.loads(entry.read_bytes())["weight_map"]
+        names = sorted({PurePosixPath(name) for name in weight_map.values()})
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise InputError(
-            f"{entry} is not a shard index",
-            "give the model's folder, or JSON with a `weight_map` from tensors to files",
-        ) from None
+        remedy = "give the model's folder, or JSON with a `weight_map` from tensors to files"
+        raise InputError(f"{entry} is not a shard index", remedy) from None
     if outside := [str(name) for name in names if name.is_absolute() or ".." in name.parts]:
-        raise InputError(
-            f"{entry} points outside its folder: {listing(outside)}", "keep the shards beside it"
-        )
+        cause = f"{entry} points outside its folder: {listing(outside)}"
+        raise InputError(cause, "keep the shards beside it")
     shards = {str(name): repository.file(str(name)) for name in names}
     if missing := [name for name, path in shards.items() if not path]:
         raise InputError(f"{entry} lists shards that are missing: {listing(missing)}", "fetch them again")

@@ -48,17 +48,14 @@ class Stored:
 
     def item(self, index: int) -> "Stored":
         """One of several tensors that are stacked along the first axis."""
-        return replace(
-            self, name=f"{self.name}[{index}]", shape=self.shape[1:], read=lambda: self.read()[index]
-        )
+        name = f"{self.name}[{index}]"
+        return replace(self, name=name, shape=self.shape[1:], read=lambda: self.read()[index])
 
     def load(self) -> torch.Tensor:
         values = self.read().to(torch.float32)
         if not _is_finite(values):
-            raise InputError(
-                f"`{self.name}` in {self.file} holds NaN or infinity",
-                "use a checkpoint from before training diverged",
-            )
+            cause = f"`{self.name}` in {self.file} holds NaN or infinity"
+            raise InputError(cause, "use a checkpoint from before training diverged")
         return values
 
 
@@ -102,67 +99,58 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Shifted:
+class _SameShape:
+    """A weight that is computed from `source`, and keeps its shape."""
+
     source: Weight
-    amount: float
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.source.shape
+
+
+@dataclass(frozen=True)
+class Shifted(_SameShape):
+    amount: float
 
     def load(self) -> torch.Tensor:
         return self.source.load() + self.amount
 
 
 @dataclass(frozen=True)
-class Scaled:
-    source: Weight
+class Scaled(_SameShape):
     factor: float
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
 
     def load(self) -> torch.Tensor:
         return self.source.load() * self.factor
 
 
 @dataclass(frozen=True)
-class Merged:
+class Merged(_SameShape):
     """A matrix plus a product of low rank."""
 
-    base: Weight
     up: Weight
     down: Weight
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
     def load(self) -> torch.Tensor:
         with torch.autocast("cpu", enabled=False):
-            return self.base.load() + self.up.load() @ self.down.load()
+            return self.source.load() + self.up.load() @ self.down.load()
 
 
 @dataclass(frozen=True)
-class WithRows:
+class WithRows(_SameShape):
     """A table, some of whose rows are replaced."""
 
-    base: Weight
     indices: tuple[int, ...]
     rows: Weight
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
     def load(self) -> torch.Tensor:
-        return self.base.load().index_copy(0, torch.tensor(self.indices), self.rows.load())
+        return self.source.load().index_copy(0, torch.tensor(self.indices), self.rows.load())
 
 
 @dataclass(frozen=True)
 class Interleaved:
-    """Row by row in turn."""
+    """The rows of two weights, alternating."""
 
     first: Weight
     second: Weight
@@ -185,9 +173,8 @@ class Stacked:
 
     def load(self) -> torch.Tensor:
         whole = torch.empty(self.shape, dtype=torch.float32)
-        for rows, part in zip(
-            whole.split_with_sizes([part.shape[0] for part in self.parts]), self.parts, strict=True
-        ):
+        sizes = [part.shape[0] for part in self.parts]
+        for rows, part in zip(whole.split_with_sizes(sizes), self.parts, strict=True):
             rows.copy_(part.load())
         return whole
 
@@ -225,16 +212,11 @@ class PaddedBlocks:
 
 
 @dataclass(frozen=True)
-class Rounded:
+class Rounded(_SameShape):
     """The nearest values that a half-precision type holds."""
 
-    source: Weight
     dtype: torch.dtype
     name: str = field(compare=False)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
 
     def load(self) -> torch.Tensor:
         values = self.source.load().to(self.dtype)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
+from pydantic import Field, PlainValidator, TypeAdapter
 
 from blockc.spec.model import (
     Activation,
@@ -43,9 +43,7 @@ class NormSection(Section):
     """Whether a LayerNorm has a bias; it does by default. An RMSNorm has none."""
 
 
-OuterNorm = Annotated[
-    NormSection | None, BeforeValidator(switch, json_schema_input_type=bool | NormSection | None)
-]
+OuterNorm = Annotated[NormSection | None, switch(NormSection)]
 
 
 class BlockNormSection(NormSection):
@@ -102,14 +100,9 @@ class AttentionChanges(Section):
     """The scaled scores become softcap * tanh(scores / softcap)."""
     mask: bool = False
     """Whether each call can hide keys from queries or shift their scores, through the input `attn_mask`."""
-    global_tokens: Annotated[
-        GlobalTokensSection | None,
-        BeforeValidator(switch, json_schema_input_type=bool | GlobalTokensSection | None),
-    ] = None
+    global_tokens: Annotated[GlobalTokensSection | None, switch(GlobalTokensSection)] = None
     """Tokens marked in `global_attention_mask` see and are seen past the window (arXiv 2004.05150)."""
-    sparse: Annotated[
-        SparseSection | None, BeforeValidator(switch, json_schema_input_type=bool | SparseSection | None)
-    ] = None
+    sparse: Annotated[SparseSection | None, switch(SparseSection)] = None
     """BigBird's window, global and random blocks (arXiv 2007.14062): `true`, or the keys that differ."""
 
 
@@ -131,10 +124,7 @@ class CrossAttentionSection(Section):
     """Whether the four projections have biases. Default: as in the layer's own attention."""
 
 
-CrossAttention = Annotated[
-    CrossAttentionSection | None,
-    BeforeValidator(switch, json_schema_input_type=bool | CrossAttentionSection | None),
-]
+CrossAttention = Annotated[CrossAttentionSection | None, switch(CrossAttentionSection)]
 
 
 class ExpertsSection(Section):

@@ -4,17 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from blockc.spec.model import (
-    HeadKind,
-    LoraMode,
-)
-from blockc.spec.schema.fields import (
-    Count,
-    Names,
-    Section,
-    Seed,
-    spellings,
-)
+from blockc.spec.model import HeadKind, LoraMode
+from blockc.spec.schema.fields import Count, Names, Section, Seed, shorthand, spellings
 
 
 class SourceSection(Section):
@@ -76,11 +67,7 @@ class WeightsSection(Section):
     key: str | None = None
     """Where the state dict is nested in a training checkpoint, such as `model` or `ema.weights`."""
     layout: Annotated[
-        LayoutSection | None,
-        BeforeValidator(
-            lambda value: {"base": value} if isinstance(value, str) else value,
-            json_schema_input_type=str | LayoutSection | None,
-        ),
+        LayoutSection | None, shorthand(lambda name: {"base": name}, str | LayoutSection | None)
     ] = None
     """`torch-encoder`, a family such as `llama`, a YAML file or an inline mapping."""
     seed: Seed | None = None
@@ -99,11 +86,7 @@ class LoraAdapterSection(Section):
 
 
 AnyLoraAdapter = Annotated[
-    LoraAdapterSection,
-    BeforeValidator(
-        lambda value: {"source": value} if isinstance(value, str) else value,
-        json_schema_input_type=str | LoraAdapterSection,
-    ),
+    LoraAdapterSection, shorthand(lambda source: {"source": source}, str | LoraAdapterSection)
 ]
 
 
@@ -115,9 +98,5 @@ class LoraSection(Section):
 
 
 AnyLora = Annotated[
-    LoraSection | None,
-    BeforeValidator(
-        lambda value: {"adapters": {"adapter": value}} if isinstance(value, str) else value,
-        json_schema_input_type=str | LoraSection | None,
-    ),
+    LoraSection | None, shorthand(lambda source: {"adapters": {"adapter": source}}, str | LoraSection | None)
 ]

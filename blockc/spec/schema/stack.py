@@ -2,13 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from blockc.spec.model import (
-    Pairs,
-    PositionKind,
-    ScalingKind,
-)
+from blockc.spec.model import Pairs, PositionKind, ScalingKind
 from blockc.spec.schema.block import (
     AttentionChanges,
     BlockNormSection,
@@ -17,15 +13,7 @@ from blockc.spec.schema.block import (
     FeedForwardSection,
     OuterNorm,
 )
-from blockc.spec.schema.fields import (
-    MAX_LAYERS,
-    Count,
-    Index,
-    Positive,
-    Section,
-    listed,
-    spellings,
-)
+from blockc.spec.schema.fields import MAX_LAYERS, Count, Index, Positive, Section, one_or_more, spellings
 
 
 class ScalingSection(Section):
@@ -68,11 +56,7 @@ class PositionsSection(RotaryChanges):
 
 
 class OverrideSection(Section):
-    layers: Annotated[
-        list[str],
-        Field(min_length=1),
-        BeforeValidator(listed, json_schema_input_type=int | str | list[int | str]),
-    ]
+    layers: Annotated[list[str], Field(min_length=1), one_or_more(int | str)]
     """Indices from 0 and slices, as in Python: `[0, -1]`, `"1::2"`."""
     norm: BlockNormSection = BlockNormSection()
     attention: AttentionChanges = AttentionChanges()
@@ -90,18 +74,14 @@ class EmbeddingsSection(Section):
     """Multiplies the token vectors, before anything is added."""
     norm: OuterNorm = None
     """A norm on the summed embeddings: `true` for one like `block.norm`, or the keys that differ."""
-    start: Annotated[list[Index], BeforeValidator(listed, json_schema_input_type=Index | list[Index])] = []
+    start: Annotated[list[Index], one_or_more(Index)] = []
     """With an `encoder`: the ids that the decoder's input begins with."""
 
 
 class PatchesSection(Section):
     size: Count
     """The side of a square patch, in pixels."""
-    image: Annotated[
-        list[Count],
-        Field(min_length=1, max_length=2),
-        BeforeValidator(listed, json_schema_input_type=Count | list[Count]),
-    ]
+    image: Annotated[list[Count], Field(min_length=1, max_length=2), one_or_more(Count)]
     """The image's side, or its height and width."""
     channels: Count = 3
     """Of the image."""

@@ -2,14 +2,9 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter
+from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter
 
-from blockc.spec.model import (
-    HeadKind,
-    Initialisation,
-    Pooling,
-    Score,
-)
+from blockc.spec.model import HeadKind, Initialisation, Pooling, Score
 from blockc.spec.schema.block import BlockSection, OuterNorm
 from blockc.spec.schema.fields import (
     MAX_LAYERS,
@@ -19,7 +14,7 @@ from blockc.spec.schema.fields import (
     Names,
     Positive,
     Section,
-    listed,
+    one_or_more,
     spellings,
     switch,
 )
@@ -69,7 +64,7 @@ class HeadSection(Section):
     """Whether the token table is also the output matrix."""
     softcap: Positive | None = None
     """The logits become softcap * tanh(logits / softcap)."""
-    stop: Annotated[list[Index], BeforeValidator(listed, json_schema_input_type=Index | list[Index])] = []
+    stop: Annotated[list[Index], one_or_more(Index)] = []
     """The token ids that end generation."""
 
 
@@ -154,9 +149,7 @@ class SpecSection(Section):
     """A stack of the same width, whose result is the memory for `block.cross_attention`."""
     head: HeadSection | None = None
     """What is computed from the last hidden state."""
-    text: Annotated[
-        TextSection | None, BeforeValidator(switch, json_schema_input_type=bool | TextSection | None)
-    ] = None
+    text: Annotated[TextSection | None, switch(TextSection)] = None
     """Puts the tokenizer and the chat template in the bundle: `true`, or the keys that differ."""
     limits: LimitsSection = LimitsSection()
     """The largest input."""
