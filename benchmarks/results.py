@@ -44,7 +44,7 @@ def save(name: str, rows: list[Row], threads: int, limits: list[dict[str, float]
 
 
 def share(row: Row, limits: dict[str, float]) -> str:
-    from blockc.bundle.folder import open_bundle
+    from blockc.bundle.opening import open_bundle
     from blockc.driver.pinned import pinned_spec
     from blockc.tools.timing.limits import Limits
     from blockc.tools.timing.work import least_seconds

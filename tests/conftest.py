@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from blockc.backends import BACKENDS
+
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 import pytest
@@ -14,7 +16,6 @@ import yaml
 import blockc
 from blockc import MachineError
 from blockc.driver import compile as stages
-from blockc.driver import machine
 from blockc.ir import run_passes
 from tests.support import TINY, TOKENS, merged
 from tests.support.text_models import bert, chat_model
@@ -49,7 +50,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     # Tests that name no target are about the CPU, on any machine.
-    monkeypatch.setattr(machine, "best_target", lambda *_: "cpu")
+    monkeypatch.setattr(stages, "best_backend", lambda *_: BACKENDS["cpu"])
 
 
 @pytest.fixture
@@ -89,9 +90,9 @@ def plant(monkeypatch):
 
     def plant(scope, rewrite):
         def fault(graph):
-            nodes = {node.scope: node for node in graph.nodes}
+            nodes = {str(node.scope): node for node in graph.nodes}
             changed = (
-                replace(n, op=rewrite(n, nodes)) if n.scope.startswith(scope) else n for n in graph.nodes
+                replace(n, op=rewrite(n, nodes)) if str(n.scope).startswith(scope) else n for n in graph.nodes
             )
             return replace(graph, nodes=tuple(changed))
 

@@ -14,13 +14,15 @@ import yaml
 
 import blockc
 from blockc import InputError, MachineError
-from blockc.backends.availability import require_builder, require_dtype, require_gpu
+from blockc.backends import BACKENDS
 from blockc.backends.inductor import cuda_graphs
 from blockc.backends.inductor import runner as session
-from blockc.backends.runner import DEVICE_PASSES, GPU_TARGETS, INDUCTOR, PLAN_TARGETS, TENSORRT_TARGETS
+from blockc.backends.runner import DEVICE_PASSES
+from blockc.dtypes import DType
 from blockc.frontend.hub.repository import find_repository
 from tests.support import (
     DECODER,
+    GPU_TARGETS,
     MASK,
     ROOT,
     TEXTS,
@@ -38,6 +40,10 @@ from tests.support import (
 )
 from tests.support.random_specs import random_spec
 
+INDUCTOR = "inductor"
+TENSORRT_TARGETS = ["tensorrt", "tensorrt-rtx"]
+PLAN_TARGETS = [*TENSORRT_TARGETS, INDUCTOR]
+
 pytestmark = pytest.mark.gpu
 needs_torch_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no CUDA device")
 
@@ -49,7 +55,7 @@ def available(target, device="cuda", dtype="fp32"):
     if device == "cpu" and target != INDUCTOR:
         pytest.skip(f"`{target}` needs a GPU")
     try:
-        require_dtype(target, require_builder(target, device), dtype)
+        BACKENDS[target].require_dtype(DType(dtype), BACKENDS[target].require_builder(device))
     except MachineError as error:
         pytest.skip("; ".join(problem.cause for problem in error.problems))
     return {"target": target, "device": device, "require_device": device == "cuda"}
@@ -155,7 +161,7 @@ def test_cuda_graphs_replay_what_the_packages_compute(build, options, ffn):
         first, *later = (engine.generate([[1, 5, 9], [7]], 20, seed=3, **sampling) for _ in range(5))
         assert later == [first] * 4
     has_graphs = not any("no CUDA graphs" in note for note in engine.bundle.manifest.plan.notes)
-    assert has_graphs == bool(engine.runner._graphs and engine.runner._graphs._graphs.any())
+    assert has_graphs == bool(engine.model.runner._graphs and engine.model.runner._graphs._graphs.any())
     assert has_graphs or ffn
 
 
@@ -166,13 +172,13 @@ def test_pytorch_works_on_after_an_invalidated_capture(build, placement, monkeyp
     if placement["device"] == "cpu":
         pytest.skip("CUDA graphs need a GPU")
     engine, x = build(placement | {"dtype": "fp32"}), states(5, 41, 32)
-    compute = session.Session._compute
+    compute = session.InductorRunner._compute
 
     def waiting(*arguments):
         torch.cuda.current_stream().synchronize()
         return compute(*arguments)
 
-    monkeypatch.setattr(session.Session, "_compute", waiting)
+    monkeypatch.setattr(session.InductorRunner, "_compute", waiting)
     first, *later = (engine.run(hidden_states=x)["last_hidden_state"] for _ in range(2 * DEVICE_PASSES))
     np.testing.assert_equal(later, [first] * len(later))
     assert "no more CUDA graphs" in caplog.text
@@ -266,7 +272,7 @@ def test_graph_only_then_build(write_spec, name):
     assert cli("build", bundle.path, gpu=True).returncode == 0
     manifest = blockc.load(bundle).bundle.manifest
     assert manifest.check.engine_has_run
-    assert require_gpu(name) in manifest.plan.architectures
+    assert BACKENDS[name].require_device("cuda") in manifest.plan.architectures
 
 
 def test_outputs_feed_the_next_call_without_leaving_the_device(build, on_tensorrt):

@@ -17,12 +17,13 @@ from benchmarks.gpu.contenders import COMPILED, EAGER, ORACLE
 from benchmarks.gpu.measuring import Worker, limits
 from benchmarks.gpu.workloads import DECODER, ENCODER, Workload, config_of, least_work, save_model, workloads
 from blockc import MachineError
-from blockc.backends.availability import require_builder
-from blockc.backends.runner import GPU_TARGETS, INDUCTOR
+from blockc.backends import BACKENDS
 from blockc.runtime.budget import allowance
 
 # Of the time allowed, what building may take. Timing needs the rest.
 _SHARE_FOR_BUILDING = 0.8
+
+GPU_TARGETS = [name for name, backend in BACKENDS.items() if "cuda" in backend.devices]
 
 
 def arguments() -> argparse.Namespace:
@@ -36,10 +37,10 @@ def arguments() -> argparse.Namespace:
 
 
 def engines(named: list[str] | None, device: str) -> Iterator[str]:
-    for name in named or [*(GPU_TARGETS if device == "cuda" else [INDUCTOR]), COMPILED]:
+    for name in named or [*(name for name in GPU_TARGETS if device in BACKENDS[name].devices), COMPILED]:
         try:
             if name != COMPILED:
-                require_builder(name, device)
+                BACKENDS[name].require_builder(device)
             yield name
         except MachineError as error:
             if named:

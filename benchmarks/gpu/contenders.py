@@ -12,20 +12,17 @@ import transformers
 
 import blockc
 from benchmarks.gpu.workloads import DTYPES, ENCODER, Workload
-from blockc.backends.availability import require_gpu
-from blockc.backends.runner import PLAN_TARGETS
+from blockc.backends import BACKENDS
 from blockc.bundle.folder import WEIGHTS
-from blockc.devices import CUDA
 from blockc.driver.build import add_plan
-from blockc.driver.compile import lower_graphs
+from blockc.driver.compile import lower_program, optimized_program
 from blockc.driver.describe import Choices, draft_manifest
+from blockc.dtypes import DType
 from blockc.frontend.weights import load_weights
-from blockc.ir import build_graph, run_passes
 from blockc.onnx.lowering import save
-from blockc.onnx.targets import TARGETS
 from blockc.progress import silent
+from blockc.runtime.loading import start_engine
 from blockc.runtime.sampling import Draw
-from blockc.runtime.start import start_runner
 from blockc.spec import read_spec
 
 ORACLE, EAGER, COMPILED = "fp32", "eager", "torch.compile"
@@ -51,17 +48,17 @@ def build_engine(target: str, model: str, source: Path, device: str, loads: list
         "limits.batch": max(len(each.lengths) for each in loads),
         "limits.sequence": max(max(each.lengths) + each.steps for each in loads),
     }
-    file, backend = read_spec(spec, limits), TARGETS[target][dtype]
+    file = read_spec(spec, limits)
+    choices = Choices(BACKENDS[target], device, DType(dtype))
     weights = load_weights(file)
-    graph = run_passes(build_graph(file.spec, weights.rounded(dtype)), backend.passes)
-    lowered = lower_graphs(file.spec, graph, backend, dtype)
+    program = optimized_program(file.spec, weights.rounded(choices.dtype), choices.config)
+    lowered = lower_program(program, choices.config)
     folder.mkdir()
     save(lowered, folder, WEIGHTS, silent)
-    manifest = draft_manifest(folder, file, weights, graph, lowered, Choices(target, device, dtype))
-    if target in PLAN_TARGETS:
-        manifest = add_plan(folder, manifest, require_gpu(target) if device == CUDA else None, silent)
-    bundle = blockc.Bundle(folder, manifest)
-    return blockc.Engine(bundle, start_runner(bundle))
+    manifest = draft_manifest(folder, file, weights, program, lowered, choices)
+    if choices.backend.builds_plans:
+        manifest = add_plan(blockc.Bundle(folder, manifest), choices.backend.require_device(device), silent)
+    return start_engine(blockc.Bundle(folder, manifest))
 
 
 def blockc_job(engine: blockc.Engine, workload: Workload, ids: np.ndarray, mask: np.ndarray) -> Job:

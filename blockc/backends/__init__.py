@@ -1,1 +1,62 @@
-"""One folder for each runtime: how a graph is lowered for it, built and run."""
+"""One folder for each runtime, with all that is particular to it. No code outside tests a target's name."""
+
+from blockc.backends.base import Backend
+from blockc.backends.inductor import Inductor
+from blockc.backends.onnxruntime import OnnxRuntimeCpu, OnnxRuntimeCuda, StandardOnnx
+from blockc.backends.tensorrt import TensorRT, TensorRTRtx
+from blockc.devices import CPU, CUDA
+from blockc.errors import InputError, MachineError, Problem, listing, suggest
+
+BACKENDS: dict[str, Backend] = {
+    each.name: each
+    for each in (OnnxRuntimeCpu(), StandardOnnx(), TensorRT(), TensorRTRtx(), OnnxRuntimeCuda(), Inductor())
+}
+"""By their names as targets, and in order of preference."""
+
+
+def get_backend(name: str, dtype: str | None = None, quantize: str | None = None) -> Backend:
+    """The backend that a user names. It is never swapped for another that has what this one lacks."""
+    if name not in BACKENDS:
+        raise InputError(f"there is no target `{name}`", suggest(name, BACKENDS))
+    backend = BACKENDS[name]
+    if dtype is not None and dtype not in backend.dtypes:
+        others = listing(each.name for each in BACKENDS.values() if dtype in each.dtypes)
+        remedy = f"use {listing(backend.dtypes)}" + (f", or one of the targets {others}" if others else "")
+        raise InputError(f"the target `{name}` cannot compute in `{dtype}`", remedy)
+    if quantize is not None and not backend.formats:
+        others = listing(each.name for each in BACKENDS.values() if each.formats)
+        raise InputError(f"the target `{name}` has no kernels for quantised weights", f"use one of {others}")
+    return backend
+
+
+def backend_of(target: str) -> Backend:
+    """The backend that a bundle names."""
+    if target not in BACKENDS:
+        raise MachineError(f"this version of blockc has no engine for `{target}`", "upgrade blockc")
+    return BACKENDS[target]
+
+
+def best_backend(device: str | None = None, quantizes: bool = False) -> Backend:
+    """The first that can build here. Unless `device` says which, one for a GPU comes before one for a CPU."""
+    candidates = [each for each in BACKENDS.values() if each.formats or not quantizes]
+    try:
+        if device != CPU:
+            return _first_for_the_gpu([each for each in candidates if CUDA in each.devices])
+    except MachineError:
+        if device == CUDA:
+            raise
+    return next(each for each in candidates if CPU in each.devices)
+
+
+def _first_for_the_gpu(candidates: list[Backend]) -> Backend:
+    from blockc.backends.cuda.driver import find_gpu
+
+    find_gpu()  # first, so that a machine without one imports no GPU runtime
+    problems: list[Problem] = []
+    for backend in candidates:
+        try:
+            backend.require_builder(CUDA)
+            return backend
+        except MachineError as error:
+            problems += error.problems
+    raise MachineError(problems)

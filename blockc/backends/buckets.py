@@ -1,37 +1,52 @@
-"""Sizes are rounded up to a few, so that shapes recur and a CUDA graph can replay them."""
+"""Sizes are rounded up to a few buckets, so that shapes recur and a CUDA graph can replay them."""
 
 from typing import NamedTuple
 
-from blockc.devices import CUDA
+from blockc.bundle.manifest import Manifest
+from blockc.bundle.signature import BATCH, MEMORY, READS, SEQUENCE, TOKENS, Entry, token_axis
 
-SMALLEST = 16
-SHORTEST = 2
-"""A packed graph's rows have room for this many, whatever the limit. PyTorch treats a size of 1 apart."""
+MIN_TOKENS = 16
+MIN_LENGTH = 2
+"""A row has room for this many tokens, whatever the limit. PyTorch and TensorRT treat a size of 1 apart."""
 
 
 class Buckets(NamedTuple):
-    """How many there are from one power of two to the next."""
+    """How many buckets there are from one power of two to the next."""
 
     for_tokens: int
     for_rows_and_lengths: int
 
     def tokens(self, count: int) -> int:
-        return _rounded_up(max(count, SMALLEST), self.for_tokens)
+        return _rounded_up(max(count, MIN_TOKENS), self.for_tokens)
 
     def rows(self, count: int) -> int:
         return _rounded_up(count, self.for_rows_and_lengths)
 
     def length(self, count: int) -> int:
-        return -(-self.rows(count) // SMALLEST) * SMALLEST
+        return -(-self.rows(count) // MIN_TOKENS) * MIN_TOKENS
 
 
 COARSE = Buckets(4, 2)
-"""For a GPU, where a launch costs more than spare tokens, and flash attention skips spare rows."""
+"""For a GPU, where a launch costs more than spare tokens do."""
 FINE = Buckets(16, 16)
 
 
-def buckets_for(device: str) -> Buckets:
-    return COARSE if device == CUDA else FINE
+def axis_limits(manifest: Manifest, entry: Entry) -> dict[str, int]:
+    """The largest size that each of the entry's axes can have, after any rounding up."""
+    signature = manifest.signature
+    batch = signature.max_batch
+    lengths = {axis: signature.limit(axis) for axis in (SEQUENCE, MEMORY)}
+    if entry.packed_axes:
+        tokens = {token_axis(axis): COARSE.tokens(batch * length) for axis, length in lengths.items()}
+        # The spare tokens, a quarter at most or else under `MIN_TOKENS`, make rows of their own.
+        spare_rows = max(-(-batch // 4), -(-MIN_TOKENS // min(lengths.values())))
+        rows = COARSE.rows(batch + spare_rows)
+        return lengths | tokens | {BATCH: rows, READS: max(rows, tokens[token_axis(SEQUENCE)])}
+    if manifest.decoding and TOKENS in entry.inputs:
+        chunk = manifest.decoding.most_tokens
+        step = {SEQUENCE: min(lengths[SEQUENCE], chunk), READS: max(batch, chunk)}
+        return lengths | step | {BATCH: batch, "capacity": COARSE.length(lengths[SEQUENCE])}
+    return lengths | {BATCH: batch}
 
 
 def _rounded_up(count: int, per_doubling: int) -> int:

@@ -2,20 +2,16 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from blockc.backends.plans import PlanInfo
-from blockc.backends.runner import GPU_TARGETS
-from blockc.bundle.signature import Record, Signature
+from blockc.bundle.signature import DECODE, ENCODE, FORWARD, Entry, FileName, Record, Signature
 from blockc.devices import CPU, CUDA
 from blockc.dtypes import DType
 
-FORMAT_VERSION = 3
-"""Formats 1 and 2 lack only fields that have defaults, so they read as they are."""
-
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+FORMAT_VERSION = 4
 
 
 def stage_of(node: str) -> str | None:
@@ -31,18 +27,17 @@ class CacheSpec(Record):
 
 
 class Decoding(Record):
-    """The step graph, and any encoder's."""
+    """The caches and limits of the entry `decode`."""
 
     caches: tuple[CacheSpec, ...]
     """Keys and values, which are updated in place."""
     states: tuple[CacheSpec, ...]
     """Linear attention's sums, which are ordinary inputs and outputs."""
     memories: tuple[CacheSpec, ...]
-    """The encoder graph's outputs, which a step only reads."""
+    """The outputs of `encode`, which a step only reads."""
     inputs: tuple[str, ...]
-    encoder_inputs: tuple[str, ...]
     most_tokens: Annotated[int, Field(ge=1)]
-    """In one call, unless it takes just one token for each row."""
+    """The most in one call, unless that call takes just one token for each row."""
     stop: tuple[int, ...]
 
 
@@ -54,7 +49,7 @@ class Router(Record):
 
     @property
     def columns(self) -> slice:
-        """Of the output `expert_ids`."""
+        """This router's columns of the output `expert_ids`."""
         return slice(self.first_column, self.first_column + self.top_k)
 
 
@@ -124,7 +119,7 @@ class Measure(Record):
 
     @property
     def share(self) -> float:
-        """Of its budget, how much the error takes."""
+        """The share of its budget that the error takes."""
         return max(self.overall.share, self.worst_token.share)
 
 
@@ -173,9 +168,9 @@ class CheckResult(Record):
     structure: dict[str, Measure] = {}
     """For half precision: the same nodes with fp32 types, which shows faults that rounding would hide."""
     steps: dict[str, Measure] = {}
-    """For a decoder: the step graph, fed in pieces on its cache."""
+    """For a decoder: `decode`, fed in pieces on its cache."""
     unreached_experts: tuple[str, ...] = ()
-    """Those that no token of any probe was routed to, and whose weights are therefore unchecked."""
+    """The experts that no token of any probe was routed to. Their weights are unchecked."""
     kernels: int = 0
     """The quantised products that matched integer arithmetic on their own input."""
     losses: tuple[Loss, ...] = ()
@@ -201,6 +196,18 @@ class Proof(Record):
     tokens: int
 
 
+@dataclass(frozen=True)
+class PlanInfo:
+    """What a built engine is tied to."""
+
+    library: str
+    system: str
+    architectures: tuple[str, ...]
+    instructions: tuple[str, ...] = ()
+    """The instruction sets that the CPU must have."""
+    notes: tuple[str, ...] = ()
+
+
 class Ownership(Record):
     """The fields that every format version has: enough to know which files blockc wrote."""
 
@@ -213,11 +220,16 @@ class Ownership(Record):
 class Manifest(Ownership):
     name: str
     target: str
+    device: Annotated[str, Field(pattern=f"^({CPU}|{CUDA})$")]
     dtype: DType
     tf32: bool
     plan: PlanInfo | None
     parameters: int
     signature: Signature
+    entries: dict[str, Entry]
+    """What the engine runs."""
+    exports: dict[str, Entry]
+    """The graphs that take a padded batch, for use without blockc."""
     weights: Provenance
     versions: dict[str, str]
     check: CheckResult | None
@@ -239,14 +251,24 @@ class Manifest(Ownership):
     score: Literal["identity", "sigmoid", "tanh"] = "identity"
     quantization: Quantization | None = None
     head_alone: str | None = None
-    """The output that `reading.onnx` can give without computing the last layer at every token."""
-    device: Annotated[str, Field(pattern=f"^({CPU}|{CUDA})$")] | None = None
-    """For a target that serves either."""
+    """The output that `forward` can give without computing the last layer at every token."""
     proof: Proof | None = None
 
+    @model_validator(mode="after")
+    def _has_its_entries(self) -> Self:
+        wanted = {FORWARD} if not self.decoding else {ENCODE, DECODE} if self.decoding.memories else {DECODE}
+        if self.entries.keys() != wanted or FORWARD not in self.exports:
+            raise ValueError(f"its entries must be {sorted(wanted)}, and it must export `{FORWARD}`")
+        return self
+
+    def as_exported(self) -> Self:
+        """The manifest of an engine that would run `model.onnx`."""
+        changes = {"entries": {FORWARD: self.exports[FORWARD]}, "decoding": None, "head_alone": None}
+        return self.model_copy(update=changes)
+
     @property
-    def device_kind(self) -> str:
-        return self.device or (CUDA if self.target in GPU_TARGETS else CPU)
+    def graphs(self) -> list[str]:
+        return list(dict.fromkeys(entry.graph for entry in (*self.exports.values(), *self.entries.values())))
 
     @property
     def precision(self) -> str:

@@ -1,4 +1,4 @@
-"""What a graph takes and gives."""
+"""The tensors that a model takes and gives, and those of each entry that computes it."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -7,10 +7,42 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+BATCH = "batch"
 SEQUENCE, MEMORY = "sequence", "memory"
-"""The axes along which tokens lie. Outputs follow the first."""
+"""The axes along which tokens lie. A model's outputs follow the sequence."""
+READS = "reads"
+"""The axis of the tokens whose results the caller reads."""
+
 MASK, PAIR_MASK, GLOBAL_MASK = "attention_mask", "attn_mask", "global_attention_mask"
 ADAPTER_IDS, EXPERT_IDS = "adapter_ids", "expert_ids"
+
+FORWARD, ENCODE, DECODE = "forward", "encode", "decode"
+"""The entries. A model that generates has `decode`, after `encode` if it has an encoder."""
+TOKENS, PAST_LENGTHS, MEMORY_LENGTHS = "token_ids", "past_lengths", "memory_lengths"
+"""Inputs of `decode`."""
+READ = "read_tokens"
+"""[reads]: the tokens for which an entry computes what follows its last attention."""
+FIRST_READS, LAST_READS = "first_reads", "last_reads"
+"""[batch], for a head that pools one token: where among the reads each row's first or last token is."""
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+def token_axis(axis: int | str) -> str:
+    """The axis of the packed tokens of all rows."""
+    return f"{axis}_tokens"
+
+
+def layout_inputs(axis: int | str) -> dict[str, str]:
+    """The inputs that a packed entry takes in place of a mask, each with its one axis."""
+    return {
+        f"{axis}.starts": BATCH,  # the index of the row's first token
+        f"{axis}.counts": BATCH,  # the row's real tokens
+        f"{axis}.owners": token_axis(axis),  # the token's row
+        f"{axis}.positions": token_axis(axis),  # the token's position in its row
+        f"{axis}.sources": token_axis(axis),  # the token's column in the padded batch
+        f"{axis}.columns": str(axis),  # 0, 1, 2 and so on, at least as long as the longest row
+    }
 
 
 def sized(shape: tuple[int | str, ...], sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -33,14 +65,39 @@ class TensorSpec(Record):
 
     @property
     def dims(self) -> list[int]:
-        """With -1 for an axis that varies."""
+        """The shape, with -1 for an axis that varies."""
         return [axis if isinstance(axis, int) else -1 for axis in self.shape]
 
     def sized(self, batch: int, sequence: int) -> tuple[int, ...]:
-        return sized(self.shape, {"batch": batch, SEQUENCE: sequence})
+        return sized(self.shape, {BATCH: batch, SEQUENCE: sequence})
+
+
+class Entry(Record):
+    """One graph of a bundle. The caches that it reads or updates in place are listed in `Decoding`."""
+
+    graph: FileName
+    plan: FileName
+    """Where a backend that builds plans keeps this entry's."""
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+
+    @property
+    def packed_axes(self) -> list[str]:
+        """The axes whose tokens the entry takes packed."""
+        return [axis for axis in (MEMORY, SEQUENCE) if self.inputs.keys() & layout_inputs(axis)]
+
+    def output_shapes(self, inputs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        sizes = {
+            str(axis): size
+            for name, spec in self.inputs.items()
+            for axis, size in zip(spec.shape, inputs[name].shape, strict=True)
+        }
+        return {name: sized(spec.shape, sizes) for name, spec in self.outputs.items()}
 
 
 class Signature(Record):
+    """The model as `Engine.run` offers it: padded batches in, and padded batches out."""
+
     inputs: dict[str, TensorSpec]
     """The main input comes first."""
     outputs: dict[str, TensorSpec]
@@ -51,7 +108,7 @@ class Signature(Record):
     max_memory: int | None = None
     max_global_tokens: int | None = None
     first_token_is_global: bool = False
-    """If the caller marks none."""
+    """Applies when the caller marks no token as global."""
     decoder_start: tuple[int, ...] = ()
     adapters: tuple[str, ...] = ()
     """Their ids count from 1, and 0 is the base model."""

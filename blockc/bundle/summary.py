@@ -11,7 +11,8 @@ from blockc.errors import listing, one_line
 
 
 def summarize(manifest: Manifest, path: Path) -> str:
-    target, plan = manifest.target + (f" on {manifest.device}" if manifest.device else ""), manifest.plan
+    target = manifest.target + (f" on {manifest.device}" if manifest.device != manifest.target else "")
+    plan = manifest.plan
     rows = {
         "target": [f"{target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
         "plan": [f"{plan.library}, for {', '.join(plan.architectures)}", *plan.notes] if plan else [],
@@ -94,12 +95,13 @@ def _check(manifest: Manifest, check: CheckResult, path: Path) -> Iterator[str]:
 
 
 def not_run(manifest: Manifest) -> str:
-    return "THE ENGINE HAS NOT RUN" + " ON A GPU" * (manifest.device_kind == CUDA)
+    return "THE ENGINE HAS NOT RUN" + (" ON A GPU" if manifest.device == CUDA else "")
 
 
 def _coverage(manifest: Manifest) -> Iterator[str]:
     if manifest.routers and manifest.check:
-        total, missed = sum(router.experts for router in manifest.routers), manifest.check.unreached_experts
+        total = sum(router.experts for router in manifest.routers)
+        missed = manifest.check.unreached_experts
         yield f"the probes reached {total - len(missed)} of {total}" + (
             f"; NOT CHECKED: {listing(missed, 4)}" if missed else ""
         )
@@ -113,7 +115,7 @@ def _against(manifest: Manifest) -> Iterator[str]:
         some = (
             f", with its first {proof.layers} layers" if proof.layers < len(manifest.spec["layers"]) else ""
         )
-        adapted = ", before any adapter" * bool(manifest.weights.lora)
+        adapted = ", before any adapter" if manifest.weights.lora else ""
         yield f"the spec matched transformers at import, on up to {proof.tokens} tokens{some}{adapted}"
     else:
         yield "the spec only" + (

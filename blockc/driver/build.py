@@ -5,19 +5,16 @@ import shutil
 from itertools import filterfalse
 from pathlib import Path
 
-from blockc.backends.availability import require_builder, require_dtype
-from blockc.backends.plans import PlanInfo
-from blockc.backends.runner import DEVICE_PASSES, INDUCTOR, PLAN_TARGETS
-from blockc.backends.tensorrt.builder import build_plan
-from blockc.bundle.folder import Bundle, is_built, open_bundle, sha256, write_manifest
+from blockc.backends import backend_of
+from blockc.backends.runner import DEVICE_PASSES
+from blockc.bundle.folder import Bundle, is_built, sha256, write_manifest
 from blockc.bundle.manifest import Manifest
+from blockc.bundle.opening import open_bundle
 from blockc.bundle.publish import staged
 from blockc.errors import reporting_lack_of_memory
 from blockc.progress import Progress, silent
-from blockc.runtime.engine import Engine
-from blockc.runtime.loading import probing
+from blockc.runtime.loading import probing, start_engine
 from blockc.runtime.replay import replay
-from blockc.runtime.start import start_runner
 
 
 @reporting_lack_of_memory
@@ -37,47 +34,35 @@ def build(
         CheckError: The engine gives wrong numbers here.
     """
     source = open_bundle(Path(bundle))
-    manifest, check = source.manifest, source.passed_check()
-    architecture = require_builder(manifest.target, manifest.device_kind)
-    require_dtype(manifest.target, architecture, manifest.dtype)
     destination = source.path if output is None else Path(output)
     with staged(destination) as folder:
-        for name in filterfalse(is_built, manifest.files):
-            shutil.copyfile(source.path / name, folder / name)
-        if manifest.target in PLAN_TARGETS:
-            manifest = add_plan(folder, manifest, architecture, progress)
-        write_manifest(folder, manifest)
-        progress("Running the probes", 0, 1)
-        candidate = open_bundle(folder)
-        runner = start_runner(candidate)
-        run = probing(Engine(candidate, runner), runner)
-        for _ in range(DEVICE_PASSES if architecture else 1):
-            outputs = replay(run, candidate, everything=True)
-        manifest = manifest.model_copy(update={"check": check.confirmed_on(runner.device, outputs)})
-        write_manifest(folder, manifest)
+        manifest = build_into(folder, source, progress)
     return Bundle(destination, manifest)
 
 
-def add_plan(folder: Path, manifest: Manifest, architecture: str | None, progress: Progress) -> Manifest:
-    if manifest.target == INDUCTOR:
-        from blockc.backends.inductor.aot import build_plans
+def build_into(folder: Path, source: Bundle, progress: Progress) -> Manifest:
+    """Copy the bundle into an empty folder, with a new plan, and run all its probes there."""
+    manifest = source.manifest
+    check = source.passed_check()
+    backend = backend_of(manifest.target)
+    architecture = backend.require_builder(manifest.device)
+    backend.require_dtype(manifest.dtype, architecture)
+    for name in filterfalse(is_built, manifest.files):
+        shutil.copyfile(source.path / name, folder / name)
+    if backend.builds_plans:
+        manifest = add_plan(Bundle(folder, manifest), architecture, progress)
+    write_manifest(folder, manifest)
+    progress("Running the probes", 0, 1)
+    engine = start_engine(open_bundle(folder))
+    for _ in range(DEVICE_PASSES if architecture else 1):
+        outputs = replay(probing(engine), engine.bundle, everything=True)
+    manifest = manifest.model_copy(update={"check": check.confirmed_on(engine.device, outputs)})
+    write_manifest(folder, manifest)
+    return manifest
 
-        plan = build_plans(Bundle(folder, manifest), progress)
-    else:
-        plan = _tensorrt_plans(Bundle(folder, manifest), architecture, progress)
-    files = {name: digest for name, digest in manifest.files.items() if not is_built(name)}
-    files |= {path.name: sha256(path) for path in sorted(folder.iterdir()) if is_built(path.name)}
-    return manifest.model_copy(update={"plan": plan, "files": files})
 
-
-def _tensorrt_plans(bundle: Bundle, architecture: str | None, progress: Progress) -> PlanInfo:
-    manifest, folder = bundle.manifest, bundle.path
-    batch, sequence = manifest.signature.max_batch, manifest.signature.max_sequence
-    limits = {"batch": batch, "sequence": sequence, "memory": manifest.signature.limit("memory")}
-    if decoding := manifest.decoding:
-        limits |= {"sequence": min(sequence, decoding.most_tokens), "reads": max(batch, decoding.most_tokens)}
-    for graph, name in bundle.served_graphs.items():
-        plan = build_plan(
-            manifest.target, folder / graph, folder / name, limits, manifest.tf32, architecture, progress
-        )
-    return plan
+def add_plan(bundle: Bundle, architecture: str | None, progress: Progress) -> Manifest:
+    plan = backend_of(bundle.manifest.target).build(bundle, architecture, progress)
+    files = {name: digest for name, digest in bundle.manifest.files.items() if not is_built(name)}
+    files |= {path.name: sha256(path) for path in sorted(bundle.path.iterdir()) if is_built(path.name)}
+    return bundle.manifest.model_copy(update={"plan": plan, "files": files})

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import onnx_ir
 
-from blockc.backends.availability import require_gpu
-from blockc.backends.runner import GPU_TARGETS, PLAN_TARGETS
+from blockc.backends import backend_of
 from blockc.bundle.folder import GRAPH, Bundle
 from blockc.bundle.manifest import Loss
 from blockc.bundle.summary import not_run
-from blockc.devices import CUDA
 from blockc.driver.describe import signature_for
 from blockc.driver.pinned import pinned_weights
+from blockc.dtypes import DType
 from blockc.errors import InputError, MachineError
 from blockc.progress import Progress
 from blockc.quantization.calibration import calibration_for
@@ -26,14 +25,19 @@ from blockc.verify.external.lint import find
 from blockc.verify.external.precision import widen
 from blockc.verify.reports.subject import Subject
 from blockc.verify.rows import Probe
-from blockc.verify.setups import device_setup, graph_setups
+from blockc.verify.setups import cpu_setups, device_setups
 
 
 class BundleSubject(Subject):
     def __init__(self, bundle: Bundle, file: SpecFile, target: str | None, require_device: bool) -> None:
-        self._bundle, manifest = bundle, bundle.manifest
-        self.graph, self.file, self.precision = bundle.path / GRAPH, file, manifest.precision
-        self.target, self.score, self.limits = target or manifest.target, manifest.score, []
+        self._bundle = bundle
+        manifest = bundle.manifest
+        self.graph = bundle.path / GRAPH
+        self.file = file
+        self.precision = manifest.precision
+        self.target = target or manifest.target
+        self.score = manifest.score
+        self.limits = []
         why_not_run = self._why_not_run(require_device)
         self.weights = pinned_weights(bundle, file)
         if signature_for(file.spec, self.weights.parameters) != manifest.signature:
@@ -45,17 +49,16 @@ class BundleSubject(Subject):
         self.contract = InputContract(file.spec, manifest.signature)
         self.probes = make_probes(file.spec, manifest.signature)
         self.cover_tables(read_graph(self.graph), manifest.dtype)
-        self.findings = [
-            finding
-            for name in bundle.served_graphs
-            for finding in find(read_graph(bundle.path / name), self.target)
-        ]
-        graphs = {GRAPH, *bundle.served_graphs} if manifest.dtype != "fp32" else ()
-        self.setups = graph_setups(bundle, {name: self._widened(name) for name in graphs})
+        served = (read_graph(bundle.path / entry.graph) for entry in manifest.entries.values())
+        self.findings = [finding for model in served for finding in find(model, self.target)]
+        twins = (
+            {} if manifest.dtype is DType.FP32 else {name: self._widened(name) for name in manifest.graphs}
+        )
+        self.setups = list(cpu_setups(bundle, twins))
         if why_not_run:
             self.limits.append(f"{not_run(manifest)}, only its graph on the CPU: {why_not_run}")
-        elif manifest.target in GPU_TARGETS:
-            self.setups.append(device_setup(bundle))
+        else:
+            self.setups += device_setups(bundle)
         if manifest.weights.source is None:
             self.limits.append("the weights are RANDOM")
 
@@ -77,17 +80,17 @@ class BundleSubject(Subject):
         )
 
     def _widened(self, name: str) -> onnx_ir.Model:
-        """From the saved graph, since a twin compiled afresh would say nothing about this file."""
+        """A twin in fp32, made from the saved graph. A fresh one would say nothing about this file."""
         model = read_graph(self._bundle.path / name)
         restore_constants(model, self.file.spec, widen(model))
         return model
 
     def _why_not_run(self, require_device: bool) -> str | None:
         manifest = self._bundle.manifest
+        backend = backend_of(manifest.target)
         try:
-            if manifest.device_kind == CUDA:
-                require_gpu(manifest.target)
-            if manifest.target in PLAN_TARGETS and not manifest.plan:
+            backend.require_device(manifest.device)
+            if backend.builds_plans and not manifest.plan:
                 raise MachineError("its plan is not built", "run `blockc build` first")
         except MachineError as error:
             if require_device:

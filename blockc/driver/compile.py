@@ -2,45 +2,46 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from blockc.backends.availability import device_for, require_dtype
-from blockc.backends.runner import GPU_TARGETS
+from blockc.backends import best_backend, get_backend
 from blockc.bundle.folder import (
-    ENCODER_GRAPH,
+    ENTRY_GRAPHS,
+    EXPORT_GRAPHS,
     GRAPH,
-    PACKED_GRAPH,
     PROBES,
-    READING_GRAPH,
+    PROGRAM,
     SPEC,
-    STEP_GRAPH,
     WEIGHTS,
     Bundle,
-    open_bundle,
     sha256,
     write_manifest,
 )
-from blockc.bundle.manifest import Fusion, Manifest
+from blockc.bundle.manifest import Fusion, Loss
 from blockc.bundle.publish import staged
 from blockc.devices import CPU, CUDA
 from blockc.driver.build import add_plan
 from blockc.driver.capacity import require_capacity
-from blockc.driver.describe import Choices, draft_manifest, signature_for, signature_of
-from blockc.driver.machine import default_target, survey
+from blockc.driver.describe import Choices, draft_manifest, signature_for
+from blockc.driver.machine import default_dtype, device_for, survey
 from blockc.driver.text import save_text
 from blockc.dtypes import DType
 from blockc.errors import InputError, Problem, listing, reporting_lack_of_memory
-from blockc.frontend.weights import load_weights
-from blockc.ir import Graph, build_graph, encoder_graph, packed_graph, reading_graph, run_passes, step_graph
+from blockc.frontend.weights import Parameters, load_weights
+from blockc.ir import build_graph, run_passes
+from blockc.ir.entries import Program, make_program
+from blockc.ir.storage import write_program
+from blockc.onnx.config import LoweringConfig
 from blockc.onnx.lowering import Lowered, lower, save
-from blockc.onnx.targets import Target, default_dtype, require_supported
 from blockc.progress import Progress, silent
 from blockc.quantization.stage import check_quantization, options_for, run_quantizer
 from blockc.runtime.replay import save_probes
 from blockc.runtime.text import Tokenizer
 from blockc.spec import Settings, Spec, SpecFile, read_spec
-from blockc.verify import Reference, Subject, check_engine, check_graph, compare, expect, make_probes
-from blockc.verify.expectation import Expectation
+from blockc.verify import Reference, Subject, compare, expect, make_probes
+from blockc.verify.setups import cpu_setups, device_setups
+from blockc.verify.verdict import check_result, require_checkable_on_device, require_passing
 
 
 @reporting_lack_of_memory
@@ -93,22 +94,22 @@ def compile(
         MachineError: This machine lacks something that the build needs.
     """
     file = read_spec(spec, set, weights)
-    target = default_target(device, require_device, quantize is not None) if target is None else target
-    require_supported(target, dtype, quantize)
     if require_device and device == CPU:
         raise InputError("--require-device asks for a GPU, and --device for the CPU", "remove one of the two")
-    device = device_for(target, device, is_for_a_gpu=require_device or graph_only)
+    if target is None:
+        target = best_backend(CUDA if require_device else device, quantize is not None).name
+    backend = get_backend(target, dtype, quantize)
+    device = device_for(backend, device, wants_gpu=require_device or graph_only)
     destination = Path("build", file.spec.name) if output is None else Path(output)
-    if tf32 and (dtype != "fp32" or device != CUDA):
-        raise InputError(
-            "TF32 applies only to fp32 on a GPU", "give a GPU target and --dtype fp32, or remove --tf32"
-        )
+    if tf32 and (dtype != DType.FP32 or device != CUDA):
+        remedy = "give a GPU target and --dtype fp32, or remove --tf32"
+        raise InputError("TF32 applies only to fp32 on a GPU", remedy)
     if against is not None and file.written.weights.source is None:
         remedy = "save your model's state dict, and give it as `weights.source` or `--weights`"
         raise InputError("the spec has random weights, so it cannot match your model", remedy)
-    wanted = options_for(quantize, calibration, keep_wide, max_loss, fuse)
+    options = options_for(quantize, calibration, keep_wide, max_loss, fuse)
     require_capacity(file, destination)
-    machine = survey(target, device, graph_only, require_device)
+    machine = survey(backend, device, graph_only, require_device)
 
     with staged(destination) as folder:
         progress("Reading the weights", 0, 1)
@@ -116,104 +117,80 @@ def compile(
         (folder / SPEC).write_bytes(file.content)
         text = save_text(folder, file, loaded)
         dtype = DType(dtype or default_dtype(device, loaded.is_bf16))
-        require_dtype(target, machine.architecture, dtype)
-        choices = Choices(target, device, dtype, tf32, fuse)
-        backend = choices.backend
-        parameters, quantized = loaded.rounded(dtype), None
-        if wanted:
-            signature = signature_for(file.spec, parameters)
+        backend.require_dtype(dtype, machine.architecture)
+        choices = Choices(backend, device, dtype, tf32, fuse)
+        signature = signature_for(file.spec, loaded.parameters)
+        reference = Reference(file.spec, loaded.rounded(dtype))
+        quantized = None
+        if options:
             tokenizer = Tokenizer(folder, text, signature) if text else None
-            quantized = run_quantizer(
-                wanted, Reference(file.spec, parameters), signature, tokenizer, backend, dtype, progress
-            )
-            parameters = quantized.parameters
-        graph = run_passes(build_graph(file.spec, parameters), backend.passes)
-        signature = signature_of(file.spec, graph)
-        lowered = lower_graphs(file.spec, graph, backend, dtype)
+            quantized = run_quantizer(options, reference, signature, tokenizer, backend, dtype, progress)
+            reference = Reference(file.spec, quantized.parameters)
+
+        program = optimized_program(file.spec, reference.parameters, choices.config)
+        lowered = lower_program(program, choices.config)
         if require_fused:
             _require_fused(lowered[GRAPH].fusions, file)
         comparison = (
             None if against is None else compare(file, loaded.parameters, signature, against, progress)
         )
-
         save(lowered, folder, WEIGHTS, progress)
         quantization = quantized.record(file, lowered[GRAPH]) if quantized else None
         progress("Hashing the files", 0, 1)
         manifest = draft_manifest(
-            folder, file, loaded, graph, lowered, choices, text, comparison, quantization
+            folder, file, loaded, program, lowered, choices, text, comparison, quantization
         )
-        probes = make_probes(file.spec, signature)
-        expected = expect(file, Reference(file.spec, parameters), probes, [manifest.precision], progress)
-        manifest = _with_probes(folder, manifest, expected)
-        write_manifest(folder, manifest)
+        bundle = Bundle(folder, manifest)
 
-        twins = {} if dtype == "fp32" else lower_graphs(file.spec, graph, backend, "fp32")
-        check, expected = check_graph(
-            open_bundle(folder), {name: twin.model for name, twin in twins.items()}, expected, progress
+        probes = make_probes(file.spec, signature)
+        expected = expect(file, reference, probes, [manifest.precision], progress)
+        if not backend.can_trace:
+            require_checkable_on_device(expected, manifest.precision)
+        twins = (
+            {} if dtype is DType.FP32 else lower_program(program, replace(choices.config, dtype=DType.FP32))
         )
-        check = check.model_copy(update={"why_not_run": machine.why_not_run})
+        outcomes = require_passing(
+            cpu_setups(bundle, {name: x.model for name, x in twins.items()}), expected, progress
+        )
+        kernels, losses = 0, tuple[Loss, ...]()
         if quantized:
+            held_out = quantized.calibration.held_out
             kernels, losses = check_quantization(
-                Bundle(folder, manifest),
-                file,
-                loaded.parameters,
-                expected.reference,
-                probes,
-                quantized.calibration.held_out,
-                progress,
+                bundle, file, loaded.parameters, reference, probes, held_out, progress
             )
-            check = check.model_copy(update={"kernels": kernels, "losses": losses})
-        manifest = manifest.model_copy(update={"check": check})
         if machine.builds_plan:
-            manifest = add_plan(folder, manifest, machine.architecture, progress)
-        if target in GPU_TARGETS and not machine.why_not_run:
-            manifest = manifest.model_copy(
-                update={"check": check_engine(Bundle(folder, manifest), expected, progress)}
-            )
-        # The checks may have followed the engine at a near-tie.
-        manifest = _with_probes(folder, manifest, expected)
+            manifest = add_plan(bundle, machine.architecture, progress)
+        if not machine.why_not_run:
+            outcomes += require_passing(device_setups(Bundle(folder, manifest)), expected, progress)
+
+        check, expected = check_result(manifest, outcomes, machine.why_not_run)
+        save_probes(folder / PROBES, expected.stored(signature, manifest.precision))
+        write_program(folder / PROGRAM, program, reference.parameters)
+        check = check.model_copy(update={"kernels": kernels, "losses": losses})
+        files = manifest.files | {name: sha256(folder / name) for name in (PROBES, PROGRAM)}
+        manifest = manifest.model_copy(update={"check": check, "files": files})
         write_manifest(folder, manifest)
         for source in filter(None, (loaded.source, *loaded.adapters.values())):
             source.require_unchanged()
     return Bundle(destination, manifest)
 
 
-def lower_graphs(spec: Spec, graph: Graph, backend: Target, dtype: str) -> dict[str, Lowered]:
+def optimized_program(spec: Spec, parameters: Parameters, config: LoweringConfig) -> Program:
+    return make_program(spec, run_passes(build_graph(spec, parameters), config.passes), config.static_cache)
+
+
+def lower_program(program: Program, config: LoweringConfig) -> dict[str, Lowered]:
     """The bundle's graphs, by their file names."""
-    lowered = {GRAPH: lower(graph, backend, dtype)}
-    if spec.generates and spec.encoder:
-        encoder = encoder_graph(graph)
-        lowered[ENCODER_GRAPH] = lower(
-            packed_graph(encoder) if backend.compiles_kernels else encoder, backend, dtype
-        )
-    if spec.generates:
-        step = step_graph(graph, spec.limits.sequence if backend.static_cache else None)
-        lowered[STEP_GRAPH] = lower(step, backend.stepping(), dtype)
-    elif backend.compiles_kernels:
-        lowered[PACKED_GRAPH] = lower(packed_graph(graph), backend, dtype)
-    if backend.narrows_the_last_layer and (reading := reading_graph(graph)):
-        lowered[READING_GRAPH] = lower(reading, backend, dtype)
-    return lowered
-
-
-def _with_probes(folder: Path, manifest: Manifest, expected: Expectation) -> Manifest:
-    save_probes(folder / PROBES, expected.stored(manifest.signature, manifest.precision))
-    return manifest.model_copy(update={"files": manifest.files | {PROBES: sha256(folder / PROBES)}})
+    exports = {EXPORT_GRAPHS[name]: lower(graph, config) for name, graph in program.exports.items()}
+    return exports | {ENTRY_GRAPHS[name]: lower(graph, config) for name, graph in program.entries.items()}
 
 
 def _require_fused(fusions: Sequence[Fusion], file: SpecFile) -> None:
-    remedy, place = (
-        "change the heads, --dtype or --no-fuse, as the reason says; or remove --require-fused",
-        file.place("block.attention"),
-    )
     unfused: dict[str, list[str]] = {}
     for site in fusions:
         if site.pattern == "attention" and not site.kernel:
             unfused.setdefault("; ".join(site.reasons), []).append(f"`{site.scope}`")
     if unfused:
-        raise InputError(
-            [
-                Problem(f"not fused: {listing(scopes)}. {why}", remedy, place)
-                for why, scopes in unfused.items()
-            ]
-        )
+        remedy = "change the heads, --dtype or --no-fuse, as the reason says; or remove --require-fused"
+        causes = (f"not fused: {listing(scopes)}. {why}" for why, scopes in unfused.items())
+        raise InputError([Problem(cause, remedy, file.place("block.attention")) for cause in causes])

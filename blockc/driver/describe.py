@@ -1,14 +1,17 @@
 """Fills in the manifest from what the stages produced."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from importlib.metadata import version
+from itertools import zip_longest
 from pathlib import Path
 
-from blockc.backends.runner import INDUCTOR
-from blockc.bundle.folder import ENCODER_GRAPH, GRAPH, READING_GRAPH, STEP_GRAPH, sha256
+from blockc.backends.base import Backend
+from blockc.bundle.folder import ENTRY_GRAPHS, EXPORT_GRAPHS, PLANS, sha256
 from blockc.bundle.manifest import (
     FORMAT_VERSION,
+    CacheSpec,
     Comparison,
     Decoding,
     Manifest,
@@ -18,14 +21,26 @@ from blockc.bundle.manifest import (
     Router,
     Text,
 )
-from blockc.bundle.signature import ADAPTER_IDS, GLOBAL_MASK, MEMORY, SEQUENCE, Signature, TensorSpec
+from blockc.bundle.signature import (
+    ADAPTER_IDS,
+    DECODE,
+    FORWARD,
+    GLOBAL_MASK,
+    MEMORY,
+    READ,
+    SEQUENCE,
+    Entry,
+    Signature,
+    TensorSpec,
+)
 from blockc.dtypes import DType
 from blockc.frontend.weights import Parameters, Weights
 from blockc.frontend.weights.proof import valid_proof
 from blockc.frontend.weights.sources import Source
 from blockc.ir import Graph, build_graph, ops
+from blockc.ir.entries import Program
+from blockc.onnx.config import LoweringConfig
 from blockc.onnx.lowering import Lowered
-from blockc.onnx.targets import TARGETS, Target
 from blockc.spec import Spec, SpecFile, parameter_count
 from blockc.verify import unconfirmed_values
 from blockc.version import __version__
@@ -33,33 +48,28 @@ from blockc.version import __version__
 
 @dataclass(frozen=True)
 class Choices:
-    target: str
+    backend: Backend
     device: str
     dtype: DType
     tf32: bool = False
     fuse: bool = True
 
-    @property
-    def backend(self) -> Target:
-        backend = TARGETS[self.target][self.dtype]
-        return backend if self.fuse else backend.unfused()
+    @cached_property
+    def config(self) -> LoweringConfig:
+        config = self.backend.lowering(self.dtype)
+        return config if self.fuse else config.unfused()
 
 
 def signature_of(spec: Spec, graph: Graph) -> Signature:
-    types, tokens, memory = graph.verify(), spec.embeddings, spec.memory_input_and_mask
+    types = graph.verify()
+    tokens = spec.embeddings
+    memory = spec.memory_input_and_mask
     bounds = {stack.main_input: stack.embeddings.vocab for stack in spec.stacks.values() if stack.embeddings}
     bounds |= {GLOBAL_MASK: 2, ADAPTER_IDS: len(spec.adapters) + 1}
     bounds |= {"token_type_ids": tokens.token_types} if tokens and tokens.token_types else {}
-
-    def tensor(name: str) -> TensorSpec:
-        is_float = types[name].element is ops.Element.FLOAT
-        return TensorSpec(
-            dtype="float32" if is_float else "int64", shape=types[name].shape, below=bounds.get(name)
-        )
-
     return Signature(
-        inputs={name: tensor(name) for name in graph.inputs},
-        outputs={name: tensor(name) for name in graph.outputs},
+        inputs={name: _tensor(types[name], bounds.get(name)) for name in graph.inputs},
+        outputs={name: _tensor(types[name]) for name in graph.outputs},
         max_batch=spec.limits.batch,
         max_sequence=spec.limits.sequence,
         masks=({MEMORY: memory[1]} if memory else {}) | ({} if spec.patches else {SEQUENCE: spec.main_mask}),
@@ -79,24 +89,30 @@ def draft_manifest(
     folder: Path,
     file: SpecFile,
     weights: Weights,
-    graph: Graph,
+    program: Program,
     lowered: Mapping[str, Lowered],
     choices: Choices,
     text: Text | None = None,
     against: Comparison | None = None,
     quantization: Quantization | None = None,
 ) -> Manifest:
-    """All but the check's result, for the files now in the folder."""
-    head, step = file.written.head, lowered.get(STEP_GRAPH)
+    """The manifest less the check's result, for the files now in the folder."""
+    head = file.written.head
     proof = valid_proof(file, weights)
-    served = [each for name, each in lowered.items() if name != GRAPH or len(lowered) == 1]
+    graph = program.exports[FORWARD]
+    entries = {name: _entry(each, ENTRY_GRAPHS[name], lowered) for name, each in program.entries.items()}
+    decoding = None
+    if head and DECODE in entries:
+        inputs = lowered[entries[DECODE].graph].inputs
+        decoding = _decoding(program.entries[DECODE], inputs, head.stop, choices.config.step_tokens)
+    pools_at_reads = FORWARD in entries and READ in entries[FORWARD].inputs
     return Manifest(
         producer="blockc",
         format_version=FORMAT_VERSION,
         files={path.name: sha256(path) for path in sorted(folder.iterdir())},
         name=file.spec.name,
-        target=choices.target,
-        device=choices.device if choices.target == INDUCTOR else None,
+        target=choices.backend.name,
+        device=choices.device,
         dtype=choices.dtype,
         tf32=choices.tf32,
         fuse=choices.fuse,
@@ -104,6 +120,8 @@ def draft_manifest(
         plan=None,
         parameters=parameter_count(file.spec),
         signature=signature_of(file.spec, graph),
+        entries=entries,
+        exports={name: _entry(each, EXPORT_GRAPHS[name], lowered) for name, each in program.exports.items()},
         weights=provenance(file, weights),
         versions={"blockc": __version__}
         | {name: version(name) for name in ("numpy", "onnx", "onnx-ir", "torch")},
@@ -111,14 +129,12 @@ def draft_manifest(
         against=against,
         proof=Proof(layers=proof.layers, tokens=proof.tokens) if proof else None,
         unconfirmed=unconfirmed_values(file, against, proof) if weights.source else {},
-        fusions=tuple(fusion for each in served for fusion in each.fusions),
+        fusions=tuple(fusion for entry in entries.values() for fusion in lowered[entry.graph].fusions),
         taps=dict(graph.taps),
         spec=asdict(file.spec),
         settings=file.settings,
-        decoding=_decoding(step, lowered.get(ENCODER_GRAPH), head.stop, choices.backend.step_tokens)
-        if step and head
-        else None,
-        head_alone=file.spec.head.result if file.spec.head and READING_GRAPH in lowered else None,
+        decoding=decoding,
+        head_alone=file.spec.head.result if file.spec.head and pools_at_reads else None,
         routers=routers_of(graph),
         text=text,
         labels=tuple(head.labels) if head and isinstance(head.labels, list) else (),
@@ -132,21 +148,41 @@ def routers_of(graph: Graph) -> tuple[Router, ...]:
         if isinstance(op := node.op, ops.MoE):
             first = routers[-1].columns.stop if routers else 0
             routers.append(
-                Router(scope=node.scope, experts=len(op.networks), top_k=op.top_k, first_column=first)
+                Router(scope=str(node.scope), experts=len(op.experts), top_k=op.top_k, first_column=first)
             )
     return tuple(routers)
 
 
-def _decoding(step: Lowered, encoder: Lowered | None, stop: list[int], most_tokens: int) -> Decoding:
-    return Decoding(
-        caches=tuple(step.caches),
-        states=tuple(step.states),
-        memories=tuple(step.memories),
-        inputs=step.inputs,
-        encoder_inputs=encoder.inputs if encoder else (),
-        most_tokens=most_tokens,
-        stop=tuple(stop),
+def _tensor(kind: ops.Type, below: int | None = None) -> TensorSpec:
+    return TensorSpec(
+        dtype="float32" if kind.element is ops.Element.FLOAT else "int64", shape=kind.shape, below=below
     )
+
+
+def _entry(graph: Graph, file: str, lowered: Mapping[str, Lowered]) -> Entry:
+    types = graph.verify()
+
+    def tensors(names: Iterable[str]) -> dict[str, TensorSpec]:
+        return {name: _tensor(types[name]) for name in names if types[name].element is not ops.Element.CACHE}
+
+    return Entry(
+        graph=file,
+        plan=PLANS[graph.name],
+        inputs=tensors(lowered[file].inputs),
+        outputs=tensors(graph.outputs),
+    )
+
+
+def _decoding(decode: Graph, inputs: tuple[str, ...], stop: list[int], max_tokens: int) -> Decoding:
+    kinds: dict[str, list[CacheSpec]] = {"caches": [], "states": [], "memories": []}
+    for node in decode.nodes:
+        pasts = node.inputs[len(node.inputs) - node.op.cache_count :]
+        for past, present in zip_longest(pasts, node.outputs[1:] if pasts else ()):
+            kind = (
+                "states" if isinstance(node.op, ops.LinearAttention) else "caches" if present else "memories"
+            )
+            kinds[kind].append(CacheSpec(past=past, present=present, shape=decode.inputs[past].shape))
+    return Decoding.model_validate(kinds | {"inputs": inputs, "most_tokens": max_tokens, "stop": stop})
 
 
 def provenance(file: SpecFile, weights: Weights) -> Provenance:

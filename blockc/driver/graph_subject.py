@@ -132,7 +132,7 @@ class GraphSubject(Subject):
             self.probes.append(probe)
 
     def _heeds_positions(self, probe: Probe) -> bool:
-        run = self.setups[0].started()
+        run = self.setups[0].start().run
         consecutive = {name: x for name, x in probe.inputs.items() if name != POSITION_IDS}
         with suppress(RunFailure):
             first, second = run(probe.inputs), run(consecutive)

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from blockc.backends.availability import best_target, require_builder
-from blockc.backends.runner import GPU_TARGETS, INDUCTOR, PLAN_TARGETS, TENSORRT_TARGETS
-from blockc.backends.tensorrt.library import library
+from blockc.backends.base import Backend
 from blockc.devices import CPU, CUDA
-from blockc.errors import InputError, MachineError
+from blockc.dtypes import DType
+from blockc.errors import InputError, MachineError, suggest
 
 
 @dataclass(frozen=True)
@@ -17,38 +16,38 @@ class Capabilities:
     why_not_run: str | None = None
 
 
-def default_target(device: str | None, require_device: bool, quantizes: bool) -> str:
-    candidates = [target for target in GPU_TARGETS if not (quantizes and target == INDUCTOR)]
-    return "cpu" if device == CPU else best_target(require_device or device == CUDA, candidates)
+def device_for(backend: Backend, named: str | None, wants_gpu: bool = False) -> str:
+    if named not in (None, CPU, CUDA):
+        is_numbered = str(named).startswith("cuda:")
+        remedy = "CUDA_VISIBLE_DEVICES chooses the GPU" if is_numbered else suggest(str(named), (CPU, CUDA))
+        raise InputError(f"there is no device `{named}`", remedy)
+    if named and named not in backend.devices:
+        cause = f"the target `{backend.name}` runs on `{backend.devices[0]}`, not `{named}`"
+        raise InputError(cause, "remove --device or --target")
+    return named or backend.default_device(wants_gpu)
 
 
-def survey(target: str, device: str, graph_only: bool, require_device: bool) -> Capabilities:
+def default_dtype(device: str, checkpoint_is_bf16: bool) -> DType:
+    """A bf16 model may hold values that fp16 cannot."""
+    return DType.FP32 if device == CPU else DType.BF16 if checkpoint_is_bf16 else DType.FP16
+
+
+def survey(backend: Backend, device: str, graph_only: bool, require_device: bool) -> Capabilities:
     if graph_only:
-        if target not in PLAN_TARGETS:
-            raise InputError(
-                f"the target `{target}` has no plan for --graph-only to leave out",
-                "name a TensorRT target or `inductor`, or remove it",
-            )
+        if not backend.builds_plans:
+            cause = f"the target `{backend.name}` has no plan for --graph-only to leave out"
+            raise InputError(cause, "name a TensorRT target or `inductor`, or remove it")
         if require_device:
-            raise InputError(
-                "with --graph-only there is no engine to run on a device", "remove it or --require-device"
-            )
+            cause = "with --graph-only there is no engine to run on a device"
+            raise InputError(cause, "remove it or --require-device")
         return Capabilities(why_not_run="its plan is not built")
-    builds_plan = target in PLAN_TARGETS
     try:
-        return Capabilities(builds_plan, require_builder(target, device))
+        return Capabilities(backend.builds_plans, backend.require_builder(device))
     except MachineError as error:
         if require_device:
             raise
-        if builds_plan and not (target in TENSORRT_TARGETS and _builds_without_gpu(target)):
+        if backend.builds_plans and not backend.builds_without_device():
             hint = "or compile with --graph-only here, and run `blockc build` on the serving machine"
             *others, last = error.problems
             raise MachineError([*others, replace(last, remedy=f"{last.remedy}; {hint}")]) from None
-        return Capabilities(builds_plan, why_not_run=error.problems[0].cause)
-
-
-def _builds_without_gpu(target: str) -> bool:
-    try:
-        return library(target).is_rtx
-    except MachineError:
-        return False
+        return Capabilities(backend.builds_plans, why_not_run=error.problems[0].cause)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from blockc import verify
-from blockc.bundle.folder import open_bundle
+from blockc.backends import get_backend
 from blockc.bundle.manifest import Loss
+from blockc.bundle.opening import open_bundle
 from blockc.driver.bundle_subject import BundleSubject
 from blockc.driver.capacity import require_capacity
 from blockc.driver.describe import signature_for
@@ -17,11 +18,10 @@ from blockc.driver.graph_subject import GraphSubject
 from blockc.driver.pinned import pinned_spec
 from blockc.dtypes import DType
 from blockc.errors import CheckError, InputError, listing, reporting_lack_of_memory, suggest
-from blockc.onnx.targets import require_supported
 from blockc.progress import Progress, silent
 from blockc.quantization.matrix import Quantized
 from blockc.spec import Settings, read_spec
-from blockc.verify.comparison import Outcome, RunFailure, Setup, examine
+from blockc.verify.comparison import Outcome, RunFailure
 from blockc.verify.external.interface import Names
 from blockc.verify.external.lint import KINDS, NEED_A_TARGET
 from blockc.verify.own_inputs import read_inputs
@@ -33,7 +33,7 @@ from blockc.verify.reports.sensitivity import measure_sensitivity
 from blockc.verify.reports.subject import Subject
 from blockc.verify.routing import unreached_experts
 from blockc.verify.rows import Probe
-from blockc.verify.verdict import require_checkable_on_device
+from blockc.verify.verdict import run_setups
 
 _DTYPES = (*DType, "int8")
 
@@ -82,7 +82,7 @@ def validate(
     """
     path = Path(subject)
     if target is not None:
-        require_supported(target, None)
+        get_backend(target)
     if dtype not in (None, *_DTYPES):
         raise InputError(f"there is no dtype `{dtype}`", suggest(str(dtype), _DTYPES))
     failing = _failing_kinds(fail_on, has_target=path.is_dir() or target is not None)
@@ -90,19 +90,10 @@ def validate(
         progress("Reading the graph and the weights", 0, 1)
         opened = _open(path, spec, weights, set, map, target, require_device, Path(scratch))
         files = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        own = [
-            probe
-            for file in dict.fromkeys(files)
-            for probe in opened.accept(
-                read_inputs(
-                    Path(file),
-                    opened.file.spec,
-                    opened.contract.signature,
-                    opened.tokenizer,
-                    opened.takes_positions,
-                )
-            )
-        ]
+        own: list[Probe] = []
+        for file in dict.fromkeys(files):
+            described = opened.file.spec, opened.contract.signature, opened.tokenizer, opened.takes_positions
+            own += opened.accept(read_inputs(Path(file), *described))
         report = _examine(opened, own, sensitivity, Path(failures), progress)
         if against is not None:
             report = _compare(report, opened, against, progress)
@@ -128,11 +119,8 @@ def assert_valid(
 
 
 def _failing_kinds(fail_on: str | Iterable[str], has_target: bool) -> frozenset[str]:
-    kinds = [
-        kind.strip()
-        for each in ([fail_on] if isinstance(fail_on, str) else fail_on)
-        for kind in each.split(",")
-    ]
+    lists = [fail_on] if isinstance(fail_on, str) else fail_on
+    kinds = [kind.strip() for each in lists for kind in each.split(",")]
     for kind in kinds:
         if kind not in (*KINDS, "all"):
             raise InputError(f"there is no finding `{kind}`", suggest(kind, [*KINDS, "all"]))
@@ -178,22 +166,17 @@ def _open(
 def _examine(
     subject: Subject, own: list[Probe], sensitivity: bool, failures: Path, progress: Progress
 ) -> Report:
-    precisions, names = {setup.precision for setup in subject.setups}, {probe.name for probe in own}
-    runs, failure, effects, limits = list[Run](), None, list[Effect](), subject.limits
-    # The last is in the real types, and on the real device if there is one.
+    names = {probe.name for probe in own}
+    limits = subject.limits
+    # The last setup of each precision is the nearest to the real engine.
     by_precision = {setup.precision: setup for setup in subject.setups if setup.probes is None}
-    expected = verify.expect(subject.file, subject.reference, subject.probes + own, precisions, progress)
-    for setup in subject.setups:
-        if setup.on_device:
-            require_checkable_on_device(expected, setup.precision)
-        outcome = examine(
-            setup, expected if setup.probes is None else expected.only({*setup.probes, *names}), progress
-        )
-        runs.append(_run(setup, outcome))
-        if outcome.problems:
-            failure, probe = diagnose(subject, setup, outcome, progress)
-            failure = with_reproducer(failure, subject, setup, probe, failures) if probe else failure
-            break
+    expected = verify.expect(subject.file, subject.reference, subject.probes + own, by_precision, progress)
+    outcomes = list(run_setups(subject.setups, expected, progress, names))
+    failure = None
+    if (last := outcomes[-1]).problems:
+        failure, probe = diagnose(subject, last.setup, last, progress)
+        failure = with_reproducer(failure, subject, last.setup, probe, failures) if probe else failure
+    effects: list[Effect] = []
     kernels, losses = 0, tuple[Loss, ...]()
     try:
         kernels, losses = (kernels, losses) if failure else subject.check_quantization(own, progress)
@@ -204,17 +187,14 @@ def _examine(
         real = by_precision[subject.setups[-1].precision]
         with suppress(RunFailure):  # which the report holds already
             effects += measure_effects(
-                real.started(), _unquantised(subject, expected.only(names)), subject.score
+                real.start().run, _unquantised(subject, expected.only(names)), subject.score
             )
     if unreached := unreached_experts(expected.answers):
         limits = [*limits, f"no probe reached {listing(unreached, 4)}"]
     if sensitivity and failure:
         limits = [*limits, "no faults were planted, because the check fails without them"]
-    planted = (
-        measure_sensitivity(list(by_precision.values()), expected, progress)
-        if sensitivity and not failure
-        else ()
-    )
+    plants = sensitivity and not failure
+    planted = measure_sensitivity(list(by_precision.values()), expected, progress) if plants else ()
     return Report(
         passed=failure is None,
         subject=str(subject.graph),
@@ -222,7 +202,7 @@ def _examine(
         precision=subject.precision,
         target=subject.target,
         longest=max(probe.real.shape[1] for probe in expected.probes),
-        runs=tuple(runs),
+        runs=tuple(map(_run, outcomes)),
         kernels=kernels,
         losses=losses,
         failure=failure,
@@ -238,16 +218,12 @@ def _unquantised(subject: Subject, expected: verify.Expectation) -> verify.Expec
     """A task feels the quantisation too, which the check's own reference shares with the engine."""
     if not any(isinstance(each, Quantized) for each in expected.reference.parameters.values()):
         return expected
-    return verify.expect(
-        subject.file,
-        verify.Reference(subject.file.spec, subject.weights.parameters),
-        expected.probes,
-        [],
-        silent,
-    )
+    reference = verify.Reference(subject.file.spec, subject.weights.parameters)
+    return verify.expect(subject.file, reference, expected.probes, [], silent)
 
 
-def _run(setup: Setup, outcome: Outcome) -> Run:
+def _run(outcome: Outcome) -> Run:
+    setup = outcome.setup
     names: Sequence[str] = list(dict.fromkeys(probe.name for probe in outcome.expected.probes))
     return Run(
         name=setup.name,
@@ -264,16 +240,13 @@ def _run(setup: Setup, outcome: Outcome) -> Run:
 
 
 def _compare(report: Report, subject: Subject, against: verify.Subject, progress: Progress) -> Report:
-    file, parameters = subject.file, subject.weights.parameters
+    file = subject.file
+    parameters = subject.weights.parameters
     try:
         comparison = verify.compare(file, parameters, signature_for(file.spec, parameters), against, progress)
     except CheckError as error:
         first = error.problems[0]
         failure = report.failure or Failure(cause=first.cause, suggests=(first.remedy,), place=first.place)
-        hints = (
-            (*failure.suggests, f"also, {first.cause}; {first.remedy}")
-            if report.failure
-            else failure.suggests
-        )
+        hints = (*failure.suggests, *([f"also, {first.cause}; {first.remedy}"] if report.failure else []))
         return report.model_copy(update={"failure": failure.model_copy(update={"suggests": hints})})
     return report.model_copy(update={"against": comparison})

@@ -1,21 +1,37 @@
-"""The IR graph, its verifier and its printer. A value is its name; types are always derived."""
+"""The IR graph, its verifier and its printer. A value is a name, and its type is always derived."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 
 from blockc.errors import CompilerBug
-from blockc.ir.ops import Cache, Op, Type
+from blockc.ir.ops import Bias, Op, Pattern, Type
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where in the model a node lies. Values and ONNX nodes are named after it, as `layers.3.ffn.up`."""
+
+    path: str = ""
+    layer: int | None = None
+    in_encoder: bool = False
+
+    def __truediv__(self, name: str) -> "Scope":
+        return replace(self, path=f"{self.path}.{name}" if self.path else name)
+
+    def __str__(self) -> str:
+        stack = "encoder" if self.in_encoder else ""
+        layer = "" if self.layer is None else f"layers.{self.layer}"
+        return ".".join(filter(None, [stack, layer, self.path]))
 
 
 @dataclass(frozen=True)
 class Node:
-    scope: str
-    """Where in the model it lies, such as `layers.3.attention.query`. ONNX nodes are named after it."""
+    scope: Scope
     op: Op
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    layer: str | None = None
-    """The layer whose function it becomes part of, once `part_layers` has run."""
+    function: Scope | None = None
+    """The layer whose function the node joins, once `group_layers` has run."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +77,9 @@ class Graph:
 
 
 def _show(value: object) -> str:
-    if isinstance(value, Op | Cache) and is_dataclass(value):
+    if isinstance(value, Op | Pattern | Bias) and is_dataclass(value):
         settings = ((field.name, getattr(value, field.name)) for field in fields(value))
-        shown = ", ".join(f"{name}={_show(setting)}" for name, setting in settings if setting is not None)
+        shown = ", ".join(f"{name}={_show(setting)}" for name, setting in settings if setting)
         return type(value).__name__ + (f"<{shown}>" if shown else "")
     if isinstance(value, tuple):
         return f"{len(value)} x {_show(value[0])}"

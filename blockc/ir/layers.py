@@ -1,160 +1,164 @@
-"""One stack's layers as IR. Norm placement, gating and adapters are only wiring, and end here."""
+"""One stack's layers as IR. Norm placement, gating and adapters become plain dataflow here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from blockc.bundle.signature import GLOBAL_MASK, PAIR_MASK
+from blockc.bundle.signature import GLOBAL_MASK, PAIR_MASK, SEQUENCE
 from blockc.ir import ops
+from blockc.ir.graph import Scope
+from blockc.ir.nodes import NodeBuilder
 from blockc.ir.tables import AlibiSlopes, RopeTable
-from blockc.ir.wiring import GraphBuilder
 from blockc.spec import model
+
+Sublayer = Callable[[Scope, model.Layer, str], str]
+
+
+class Stream(NamedTuple):
+    """A residual stream."""
+
+    tokens: str
+    layout: str
 
 
 @dataclass
-class Layers:
-    wire: GraphBuilder
+class StackBuilder:
+    nodes: NodeBuilder
     spec: model.Spec
     layout: str
-    memory: tuple[str, str] | None
-    """Its tokens, and their arrangement."""
-    taps: dict[str, str] = field(default_factory=dict)
+    memory: Stream | None
     expert_ids: list[str] = field(default_factory=list)
 
-    def layer(self, scope: str, layer: model.Layer, x: str) -> str:
-        if layer.placement.is_parallel:
-            self.taps[scope] = self._parallel(scope, layer, x)
-            return self.taps[scope]
-        branches: dict[str, Callable[[str, model.Layer, str], str]] = {"attention": self._attention}
-        if layer.cross_attention:
-            branches["cross_attention"] = partial(self._cross_attention, layer.cross_attention)
-        for name, branch in (branches | {"ffn": self._ffn}).items():
-            has_norm = name != "attention" or layer.attention.input_norm
-            x = self.taps[f"{scope}.{name}"] = self._residual(f"{scope}.{name}", layer, branch, has_norm, x)
+    def build(self, stack: Scope, x: str) -> str:
+        for index, layer in enumerate(self.spec.layers):
+            scope = replace(stack, layer=index)
+            if layer.placement.is_parallel:
+                x = self.nodes.tap(scope, self._parallel(scope, layer, x))
+                continue
+            x = self._residual(scope / "attention", layer, self._attention, x, layer.attention.input_norm)
+            if layer.cross_attention:
+                x = self._residual(scope / "cross_attention", layer, self._cross_attention, x)
+            x = self._residual(scope / "ffn", layer, self._ffn, x)
+        if norm := self.spec.final_norm:
+            x = self.nodes.tap(stack / "final_norm", self.nodes.norm(stack / "final_norm", norm, x))
         return x
 
-    def _residual(
-        self,
-        scope: str,
-        layer: model.Layer,
-        branch: Callable[[str, model.Layer, str], str],
-        has_norm: bool,
-        x: str,
-    ) -> str:
-        wire = self.wire
+    def _residual(self, scope: Scope, layer: model.Layer, run: Sublayer, x: str, norms: bool = True) -> str:
+        nodes = self.nodes
         if layer.placement.norms_the_sum:
-            update, skip = branch(scope, layer, x), wire.scaled(f"{scope}.skip", layer.skip_scale, x)
-            return wire.norm(f"{scope}.norm", layer.norm, self._add(scope, skip, update))
-        update = branch(scope, layer, wire.norm(f"{scope}.norm", layer.norm if has_norm else None, x))
+            update = run(scope, layer, x)
+            total = self._add(scope, nodes.scaled(scope / "skip", layer.skip_scale, x), update)
+            return nodes.tap(scope, nodes.norm(scope / "norm", layer.norm, total))
+        update = run(scope, layer, nodes.norm(scope / "norm", layer.norm if norms else None, x))
         if layer.placement is model.Placement.SANDWICH:
-            update = wire.norm(f"{scope}.output_norm", layer.norm, update)
-        return self._add(scope, x, update)
+            update = nodes.norm(scope / "output_norm", layer.norm, update)
+        return nodes.tap(scope, self._add(scope, x, update))
 
-    def _parallel(self, scope: str, layer: model.Layer, x: str) -> str:
-        attention, ffn = f"{scope}.attention", f"{scope}.ffn"
-        normed = self.wire.norm(f"{attention}.norm", layer.norm, x)
+    def _parallel(self, scope: Scope, layer: model.Layer, x: str) -> str:
+        attention, ffn = scope / "attention", scope / "ffn"
+        normed = self.nodes.norm(attention / "norm", layer.norm, x)
         attended = self._add(attention, x, self._attention(attention, layer, normed))
         if layer.placement is model.Placement.PARALLEL:
-            normed = self.wire.norm(f"{ffn}.norm", layer.norm, x)
+            normed = self.nodes.norm(ffn / "norm", layer.norm, x)
         return self._add(ffn, attended, self._ffn(ffn, layer, normed))
 
-    def _add(self, scope: str, x: str, update: str) -> str:
-        return self.wire.emit(f"{scope}.residual", ops.Add(), x, update)
+    def _add(self, scope: Scope, x: str, update: str) -> str:
+        return self.nodes.emit(scope / "residual", ops.Add(), x, update)
 
-    def _linear(self, scope: str, x: str) -> str:
-        return self.wire.linear(scope, x, self.layout)
+    def _linear(self, scope: Scope, x: str) -> str:
+        return self.nodes.linear(scope, x, self.layout)
 
-    def _attention(self, scope: str, layer: model.Layer, x: str) -> str:
-        wire, spec, layout, projections = self.wire, layer.attention, self.layout, []
+    def _attention(self, scope: Scope, layer: model.Layer, x: str) -> str:
+        nodes = self.nodes
+        spec = layer.attention
+        projections = []
         for kind in ("", "global_") if spec.global_tokens and spec.global_tokens.separate else ("",):
             for name in ("query", "key", "value"):
-                projected = self._linear(f"{scope}.{kind}{name}", x)
+                projected = self._linear(scope / f"{kind}{name}", x)
                 if spec.qk_norm and name != "value":
-                    norm = ops.HeadNorm(wire.norm_op(f"{scope}.{name}_norm", layer.norm))
-                    projected = wire.emit(f"{scope}.{kind}{name}_norm", norm, projected)
+                    norm = ops.HeadNorm(nodes.norm_op(scope / f"{name}_norm", layer.norm))
+                    projected = nodes.emit(scope / f"{kind}{name}_norm", norm, projected)
                 projections.append(projected)
+        layout = self.layout
         if spec.mask:
-            mask = wire.declare(PAIR_MASK, ops.Element.FLOAT, ops.SEQUENCE, ops.SEQUENCE)
-            layout = wire.shared("padding.masked", ops.Attach(), layout, mask)
+            mask = nodes.input(PAIR_MASK, ops.Element.FLOAT, SEQUENCE, SEQUENCE)
+            layout = nodes.shared(Scope("padding.masked"), ops.Attach(), layout, mask)
         elif spec.global_tokens:
-            marks = wire.declare(GLOBAL_MASK, ops.Element.INDEX, ops.SEQUENCE)
-            layout = wire.shared("padding.marked", ops.Attach(), layout, marks)
-        return self._linear(f"{scope}.output", wire.emit(scope, self._mixer(spec), layout, *projections))
+            marks = nodes.input(GLOBAL_MASK, ops.Element.INDEX, SEQUENCE)
+            marks = nodes.shared(Scope("padding.marks"), ops.Pack(), marks, layout)
+            layout = nodes.shared(Scope("padding.marked"), ops.Attach(), layout, marks)
+        return self._linear(scope / "output", nodes.emit(scope, self._mixer(spec), layout, *projections))
 
-    def _cross_attention(self, spec: model.Attention, scope: str, layer: model.Layer, x: str) -> str:
+    def _cross_attention(self, scope: Scope, layer: model.Layer, x: str) -> str:
+        spec = layer.cross_attention
+        assert spec
         assert self.memory
-        wire, (tokens, theirs) = self.wire, self.memory
-        query = self._linear(f"{scope}.query", x)
-        key, value = (wire.linear(f"{scope}.{name}", tokens, theirs) for name in ("key", "value"))
-        both = wire.shared("padding.crossed", ops.Attach(), self.layout, theirs)
-        op = ops.Attention(
-            **_heads(spec), scale=spec.scale, keys=ops.Keys.MEMORY, longest=self.spec.limits.sequence
-        )
-        return self._linear(f"{scope}.output", wire.emit(scope, op, both, query, key, value))
+        query = self._linear(scope / "query", x)
+        key, value = (self.nodes.linear(scope / name, *self.memory) for name in ("key", "value"))
+        both = self.nodes.shared(Scope("padding.crossed"), ops.Attach(), self.layout, self.memory.layout)
+        limit = self.spec.limits.sequence
+        op = ops.Attention(**_heads(spec), scale=spec.scale, max_length=limit, pattern=ops.Cross())
+        return self._linear(scope / "output", self.nodes.emit(scope, op, both, query, key, value))
 
     def _mixer(self, spec: model.Attention) -> ops.TokenMixer:
-        limit, rotate = self.spec.limits.sequence, None
-        if waves := spec.rotary:
-            rotate = ops.RoPE(RopeTable(waves, limit, "cos"), RopeTable(waves, limit, "sin"), waves.pairs)
+        limit = self.spec.limits.sequence
+        rope = None
+        if rotary := spec.rotary:
+            rope = ops.RoPE(RopeTable(rotary, limit, "cos"), RopeTable(rotary, limit, "sin"), rotary.pairs)
         if spec.kind is model.AttentionKind.LINEAR:
-            return ops.LinearAttention(**_heads(spec), rotate=rotate)
+            return ops.LinearAttention(**_heads(spec), rope=rope)
         return ops.Attention(
             **_heads(spec),
-            rotate=rotate,
+            rope=rope,
             scale=spec.scale,
+            max_length=limit,
             # A window that no accepted input outgrows hides nothing, and would only cost a mask.
             window=spec.window if spec.window and (spec.window < limit or spec.global_tokens) else None,
             softcap=spec.softcap,
-            slopes=AlibiSlopes(spec.heads) if spec.alibi else None,
-            keys=ops.Keys.MASKED if spec.mask else ops.Keys.OWN,
-            global_tokens=self.spec.limits.global_tokens if spec.global_tokens else None,
-            sparse=spec.sparse,
-            longest=limit,
+            pattern=self._pattern(spec),
+            bias=ops.Alibi(AlibiSlopes(spec.heads)) if spec.alibi else None,
         )
 
-    def _ffn(self, scope: str, layer: model.Layer, x: str) -> str:
-        wire, spec = self.wire, layer.ffn
-        result = (
-            self._experts(scope, spec, spec.experts, x) if spec.experts else self._network(scope, spec, x)
-        )
+    def _pattern(self, spec: model.Attention) -> ops.Pattern | None:
+        """The spec allows at most one of these."""
+        if spec.global_tokens:
+            return ops.Longformer(self.spec.limits.global_tokens or 0)
+        return ops.BigBird(spec.sparse) if spec.sparse else ops.Masked() if spec.mask else None
+
+    def _ffn(self, scope: Scope, layer: model.Layer, x: str) -> str:
+        spec = layer.ffn
+        result = self._moe(scope, spec, spec.experts, x) if spec.experts else self._mlp(scope, spec, x)
         if not (adapter := spec.adapter):
             return result
-        scope, read = f"{scope}.adapter", result if adapter.placement is model.AdapterPlacement.SERIAL else x
-        hidden = wire.emit(
-            f"{scope}.activation", ops.Activate(adapter.activation), self._linear(f"{scope}.down", read)
-        )
-        update = wire.scaled(f"{scope}.scale", adapter.scale, self._linear(f"{scope}.up", hidden))
-        return wire.emit(scope, ops.Add(), result, update)
+        scope /= "adapter"
+        is_serial = adapter.placement is model.AdapterPlacement.SERIAL
+        hidden = self._linear(scope / "down", result if is_serial else x)
+        hidden = self.nodes.emit(scope / "activation", ops.Activate(adapter.activation), hidden)
+        update = self.nodes.scaled(scope / "scale", adapter.scale, self._linear(scope / "up", hidden))
+        return self.nodes.emit(scope, ops.Add(), result, update)
 
-    def _network(self, scope: str, spec: model.FeedForward, x: str) -> str:
-        first = self._linear(f"{scope}.gate" if spec.activation.gated else f"{scope}.up", x)
-        hidden = self.wire.emit(f"{scope}.activation", ops.Activate(spec.activation.nonlinearity), first)
+    def _mlp(self, scope: Scope, spec: model.FeedForward, x: str) -> str:
+        hidden = self._linear(scope / ("gate" if spec.activation.gated else "up"), x)
+        hidden = self.nodes.emit(scope / "activation", ops.Activate(spec.activation.nonlinearity), hidden)
         if spec.activation.gated:
-            hidden = self.wire.emit(f"{scope}.gated", ops.Multiply(), hidden, self._linear(f"{scope}.up", x))
-        return self._linear(f"{scope}.down", hidden)
+            hidden = self.nodes.emit(scope / "gated", ops.Multiply(), hidden, self._linear(scope / "up", x))
+        return self._linear(scope / "down", hidden)
 
-    def _experts(self, scope: str, spec: model.FeedForward, experts: model.Experts, x: str) -> str:
-        linear, activate = self.wire.linear_op, ops.Activate(spec.activation.nonlinearity)
-        networks = tuple(
-            ops.MLP(
-                activate,
-                linear(f"{name}.gate") if spec.activation.gated else None,
-                linear(f"{name}.up"),
-                linear(f"{name}.down"),
+    def _moe(self, scope: Scope, spec: model.FeedForward, experts: model.Experts, x: str) -> str:
+        linear = self.nodes.linear_op
+
+        def expert(own: Scope) -> ops.MLP:
+            gate = linear(own / "gate") if spec.activation.gated else None
+            return ops.MLP(
+                ops.Activate(spec.activation.nonlinearity), gate, linear(own / "up"), linear(own / "down")
             )
-            for name in (f"{scope}.experts.{number}" for number in range(experts.count))
-        )
-        op = ops.MoE(linear(f"{scope}.router"), networks, experts.top_k, experts.renormalize)
-        result, chosen = self.wire.emit_two(scope, "chosen", op, x)
+
+        mlps = tuple(expert(scope / f"experts.{number}") for number in range(experts.count))
+        op = ops.MoE(linear(scope / "router"), mlps, experts.top_k, experts.renormalize)
+        result, chosen = self.nodes.emit_two(scope, "chosen", op, x)
         self.expert_ids.append(chosen)
         return result
 
 
 def _heads(spec: model.Attention) -> dict[str, Any]:
-    return {
-        "heads": spec.heads,
-        "kv_heads": spec.kv_heads,
-        "head_size": spec.head_size,
-        "causal": spec.causal,
-    }
+    return {name: getattr(spec, name) for name in ("heads", "kv_heads", "head_size", "causal")}

@@ -1,24 +1,25 @@
 """The IR's operators. Each states what is computed and types its results; none says how.
 
-Between `Pack` and `Unpack`, activations are matrices with one row per token slot. Only the
-operators that take an arrangement know which row of the batch a slot belongs to.
+Activations are matrices with one row for each token of the batch. Only the operators that take a
+token layout know which row of the batch a token belongs to.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
 
+from blockc.bundle.signature import BATCH, SEQUENCE, layout_inputs, token_axis
 from blockc.errors import CompilerBug
 from blockc.frontend.weights import Weight
 from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling, Sparse
-
-BATCH, SEQUENCE, MEMORY, READS = "batch", "sequence", "memory", "reads"
 
 
 class Element(StrEnum):
     FLOAT = "float"
     INDEX = "index"
-    LAYOUT = "arrangement"
+    LAYOUT = "layout"
+    CACHE = "cache"
+    """Keys or values, which cross an entry's boundary in the engine's own dtype."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,16 @@ def _expect(found: object, wanted: object) -> None:
         raise CompilerBug(f"expected {wanted}, found {found}")
 
 
-def _layout(slots: str, axis: int | str) -> Type:
-    """Its shape is the axis of its slots, that of the caller's tokens, and that of the keys' slots."""
-    return Type(Element.LAYOUT, (slots, axis, slots))
+def indices(*shape: int | str) -> Type:
+    return Type(Element.INDEX, shape)
 
 
-def _slots(layout: Type) -> int | str:
+def _layout(tokens: int | str, axis: int | str) -> Type:
+    """A layout's shape names three axes: its query tokens, the padded batch's, and its key tokens."""
+    return Type(Element.LAYOUT, (tokens, axis, tokens))
+
+
+def _tokens(layout: Type) -> int | str:
     _expect(layout.element, Element.LAYOUT)
     return layout.shape[0]
 
@@ -55,82 +60,73 @@ class Op:
     infer: Callable[..., list[Type]]
     """The types of the results, given those of the inputs. Raises if they do not fit."""
 
+    @property
+    def features(self) -> set[str]:
+        """What a rule must declare in order to take this operator."""
+        return set()
+
+    @property
+    def cache_count(self) -> int:
+        """How many of the last inputs are caches. Those that are updated follow the result."""
+        return 0
+
 
 @dataclass(frozen=True)
 class LayoutFromMask(Op):
-    """From the attention mask, where each real token goes.
+    """The token layout that an attention mask implies. Each row's real tokens come first in it."""
 
-    Unpacked, every row keeps its length and its real tokens move left. Packed, only real tokens get a slot.
-    """
-
-    packed: bool = False
+    drops_padding: bool = False
 
     def infer(self, mask: Type) -> list[Type]:
-        axis, slots = mask.shape[-1], "tokens" if self.packed else "slots"
-        _expect(mask, Type(Element.INDEX, (BATCH, axis)))
-        return [_layout(slots if axis == SEQUENCE else f"{axis}_{slots}", axis)]
-
-
-@dataclass(frozen=True)
-class Attach(Op):
-    """An arrangement with what some attention needs beside it: a mask, global marks, or a memory."""
-
-    def infer(self, layout: Type, extra: Type) -> list[Type]:
-        keys = extra if extra.element is Element.LAYOUT else layout
-        return [Type(Element.LAYOUT, (*layout.shape[:2], _slots(keys)))]
-
-
-@dataclass(frozen=True)
-class DecodeLayout(Op):
-    """The arrangement of unpadded tokens that follow, in each row, some number of cached ones."""
-
-    def infer(self, tokens: Type, past_lengths: Type) -> list[Type]:
-        _expect(
-            [tokens, past_lengths], [Type(Element.INDEX, (BATCH, SEQUENCE)), Type(Element.INDEX, (BATCH,))]
-        )
-        return [_layout(f"{BATCH}*{SEQUENCE}", SEQUENCE)]
+        axis = mask.shape[-1]
+        _expect(mask, indices(BATCH, axis))
+        return [_layout(token_axis(axis), axis)]
 
 
 @dataclass(frozen=True)
 class PackedLayout(Op):
-    """The arrangement of packed tokens as the caller states it, so that no shape depends on a value."""
+    """The token layout that the caller states, so that no shape depends on a value."""
 
     def infer(self, *parts: Type) -> list[Type]:
-        slots, axis = str(parts[2].shape[0]), parts[-1].shape[0]
-        _expect(parts, tuple(Type(Element.INDEX, (size,)) for size in (*[BATCH] * 2, *[slots] * 3, axis)))
-        return [_layout(slots, axis)]
+        axis = parts[-1].shape[0]
+        _expect(parts, tuple(map(indices, layout_inputs(axis).values())))
+        return [_layout(token_axis(axis), axis)]
+
+
+@dataclass(frozen=True)
+class DecodeLayout(Op):
+    """The layout of unpadded tokens that follow, in each row, some number of cached ones."""
+
+    def infer(self, tokens: Type, past_lengths: Type) -> list[Type]:
+        _expect([tokens, past_lengths], [indices(BATCH, SEQUENCE), indices(BATCH)])
+        return [_layout(f"{BATCH}*{SEQUENCE}", SEQUENCE)]
+
+
+@dataclass(frozen=True)
+class Attach(Op):
+    """A layout together with what an attention pattern needs: a mask, global marks, or a memory."""
+
+    def infer(self, layout: Type, extra: Type) -> list[Type]:
+        keys = extra if extra.element is Element.LAYOUT else layout
+        return [Type(Element.LAYOUT, (*layout.shape[:2], _tokens(keys)))]
 
 
 @dataclass(frozen=True)
 class Select(Op):
-    """The slots that the caller reads."""
+    """The tokens at the given indices."""
 
-    def infer(self, x: Type, slots: Type) -> list[Type]:
-        _expect(slots, Type(Element.INDEX, (READS,)))
-        return [Type(x.element, (READS, *x.shape[1:]))]
-
-
-@dataclass(frozen=True)
-class Narrow(Op):
-    """The arrangement of each row's first or last token, and their slots in the old one.
-
-    If the switch holds 1, it keeps every token.
-    """
-
-    last: bool
-
-    def infer(self, layout: Type, switch: Type) -> list[Type]:
-        _expect(switch, Type(Element.INDEX, (1,)))
-        return [_layout(READS, layout.shape[1]), Type(Element.INDEX, (READS,))]
+    def infer(self, x: Type, chosen: Type) -> list[Type]:
+        _expect(chosen, indices(chosen.shape[0]))
+        return [Type(x.element, (chosen.shape[0], *x.shape[1:]))]
 
 
 @dataclass(frozen=True)
 class Pack(Op):
-    """An input's real tokens, in their slots. What the padding held goes no further."""
+    """The real tokens of a padded batch. What the padding held goes no further."""
 
     def infer(self, x: Type, layout: Type) -> list[Type]:
         _expect(x.shape[:2], (BATCH, layout.shape[1]))
-        return [Type(x.element, (_slots(layout), *x.shape[2:]))]
+        return [Type(x.element, (_tokens(layout), *x.shape[2:]))]
 
 
 @dataclass(frozen=True)
@@ -138,25 +134,25 @@ class Unpack(Op):
     """Tokens back where the caller had them, with zeros at the padding."""
 
     def infer(self, x: Type, layout: Type) -> list[Type]:
-        _expect(x, _floats(_slots(layout), x.shape[-1]))
+        _expect(x, _floats(_tokens(layout), x.shape[-1]))
         return [_floats(BATCH, layout.shape[1], x.shape[-1])]
 
 
 @dataclass(frozen=True)
 class Positions(Op):
-    """For each slot, the number of real tokens before it in its row."""
+    """Each token's position: the number of real tokens before it in its row."""
 
     def infer(self, layout: Type) -> list[Type]:
-        return [Type(Element.INDEX, (_slots(layout),))]
+        return [indices(_tokens(layout))]
 
 
 @dataclass(frozen=True)
 class RowsToTokens(Op):
-    """For each slot, the number that its row has."""
+    """Repeats each row's id, such as its adapter's, for all the tokens of that row."""
 
-    def infer(self, numbers: Type, layout: Type) -> list[Type]:
-        _expect(numbers, Type(Element.INDEX, (BATCH,)))
-        return [Type(Element.INDEX, (_slots(layout),))]
+    def infer(self, ids: Type, layout: Type) -> list[Type]:
+        _expect(ids, indices(BATCH))
+        return [indices(_tokens(layout))]
 
 
 @dataclass(frozen=True)
@@ -207,11 +203,13 @@ class Patches(Op):
     def infer(self, pixels: Type) -> list[Type]:
         width, inputs = self.projection.weight.shape
         _expect(pixels.shape[:2], (BATCH, inputs // self.size**2))
-        return [_floats(BATCH, SEQUENCE, width), Type(Element.INDEX, (BATCH, SEQUENCE))]
+        return [_floats(BATCH, SEQUENCE, width), indices(BATCH, SEQUENCE)]
 
 
 @dataclass(frozen=True)
 class Split(Op):
+    """The left and the right half of a matrix."""
+
     def infer(self, x: Type) -> list[Type]:
         return 2 * [_floats(x.shape[0], int(x.shape[1]) // 2)]
 
@@ -251,8 +249,13 @@ class SoftCap(_Elementwise):
 
 
 @dataclass(frozen=True)
+class Input(_Elementwise):
+    """A caller's float32 value, in the engine's dtype."""
+
+
+@dataclass(frozen=True)
 class Output(_Elementwise):
-    """The value as it is, in the type that callers get."""
+    """A value in float32, as callers get it."""
 
 
 @dataclass(frozen=True)
@@ -274,7 +277,7 @@ class Norm(Op):
 
 @dataclass(frozen=True)
 class HeadNorm(Op):
-    """The norm of each head by itself."""
+    """A norm over each head, as in QK-norm."""
 
     norm: Norm
 
@@ -285,7 +288,7 @@ class HeadNorm(Op):
 
 @dataclass(frozen=True)
 class RoPE(Op):
-    """Turns the first channels of each head, in pairs, by the slot's position. A part of `Attention`."""
+    """Rotates the first channels of each head, in pairs, by the token's position. A part of `Attention`."""
 
     cos: Weight
     sin: Weight
@@ -296,46 +299,91 @@ class RoPE(Op):
         return 2 * self.cos.shape[1]
 
 
+class Pattern:
+    """Which keys a query may see, when those are not simply the tokens of its own row."""
+
+
 @dataclass(frozen=True)
-class Cache:
-    """What a layer keeps of a row's earlier tokens, or of its memory, from one call to the next."""
-
-    layer: int
-    capacity: int | None
-    """None if each caller chooses."""
+class Cross(Pattern):
+    """The attached memory's tokens. If it is empty, the result is zeros."""
 
 
-class Keys(StrEnum):
-    """Where an attention's keys come from, and what besides the operator hides some of them."""
+@dataclass(frozen=True)
+class Masked(Pattern):
+    """The row's tokens under the call's own mask, which is attached to the layout."""
 
-    OWN = "own"
-    MASKED = "masked"
-    """The row's own, under the call's mask, which is attached to the arrangement."""
-    MEMORY = "memory"
-    """The attached memory's. If it is empty, the result is zeros."""
-    CHOSEN = "chosen"
-    """Those that a rule has laid out for a kernel."""
+
+@dataclass(frozen=True)
+class Longformer(Pattern):
+    """The window, and the attached global tokens. Three more matrices may follow for the global queries."""
+
+    max_global_tokens: int
+
+
+@dataclass(frozen=True)
+class BigBird(Pattern):
+    blocks: Sparse
+
+
+@dataclass(frozen=True)
+class Prepared(Pattern):
+    """A rule has already laid the keys out, and gives the kernel an explicit mask."""
+
+
+class Bias:
+    """What is added to the scores, after any soft cap."""
+
+
+@dataclass(frozen=True)
+class Alibi(Bias):
+    """Each head's slope times the distance between query and key."""
+
+    slopes: Weight
+
+
+class Feature(StrEnum):
+    """Named after the field, pattern or bias that brings it. The value is its name in the fusion report."""
+
+    GROUPED_HEADS = "grouped heads"
+    CAUSAL = "causal mask"
+    ROPE = "RoPE"
+    CACHED = "KV cache"
+    WINDOW = "window"
+    SOFTCAP = "soft cap"
+    ALIBI = "ALiBi"
+    PREPARED = "explicit mask"
+    CROSS = "cross-attention"
+
+
+# Every rule handles these fields. Any other that is set counts as a feature, so no rule can overlook it.
+_BASIC_FIELDS = {"heads", "kv_heads", "head_size", "scale", "max_length", "padded_from"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenMixer(Op):
     """Mixes the real tokens of each row. Consecutive query heads share a key head.
 
-    After the arrangement it takes the query, key and value: as three matrices, or side by side in one.
+    Its inputs are the layout; query, key and value, as three matrices or side by side in one; any caches.
     """
 
     heads: int
     kv_heads: int
     head_size: int
     causal: bool
-    rotate: RoPE | None = None
-    """Applies to the query and the key."""
-    cache: Cache | None = None
-    """The new tokens join it, and all of it is mixed."""
+    rope: RoPE | None = None
+    cached: bool = False
+
+    @property
+    def features(self) -> set[str]:
+        names = ["grouped_heads"] if self.heads != self.kv_heads else []
+        for field in fields(self):
+            if field.name not in _BASIC_FIELDS and (value := getattr(self, field.name)):
+                names.append(type(value).__name__ if isinstance(value, Pattern | Bias) else field.name)
+        return {Feature.__members__.get(name.upper(), name) for name in names}
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Of the query, the key and the value."""
+        """The widths of the query, the key and the value."""
         return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
 
     @property
@@ -343,48 +391,52 @@ class TokenMixer(Op):
         """For each query head, the key head that it reads."""
         return [head * self.kv_heads // self.heads for head in range(self.heads)]
 
-    def infer(self, layout: Type, *projections: Type) -> list[Type]:
-        slots, keys = _slots(layout), layout.shape[2]
-        parts = list(map(_floats, (slots, keys, keys), self.widths))
-        _expect(list(projections), [_floats(slots, sum(self.widths))] if len(projections) == 1 else parts)
-        return parts[:1]
+    def infer(self, layout: Type, *inputs: Type) -> list[Type]:
+        first_cache = len(inputs) - self.cache_count
+        projections, caches = list(inputs[:first_cache]), inputs[first_cache:]
+        queries, keys = _tokens(layout), layout.shape[2]
+        parts = list(map(_floats, (queries, keys, keys), self.widths))
+        _expect(projections, [_floats(queries, sum(self.widths))] if len(projections) == 1 else parts)
+        for cache in caches:
+            _expect(cache.shape[:2], (BATCH, self.kv_heads))
+        return [parts[0], *caches]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LinearAttention(TokenMixer):
-    """Values weighted by (elu(query) + 1) . (elu(key) + 1). Its cache is a state of a fixed size."""
+    """Values weighted by (elu(query) + 1) . (elu(key) + 1). Its cache is one state of a fixed size."""
+
+    @property
+    def cache_count(self) -> int:
+        return 1 if self.cached else 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(TokenMixer):
-    """Values weighted by a softmax."""
+    """Values weighted by a softmax. Its caches are the keys and the values."""
 
     scale: float
+    max_length: int
     window: int | None = None
     softcap: float | None = None
-    slopes: Weight | None = None
-    """ALiBi: times the distance, it is added to each head's scores, after any cap."""
-    keys: Keys = Keys.OWN
-    global_tokens: int | None = None
-    """The most in a row. Their marks are attached, and three more matrices may follow for their queries."""
-    sparse: Sparse | None = None
-    longest: int = 0
-    """The most tokens in a row."""
+    pattern: Pattern | None = None
+    bias: Bias | None = None
     padded_from: int | None = None
     """The model's own head size, if the projections pad each head with zeros."""
 
     @property
-    def sees_its_row(self) -> bool:
-        """Whether causality and the window alone say which keys a query sees."""
-        return self.keys is Keys.OWN and not (self.global_tokens or self.sparse)
+    def cache_count(self) -> int:
+        return 2 if self.cached else 0
 
-    def infer(self, layout: Type, *projections: Type) -> list[Type]:
-        if self.keys is Keys.MEMORY and self.cache:
-            _expect(projections, (_floats(_slots(layout), self.widths[0]),))
-            return list(projections)
-        if self.global_tokens and len(projections) == 6:
-            _expect(projections[3:], projections[:3])
-        return super().infer(layout, *(projections[:3] if self.global_tokens else projections))
+    def infer(self, layout: Type, *inputs: Type) -> list[Type]:
+        if isinstance(self.pattern, Cross) and self.cached:  # the memory's keys and values are only read
+            query, _, _ = inputs
+            _expect(query, _floats(_tokens(layout), self.widths[0]))
+            return [query]
+        if isinstance(self.pattern, Longformer) and len(inputs) == 6:
+            _expect(inputs[3:], inputs[:3])
+            inputs = inputs[:3]
+        return super().infer(layout, *inputs)
 
 
 @dataclass(frozen=True)
@@ -404,22 +456,22 @@ class MLP(Op):
 
 @dataclass(frozen=True)
 class MoE(Op):
-    """The weighted sum of the networks with the highest scores, and which ones those are."""
+    """The weighted sum of the experts with the highest scores, and those experts' ids."""
 
     router: Linear
-    networks: tuple[MLP, ...]
+    experts: tuple[MLP, ...]
     top_k: int
     renormalize: bool
 
     def infer(self, x: Type) -> list[Type]:
-        _expect(self.router.infer(x), [_floats(x.shape[0], len(self.networks))])
-        _expect({network.infer(x)[0] for network in self.networks}, {x})
-        return [x, Type(Element.INDEX, (x.shape[0], self.top_k))]
+        _expect(self.router.infer(x), [_floats(x.shape[0], len(self.experts))])
+        _expect({expert.infer(x)[0] for expert in self.experts}, {x})
+        return [x, indices(x.shape[0], self.top_k)]
 
 
 @dataclass(frozen=True)
 class ConcatIds(Op):
-    """Matrices of ids side by side, in the type that callers get."""
+    """Matrices of ids side by side, as float32."""
 
     def infer(self, *ids: Type) -> list[Type]:
         _expect({(each.element, each.shape[0]) for each in ids}, {(Element.INDEX, ids[0].shape[0])})
@@ -428,12 +480,12 @@ class ConcatIds(Op):
 
 @dataclass(frozen=True)
 class Pool(Op):
-    """One vector for each row of the batch. That of a row with no real token means nothing."""
+    """One vector for each row of the batch. An empty row's vector is undefined."""
 
     kind: Pooling
 
     def infer(self, x: Type, layout: Type) -> list[Type]:
-        _expect(x, _floats(_slots(layout), x.shape[-1]))
+        _expect(x, _floats(_tokens(layout), x.shape[-1]))
         return [_floats(BATCH, x.shape[-1])]
 
 

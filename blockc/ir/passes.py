@@ -1,29 +1,30 @@
 """Passes: plain functions from a graph to an equivalent graph."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from blockc.errors import CompilerBug
 from blockc.frontend.weights.tensors import PaddedBlocks, Stacked
 from blockc.ir import ops
-from blockc.ir.graph import Graph, Node
+from blockc.ir.graph import Graph, Node, Scope
 from blockc.quantization.matrix import Quantized, can_stack
 
 Pass = Callable[[Graph], Graph]
 
 
 def drop_padding(graph: Graph) -> Graph:
-    """Give slots to real tokens only. Per-token operators see a shorter matrix and need no change."""
-    packed = ops.LayoutFromMask(packed=True)
+    """Let a masked graph drop its padding. Per-token operators see a shorter matrix and need no change."""
+    op = ops.LayoutFromMask(drops_padding=True)
     nodes = (
-        replace(node, op=packed) if isinstance(node.op, ops.LayoutFromMask) else node for node in graph.nodes
+        replace(node, op=op) if isinstance(node.op, ops.LayoutFromMask) else node for node in graph.nodes
     )
     return replace(graph, nodes=tuple(nodes))
 
 
 def drop_unused(graph: Graph) -> Graph:
-    needed, kept = {*graph.outputs, *graph.taps.values()}, []
+    needed = {*graph.outputs, *graph.taps.values()}
+    kept = []
     for node in reversed(graph.nodes):
         if needed.intersection(node.outputs):
             needed.update(node.inputs)
@@ -35,53 +36,51 @@ def drop_unused(graph: Graph) -> Graph:
 def fuse_qkv(graph: Graph) -> Graph:
     """Compute query, key and value in one product, which saves short inputs two kernel launches.
 
-    Only where parting them is free: the causal kernel takes them side by side, and if they are equally
-    wide, the copy that lays tokens out in rows parts them too.
+    Only where splitting them again is free: the causal kernel takes them side by side, and if they are
+    equally wide, the copy that lays tokens out in rows splits them too.
     """
     uses = _use_counts(graph)
     producers = {name: node for node in graph.nodes for name in node.outputs}
     replacements: dict[Node, list[Node]] = {}
     for node in graph.nodes:
         op = node.op
-        if not (isinstance(op, ops.Attention) and op.sees_its_row and (op.causal or op.heads == op.kv_heads)):
+        if not (isinstance(op, ops.Attention) and not op.pattern and (op.causal or op.heads == op.kv_heads)):
             continue
         layout, *names = node.inputs
         parts = [producers[name] for name in names]
-        if all(uses[name] == 1 for name in names) and (packed := _packed(f"{node.scope}.qkv", parts)):
-            name = packed.scope
+        if all(uses[name] == 1 for name in names) and (fused := _one_product(node.scope / "qkv", parts)):
             replacements |= {part: [] for part in parts}
-            replacements[node] = [packed, replace(node, inputs=(layout, name))]
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replacements.get(node, [node])))
+            replacements[node] = [fused, replace(node, inputs=(layout, *fused.outputs))]
+    return _replaced(graph, replacements)
 
 
 def fuse_gate_up(graph: Graph) -> Graph:
     """In a causal model, one product for gate and up. Steps gain more than a prompt loses by the split."""
-    if not any(isinstance(node.op, ops.TokenMixer) and node.op.causal for node in graph.nodes):
+    if not any(ops.Feature.CAUSAL in node.op.features for node in graph.nodes):
         return graph
-    by_scope, replacements = {node.scope: node for node in graph.nodes}, dict[Node, list[Node]]()
-    for gate in (node for node in graph.nodes if node.scope.endswith(".ffn.gate")):
-        scope = gate.scope.removesuffix(".gate")
-        up = by_scope[f"{scope}.up"]
-        if packed := _packed(f"{scope}.gate_up", [gate, up]):
-            halves = Node(packed.scope, ops.Split(), packed.outputs, gate.outputs + up.outputs)
-            replacements |= {gate: [packed, halves], up: []}
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replacements.get(node, [node])))
+    by_scope = {node.scope: node for node in graph.nodes}
+    replacements: dict[Node, list[Node]] = {}
+    for gate in (node for node in graph.nodes if node.scope.path == "ffn.gate"):
+        up = by_scope[replace(gate.scope, path="ffn.up")]
+        if fused := _one_product(replace(gate.scope, path="ffn.gate_up"), [gate, up]):
+            split = Node(fused.scope, ops.Split(), fused.outputs, gate.outputs + up.outputs)
+            replacements |= {gate: [fused, split], up: []}
+    return _replaced(graph, replacements)
 
 
-def _packed(name: str, parts: Sequence[Node]) -> Node | None:
+def _one_product(scope: Scope, parts: Sequence[Node]) -> Node | None:
     linears = [part.op for part in parts if isinstance(part.op, ops.Linear)]
-    weights, biases = (
-        tuple(each.weight for each in linears),
-        tuple(each.bias for each in linears if each.bias),
-    )
-    if (
-        len(linears) < len(parts)
-        or len(biases) not in (0, len(parts))
-        or len({part.inputs for part in parts}) > 1
-    ):
+    weights = tuple(each.weight for each in linears)
+    biases = tuple(each.bias for each in linears if each.bias)
+    are_alike = len(linears) == len(parts) and len(biases) in (0, len(parts))
+    if not (are_alike and len({part.inputs for part in parts}) == 1 and can_stack(weights)):
         return None
     op = ops.Linear(Stacked(weights), Stacked(biases) if biases else None)
-    return Node(name, op, parts[0].inputs, (name,)) if can_stack(weights) else None
+    return Node(scope, op, parts[0].inputs, (str(scope),))
+
+
+def _replaced(graph: Graph, replacements: Mapping[Node, list[Node]]) -> Graph:
+    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replacements.get(node, [node])))
 
 
 def pad_heads(smallest: int, largest: int) -> Pass:
@@ -91,7 +90,7 @@ def pad_heads(smallest: int, largest: int) -> Pass:
     """
 
     def pad_heads(graph: Graph) -> Graph:
-        changed: dict[Node, ops.Op] = {}
+        replacements: dict[Node, list[Node]] = {}
         for node in graph.nodes:
             if not isinstance(op := node.op, ops.Attention):
                 continue
@@ -99,28 +98,26 @@ def pad_heads(smallest: int, largest: int) -> Pass:
             feeders = [other for other in graph.nodes if other.outputs[0] in node.inputs[1:]]
             readers = [other for other in graph.nodes if node.outputs[0] in other.inputs]
             # Zeros would change a head's norm, and a switchable adapter's sum has no weights to hold them.
-            linears = {other: other.op for other in feeders + readers if isinstance(other.op, ops.Linear)}
             linears = {
-                other: each for other, each in linears.items() if not isinstance(each.weight, Quantized)
+                other: other.op
+                for other in feeders + readers
+                if isinstance(other.op, ops.Linear) and not isinstance(other.op.weight, Quantized)
             }
             if op.head_size < size <= largest and len(linears) == len(feeders + readers):
-                changed[node] = replace(op, head_size=size, padded_from=op.head_size)
+                replacements[node] = [replace(node, op=replace(op, head_size=size, padded_from=op.head_size))]
                 for other, linear in linears.items():
-                    changed[other] = _padded(linear, op.head_size, size, feeds=other in feeders)
-        return replace(
-            graph, nodes=tuple(replace(node, op=changed.get(node, node.op)) for node in graph.nodes)
-        )
+                    padded = _padded(linear, op.head_size, size, feeds=other in feeders)
+                    replacements[other] = [replace(other, op=padded)]
+        return _replaced(graph, replacements)
 
     return pad_heads
 
 
 def _padded(linear: ops.Linear, old: int, new: int, feeds: bool) -> ops.Linear:
-    weight, bias = linear.weight, linear.bias
-    if feeds:
-        return ops.Linear(
-            PaddedBlocks(weight, 0, old, new), PaddedBlocks(bias, 0, old, new) if bias else None
-        )
-    return ops.Linear(PaddedBlocks(weight, 1, old, new), bias)
+    if not feeds:
+        return ops.Linear(PaddedBlocks(linear.weight, 1, old, new), linear.bias)
+    bias = PaddedBlocks(linear.bias, 0, old, new) if linear.bias else None
+    return ops.Linear(PaddedBlocks(linear.weight, 0, old, new), bias)
 
 
 def fuse_add_norm(graph: Graph) -> Graph:
@@ -136,11 +133,8 @@ def fuse_linear_activation(graph: Graph) -> Graph:
     uses = _use_counts(graph)
 
     def fuse(first: Node, second: Node) -> Node | None:
-        if (
-            isinstance(first.op, ops.Linear)
-            and isinstance(second.op, ops.Activate)
-            and uses[second.inputs[0]] == 1
-        ):
+        is_only_use = uses[second.inputs[0]] == 1
+        if isinstance(first.op, ops.Linear) and isinstance(second.op, ops.Activate) and is_only_use:
             return Node(first.scope, ops.LinearActivate(first.op, second.op), first.inputs, second.outputs)
         return None
 
@@ -148,9 +142,8 @@ def fuse_linear_activation(graph: Graph) -> Graph:
 
 
 def _use_counts(graph: Graph) -> Counter[str]:
-    return Counter(
-        [*(name for node in graph.nodes for name in node.inputs), *graph.outputs, *graph.taps.values()]
-    )
+    operands = [name for node in graph.nodes for name in node.inputs]
+    return Counter([*operands, *graph.outputs, *graph.taps.values()])
 
 
 def _fuse_pairs(graph: Graph, fuse: Callable[[Node, Node], Node | None]) -> Graph:

@@ -1,4 +1,4 @@
-"""Weights that follow from the spec alone. Each is computed in float64 and rounded once."""
+"""Weights that follow from the spec alone. Each is computed in float64, and rounded once."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,31 +13,31 @@ from blockc.spec.model import Pairs, RopeFrequencies
 class RopeTable:
     """A row for each position, and a column for each pair of channels."""
 
-    waves: RopeFrequencies
+    rope: RopeFrequencies
     positions: int
     function: Literal["sin", "cos"]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.positions, len(self.waves.frequencies)
+        return self.positions, len(self.rope.frequencies)
 
     def load(self) -> torch.Tensor:
-        angles = np.arange(self.positions)[:, None] * np.array(self.waves.frequencies)
-        return torch.from_numpy(getattr(np, self.function)(angles) * self.waves.magnitude).float()
+        angles = np.arange(self.positions)[:, None] * np.array(self.rope.frequencies)
+        return torch.from_numpy(getattr(np, self.function)(angles) * self.rope.magnitude).float()
 
 
 @dataclass(frozen=True)
 class Sinusoids:
-    waves: RopeFrequencies
+    rope: RopeFrequencies
     positions: int
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.positions, self.waves.size
+        return self.positions, self.rope.size
 
     def load(self) -> torch.Tensor:
-        sin, cos = RopeTable(self.waves, self.positions, "sin"), RopeTable(self.waves, self.positions, "cos")
-        join = torch.hstack if self.waves.pairs is Pairs.HALVES else torch.dstack
+        sin, cos = RopeTable(self.rope, self.positions, "sin"), RopeTable(self.rope, self.positions, "cos")
+        join = torch.hstack if self.rope.pairs is Pairs.HALVES else torch.dstack
         return join([sin.load(), cos.load()]).reshape(self.shape)
 
 
@@ -61,8 +61,8 @@ class AlibiSlopes:
 
 
 @dataclass(frozen=True)
-class Switches:
-    """A row for each adapter, and one for none: ones at the ranks that are its own, and zeros elsewhere."""
+class AdapterMasks:
+    """A row for no adapter and one for each adapter: 1 at that adapter's ranks, and 0 elsewhere."""
 
     ranks: tuple[int, ...]
 

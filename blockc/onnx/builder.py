@@ -1,16 +1,19 @@
-"""Writes ONNX nodes, constants and weights, each named after the scope that needs it."""
+"""Builds ONNX nodes, constants and weights, each named after the scope that needs it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import torch
+import onnxscript
 
 from blockc.bundle.manifest import StoredMatrix
+from blockc.dtypes import DType
 from blockc.frontend.weights import Weight
+from blockc.frontend.weights.tensors import torch_dtype
 
 Value = ir.Value
 Operand = Value | Weight | int | float | list[int] | None
@@ -19,7 +22,7 @@ type of the node's first floating-point value, or else the graph's."""
 
 BOOL, FLOAT, INT32, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 
-_FLOATS = {FLOAT: torch.float32, ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
+_FLOATS = {ir.DataType(dtype.onnx_type): torch_dtype(dtype) for dtype in DType}
 _RESULTS = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], BOOL),
     **dict.fromkeys(["NonZero", "Shape", "Size"], INT64),
@@ -30,93 +33,113 @@ def is_float(value: Value) -> bool:
     return value.dtype in _FLOATS
 
 
-class GraphBuilder:
-    def __init__(self, name: str, opset: int, dtype: ir.DataType) -> None:
+class GraphBuilder(onnxscript.BuilderBase):
+    """`emit.Gather(x, ids, axis=1)` adds a node, and onnxscript holds it to the operator's schema.
+
+    Shapes are not inferred: the IR knows them, and most depend on the call.
+    """
+
+    def __init__(self, name: str, opset: int, dtype: DType) -> None:
+        super().__init__(features=onnxscript.BuilderFeature.SCHEMA_PARTITION)
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=name)
-        self._body: ir.Graph | None = None
-        self.opset, self.dtype = opset, dtype
+        self.opset = opset
+        self.dtype = ir.DataType(dtype.onnx_type)
         self.scope = ""
-        self._names: Counter[str] = Counter()
         self.weights: dict[object, Value] = {}
         self.matrices: dict[Weight, StoredMatrix] = {}
-        """Where each quantised one is held."""
-        self.rounded_inputs: dict[object, tuple[Value, Value]] = {}
-        self.caches: list[tuple[Value, Value]] = []
-        """Each cache as the graph takes it, and as it leaves it."""
-        self.states: list[tuple[Value, Value]] = []
-        self.memories: list[Value] = []
+        """Where each quantised matrix is stored."""
         self.constants: dict[object, Value] = {}
         self.functions: dict[object, ir.Function] = {}
-        """By their content, so that equal ones are one."""
+        """Keyed by their content, so that equal functions are stored once."""
+        self._open_graph = self.graph
+        self._names: Counter[str] = Counter()
 
-    def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> Value:
-        """Emit an operator with one output."""
+    def __getattr__(self, op_type: str) -> Callable[..., Value]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return partial(self.op, op_type)
+
+    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> Value:
         return self.node(op_type, *inputs, **attributes)[0]
 
     def node(
         self, op_type: str, *inputs: Operand, domain: str = "", outputs: int = 1, **attributes: Any
     ) -> list[Value]:
-        name = self.unique(op_type)
         floats = next((x.dtype for x in inputs if isinstance(x, Value) and is_float(x)), None) or self.dtype
         values = [None if operand is None else self._value(operand, floats) for operand in inputs]
-        while values and values[-1] is None:
-            values.pop()
-        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=name)
         typed_like = values[1 if op_type == "Where" else 0]
         dtype = attributes.get("to") or _RESULTS.get(op_type) or (typed_like.dtype if typed_like else None)
-        assert dtype is not None
-        for index, value in enumerate(node.outputs):
-            value.name, value.dtype = f"{name}:{index}", dtype
-        (self.graph if self._body is None else self._body).append(node)
-        self.graph.opset_imports.setdefault(domain, 1)
-        return list(node.outputs)
+        name = self.unique(op_type)
+        results = [ir.val(f"{name}:{index}", dtype) for index in range(outputs)]
+        version = 1 if domain else self.opset
+        self.call_op(op_type, values, attributes, domain=domain, version=version, outputs=results, name=name)
+        return results
+
+    def _add_node(self, node: ir.Node) -> None:
+        self._open_graph.append(node)
+
+    def _add_initializer(self, value: Value) -> None:
+        self.graph.register_initializer(value)
+
+    def _record_opset(self, domain: str, version: int | None) -> None:
+        self.graph.opset_imports.setdefault(domain, version or 1)
 
     @contextmanager
     def subgraph(self, inputs: list[Value]) -> Iterator[ir.Graph]:
-        """Nodes go into it meanwhile. They may read any value that was emitted before."""
-        self._body = ir.Graph(inputs, [], nodes=[], name=self.unique("body"))
+        """New nodes go into the subgraph meanwhile. They may read any value that was emitted before."""
+        self._open_graph = ir.Graph(inputs, [], nodes=[], name=self.unique("body"))
         try:
-            yield self._body
+            yield self._open_graph
         finally:
-            self._body = None
+            self._open_graph = self.graph
 
     def upcast(self, x: Value) -> Value:
-        """In fp32, for arithmetic that half precision would overflow or round away."""
-        return x if x.dtype is FLOAT else self("Cast", x, to=FLOAT)
+        """To fp32, for arithmetic that half precision would overflow or round away."""
+        return x if x.dtype is FLOAT else self.Cast(x, to=FLOAT)
 
     def downcast(self, x: Value) -> Value:
-        """In the graph's type."""
-        return x if x.dtype is self.dtype else self("Cast", x, to=self.dtype)
+        """To the graph's type."""
+        return x if x.dtype is self.dtype else self.Cast(x, to=self.dtype)
 
     def reduce(self, op_type: str, x: Value, axis: int, keepdims: bool) -> Value:
         # Axes became an input in opset 13 for ReduceSum, and in opset 18 for the other reductions.
         if op_type == "ReduceSum" or self.opset >= 18:
-            return self(op_type, x, [axis], keepdims=int(keepdims))
-        return self(op_type, x, axes=[axis], keepdims=int(keepdims))
+            return self.op(op_type, x, [axis], keepdims=int(keepdims))
+        return self.op(op_type, x, axes=[axis], keepdims=int(keepdims))
 
-    def zeros(self, shape: tuple[int, ...], like: Value) -> Value:
-        assert like.dtype is not None
-        return self.constant(np.zeros(shape, like.dtype.numpy()))
+    def size(self, x: Value, axes: int | list[int]) -> Value:
+        return self.Gather(self.Shape(x), axes)
+
+    def arange(self, count: Operand) -> Value:
+        return self.Range(0, count, 1)
+
+    def split(self, x: Value, sizes: Sequence[int], axis: int = 1) -> list[Value]:
+        return self.node("Split", x, list(sizes), axis=axis, outputs=len(sizes))
 
     def stored(
-        self, key: object, dtype: ir.DataType, shape: tuple[int, ...], load: Callable[[], np.ndarray]
+        self, key: object, dtype: ir.DataType, shape: tuple[int, ...], load: Callable[[], Any]
     ) -> Value:
-        """A weight of any type. Those with one key are one tensor, in all of a bundle's graphs."""
+        """A weight, which is loaded only when it is written. All of a bundle's graphs share it by its key."""
         if key not in self.weights:
-            lazy = ir.LazyTensor(
-                lambda: ir.tensor(load().astype(dtype.numpy(), copy=False)), dtype, ir.Shape(shape)
-            )
-            self.weights[key] = self._register("weight", lazy)
+            lazy = ir.LazyTensor(lambda: ir.tensor(load()), dtype, ir.Shape(shape))
+            self.weights[key] = self.initializer(lazy, self.unique("weight"))
         return self.weights[key]
+
+    def weight(self, weight: Weight, dtype: ir.DataType) -> Value:
+        return self.stored(
+            (weight, dtype), dtype, weight.shape, lambda: weight.load().to(_FLOATS[dtype]).contiguous()
+        )
 
     def constant(self, array: np.ndarray) -> Value:
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self.constants:
-            self.constants[key] = self._register("constant", ir.tensor(array))
+            self.constants[key] = self.initializer(ir.tensor(array), self.unique("constant"))
         return self.constants[key]
 
-    def weight(self, weight: Weight) -> Value:
-        return self._value(weight, self.dtype)
+    def unique(self, leaf: str) -> str:
+        name = f"{self.scope}/{leaf}"
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}_{self._names[name]}"
 
     def _value(self, operand: Value | Weight | int | float | list[int], floats: ir.DataType) -> Value:
         if isinstance(operand, Value):
@@ -125,24 +148,4 @@ class GraphBuilder:
             return self.constant(
                 np.array(operand, floats.numpy() if isinstance(operand, float) else np.int64)
             )
-        if (operand, floats) not in self.weights:
-            lazy = ir.LazyTensor(
-                lambda: ir.tensor(operand.load().to(_FLOATS[floats]).contiguous()),
-                floats,
-                ir.Shape(operand.shape),
-            )
-            self.weights[operand, floats] = self._register("weight", lazy)
-        return self.weights[operand, floats]
-
-    def _register(self, kind: str, tensor: ir.TensorProtocol) -> Value:
-        shape = ir.Shape(tensor.shape.numpy())
-        value = ir.Value(
-            name=self.unique(kind), type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor
-        )
-        self.graph.register_initializer(value)
-        return value
-
-    def unique(self, leaf: str) -> str:
-        name = f"{self.scope}/{leaf}"
-        self._names[name] += 1
-        return name if self._names[name] == 1 else f"{name}_{self._names[name]}"
+        return self.weight(operand, floats)

@@ -1,259 +1,255 @@
-"""Rules in elementary operators of opset 17, which every target ends with."""
+"""Every IR operator in elementary ONNX operators of opset 17. Each backend's rules end with these."""
 
 import math
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from blockc.bundle.signature import MEMORY
 from blockc.ir import ops
+from blockc.onnx.attention.base import MASKABLE, AttentionPattern
 from blockc.onnx.attention.heads import by_head, merge_heads
 from blockc.onnx.attention.kv_cache import DecodeLayout
-from blockc.onnx.attention.layouts import (
-    Attached,
-    BatchLayout,
-    MaskLayout,
-    PackedLayout,
-    PaddedLayout,
-    TokenLayout,
-    UnpaddedLayout,
-)
-from blockc.onnx.attention.pattern import AttentionPattern
+from blockc.onnx.attention.layouts import Attached, MaskLayout, PackedLayout, PaddedMaskLayout, TokenLayout
 from blockc.onnx.builder import FLOAT, Value, is_float
 from blockc.onnx.conventions import MEMORY_SLOTS, TOKEN_SLOTS
 from blockc.onnx.rules import Lowering, Rule, rule
 from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling
 
-
-@rule()
-def arrange(to: Lowering, op: ops.LayoutFromMask, mask: Value) -> TokenLayout:
-    is_memory = to.types[0].shape[-1] == ops.MEMORY
-    rows = (UnpaddedLayout if op.packed else PaddedLayout)(
-        to.emit, mask, MEMORY_SLOTS if is_memory else TOKEN_SLOTS
-    )
-    if to.emit.scope == "encoder.padding":
-        _ = rows.slots  # no output needs it, but the check reads the encoder's taps through it
-    return rows
+RULES: list[Rule] = []
 
 
-@rule()
-def layout(to: Lowering, op: ops.PackedLayout, *parts: Value) -> TokenLayout:
-    return PackedLayout(to.emit, *parts)
+def _decomposition(emit: Callable[..., Any], supports: Collection[str] = ()) -> Rule:
+    """Each operator has exactly one, so their order does not matter."""
+    RULES.append(rule(supports=supports)(emit))
+    return RULES[-1]
 
 
-@rule()
-def attach(to: Lowering, op: ops.Attach, rows: TokenLayout, extra: Value | TokenLayout) -> Attached:
-    return Attached(rows, extra)
+@_decomposition
+def layout_from_mask(to: Lowering, op: ops.LayoutFromMask, mask: Value) -> TokenLayout:
+    layout = (MaskLayout if op.drops_padding else PaddedMaskLayout)(to.emit, mask)
+    name = MEMORY_SLOTS if to.types[0].shape[-1] == MEMORY else TOKEN_SLOTS
+    to.for_the_check.setdefault(name, layout.slots).name = name
+    return layout
 
 
-@rule()
-def spread(to: Lowering, op: ops.RowsToTokens, numbers: Value, rows: TokenLayout) -> Value:
-    return to.emit("Gather", numbers, rows.owners())
+@_decomposition
+def packed_layout(to: Lowering, op: ops.PackedLayout, *tensors: Value) -> TokenLayout:
+    return PackedLayout(to.emit, *tensors)
 
 
-@rule()
-def numbers(to: Lowering, op: ops.ConcatIds, *ids: Value) -> Value:
-    return to.emit("Cast", to.emit("Concat", *ids, axis=1), to=FLOAT)
-
-
-@rule()
-def patches(to: Lowering, op: ops.Patches, pixels: Value) -> tuple[Value, Value]:
-    emit, size, (width, inputs) = to.emit, op.size, op.projection.weight.shape
-    channels, high, wide = map(int, to.types[0].shape[1:])
-    grid = emit("Reshape", emit.downcast(pixels), [-1, channels, high // size, size, wide // size, size])
-    rows = emit("Reshape", emit("Transpose", grid, perm=[0, 2, 4, 1, 3, 5]), [-1, inputs])
-    states = emit("Reshape", to.lower(op.projection, rows), [-1, high * wide // size**2, width])
-    if op.class_token:
-        batch = emit("Concat", emit("Gather", emit("Shape", pixels), [0]), [1, 1], axis=0)
-        states = emit("Concat", emit("Expand", op.class_token, batch), states, axis=1)
-    return emit.upcast(states), emit("Expand", [1], emit("Gather", emit("Shape", states), [0, 1]))
-
-
-@rule()
-def resume(to: Lowering, op: ops.DecodeLayout, tokens: Value, past_lengths: Value) -> TokenLayout:
+@_decomposition
+def decode_layout(to: Lowering, op: ops.DecodeLayout, tokens: Value, past_lengths: Value) -> TokenLayout:
     return DecodeLayout(to.emit, tokens, past_lengths)
 
 
-@rule()
-def narrowed(to: Lowering, op: ops.Narrow, rows: MaskLayout, switch: Value) -> tuple[TokenLayout, Value]:
+@_decomposition
+def attach(to: Lowering, op: ops.Attach, layout: TokenLayout, extra: Value | TokenLayout) -> Attached:
+    return Attached(layout, extra)
+
+
+@_decomposition
+def rows_to_tokens(to: Lowering, op: ops.RowsToTokens, ids: Value, layout: TokenLayout) -> Value:
+    return to.emit.Gather(ids, layout.owners)
+
+
+@_decomposition
+def concat_ids(to: Lowering, op: ops.ConcatIds, *ids: Value) -> Value:
+    return to.emit.Cast(to.emit.Concat(*ids, axis=1), to=FLOAT)
+
+
+@_decomposition
+def patches(to: Lowering, op: ops.Patches, pixels: Value) -> tuple[Value, Value]:
     emit = to.emit
-    end = emit("Add", rows.starts, rows.lengths if op.last else 1)
-    is_read = emit("Or", emit("Equal", rows.slots, end), emit("Greater", emit("Mul", rows.slots, switch), 0))
-    fewer = UnpaddedLayout(emit, is_read, f"{TOKEN_SLOTS}.read")
-    return fewer, emit("Sub", fewer.pack(rows.slots, None), 1)
+    width, inputs = op.projection.weight.shape
+    channels, high, wide = map(int, to.types[0].shape[1:])
+    down, across = high // op.size, wide // op.size
+    grid = emit.Reshape(emit.downcast(pixels), [-1, channels, down, op.size, across, op.size])
+    rows = emit.Reshape(emit.Transpose(grid, perm=[0, 2, 4, 1, 3, 5]), [-1, inputs])
+    states = emit.Reshape(to.lower(op.projection, rows), [-1, down * across, width])
+    if op.class_token:
+        batch = emit.Concat(emit.size(pixels, [0]), [1, 1], axis=0)
+        states = emit.Concat(emit.Expand(op.class_token, batch), states, axis=1)
+    return emit.upcast(states), emit.Expand([1], emit.size(states, [0, 1]))
 
 
-@rule()
-def parted(to: Lowering, op: ops.Split, x: Value) -> tuple[Value, ...]:
-    return tuple(to.emit.node("Split", x, [to.width() // 2] * 2, axis=1, outputs=2))
+@_decomposition
+def split(to: Lowering, op: ops.Split, x: Value) -> tuple[Value, ...]:
+    return tuple(to.emit.split(x, [to.width() // 2] * 2))
 
 
-@rule()
-def select(to: Lowering, op: ops.Select, x: Value, slots: Value) -> Value:
-    return to.emit("Gather", x, slots)
+@_decomposition
+def select(to: Lowering, op: ops.Select, x: Value, chosen: Value) -> Value:
+    return to.emit.Gather(x, chosen)
 
 
-@rule()
-def output(to: Lowering, op: ops.Output, x: Value) -> Value:
-    return to.emit("Cast", x, to=FLOAT)
+@_decomposition
+def cast_input(to: Lowering, op: ops.Input, x: Value) -> Value:
+    return to.emit.Cast(x, to=to.emit.dtype)
 
 
-@rule()
+@_decomposition
+def cast_output(to: Lowering, op: ops.Output, x: Value) -> Value:
+    return to.emit.Cast(x, to=FLOAT)
+
+
+@_decomposition
 def pack(to: Lowering, op: ops.Pack, x: Value, layout: TokenLayout) -> Value:
     return to.emit.downcast(layout.pack(x, to.width())) if is_float(x) else layout.pack(x, None)
 
 
-@rule()
-def unpack(to: Lowering, op: ops.Unpack, x: Value, layout: BatchLayout) -> Value:
+@_decomposition
+def unpack(to: Lowering, op: ops.Unpack, x: Value, layout: PackedLayout) -> Value:
     return to.emit.upcast(layout.unpack(x, to.width()))
 
 
-@rule()
+@_decomposition
 def positions(to: Lowering, op: ops.Positions, layout: TokenLayout) -> Value:
-    return layout.positions()
+    return to.emit.Reshape(layout.positions, [-1])  # a new value, since a graph's input cannot be renamed
 
 
-@rule()
-def lookup(to: Lowering, op: ops.Embedding, ids: Value) -> Value:
-    return to.emit("Gather", op.table, ids)
+@_decomposition
+def embedding(to: Lowering, op: ops.Embedding, ids: Value) -> Value:
+    return to.emit.Gather(op.table, ids)
 
 
-@rule()
+@_decomposition
 def check_ids(to: Lowering, op: ops.CheckIds, x: Value, ids: Value) -> Value:
     emit = to.emit
-    is_valid = emit("And", emit("GreaterOrEqual", ids, 0), emit("Less", ids, op.size))
-    return emit("Div", x, emit("Unsqueeze", emit("Cast", is_valid, to=emit.dtype), [1]))
+    is_valid = emit.And(emit.GreaterOrEqual(ids, 0), emit.Less(ids, op.size))
+    return emit.Div(x, emit.Unsqueeze(emit.Cast(is_valid, to=emit.dtype), [1]))
 
 
-@rule()
+@_decomposition
 def linear(to: Lowering, op: ops.Linear, x: Value) -> Value:
-    return to.emit("Gemm", x, op.weight, op.bias, transB=1)
+    return to.emit.Gemm(x, op.weight, op.bias, transB=1)
 
 
-@rule()
+@_decomposition
 def activate(to: Lowering, op: ops.Activate, x: Value) -> Value:
     emit = to.emit
     if op.kind in (Nonlinearity.GELU, Nonlinearity.GELU_TANH):
         x = emit.upcast(x)  # the cube overflows fp16, and 1 + curve cancels
     match op.kind:
         case Nonlinearity.RELU:
-            return emit("Relu", x)
+            return emit.Relu(x)
         case Nonlinearity.SIGMOID:
-            return emit("Sigmoid", x)
+            return emit.Sigmoid(x)
         case Nonlinearity.TANH:
-            return emit("Tanh", x)
+            return emit.Tanh(x)
         case Nonlinearity.SILU:
-            return emit("Mul", x, emit("Sigmoid", x))
+            return emit.Mul(x, emit.Sigmoid(x))
         case Nonlinearity.GELU:
-            curve = emit("Erf", emit("Div", x, math.sqrt(2)))
+            curve = emit.Erf(emit.Div(x, math.sqrt(2)))
         case Nonlinearity.GELU_TANH:
-            cubic = emit("Add", x, emit("Mul", emit("Mul", emit("Mul", x, x), x), 0.044715))
-            curve = emit("Tanh", emit("Mul", cubic, math.sqrt(2 / math.pi)))
-    return emit.downcast(emit("Mul", emit("Mul", x, emit("Add", curve, 1.0)), 0.5))
+            cubic = emit.Add(x, emit.Mul(emit.Mul(emit.Mul(x, x), x), 0.044715))
+            curve = emit.Tanh(emit.Mul(cubic, math.sqrt(2 / math.pi)))
+    return emit.downcast(emit.Mul(emit.Mul(x, emit.Add(curve, 1.0)), 0.5))
 
 
-@rule()
+@_decomposition
 def add(to: Lowering, op: ops.Add, x: Value, y: Value) -> Value:
-    return to.emit("Add", x, y)
+    return to.emit.Add(x, y)
 
 
-@rule()
+@_decomposition
 def multiply(to: Lowering, op: ops.Multiply, x: Value, y: Value) -> Value:
-    return to.emit("Mul", x, to.emit.upcast(y) if x.dtype is FLOAT else y)  # a pooled row stays in fp32
+    return to.emit.Mul(x, to.emit.upcast(y) if x.dtype is FLOAT else y)  # a pooled row stays in fp32
 
 
-@rule()
+@_decomposition
 def scale(to: Lowering, op: ops.Scale, x: Value) -> Value:
-    return to.emit.downcast(to.emit("Mul", to.emit.upcast(x), op.factor))
+    return to.emit.downcast(to.emit.Mul(to.emit.upcast(x), op.factor))
 
 
-@rule()
+@_decomposition
 def soft_cap(to: Lowering, op: ops.SoftCap, x: Value) -> Value:
     """The result is in fp32."""
-    return to.emit("Mul", to.emit("Tanh", to.emit("Div", to.emit.upcast(x), op.cap)), op.cap)
+    return to.emit.Mul(to.emit.Tanh(to.emit.Div(to.emit.upcast(x), op.cap)), op.cap)
 
 
-@rule()
-def unit_length(to: Lowering, op: ops.L2Normalize, x: Value) -> Value:
+@_decomposition
+def l2_normalize(to: Lowering, op: ops.L2Normalize, x: Value) -> Value:
     x = to.emit.upcast(x)
     length = to.emit.reduce("ReduceL2", x, 1, keepdims=True)
-    return to.emit("Div", x, to.emit("Max", length, 1e-12))
+    return to.emit.Div(x, to.emit.Max(length, 1e-12))
 
 
-@rule()
+@_decomposition
 def norm(to: Lowering, op: ops.Norm, x: Value) -> Value:
     emit = to.emit
     if op.kind is NormKind.LAYER:
-        return emit("LayerNormalization", x, op.gain, op.bias, epsilon=op.eps)
+        return emit.LayerNormalization(x, op.gain, op.bias, epsilon=op.eps)
     x = emit.upcast(x)
-    mean_square = emit.reduce("ReduceMean", emit("Mul", x, x), 1, keepdims=True)
-    return emit.downcast(emit("Mul", emit("Div", x, emit("Sqrt", emit("Add", mean_square, op.eps))), op.gain))
+    mean_square = emit.reduce("ReduceMean", emit.Mul(x, x), 1, keepdims=True)
+    return emit.downcast(emit.Mul(emit.Div(x, emit.Sqrt(emit.Add(mean_square, op.eps))), op.gain))
 
 
-@rule()
+@_decomposition
 def head_norm(to: Lowering, op: ops.HeadNorm, x: Value) -> Value:
-    heads = to.emit("Reshape", x, [-1, *op.norm.gain.shape])
-    return to.emit("Reshape", to.lower(op.norm, heads), [-1, to.width()])
+    heads = to.emit.Reshape(x, [-1, *op.norm.gain.shape])
+    return to.emit.Reshape(to.lower(op.norm, heads), [-1, to.width()])
 
 
-@rule()
-def rotate(to: Lowering, op: ops.RoPE, rows: AttentionPattern, x: Value, heads: int, head_size: int) -> Value:
-    emit, channels = to.emit, list(range(op.size))
-    halves = op.pairs is Pairs.HALVES
-    firsts, seconds = (
-        (channels[: op.size // 2], channels[op.size // 2 :]) if halves else (channels[::2], channels[1::2])
-    )
-    rest = list(range(op.size, head_size))
-    cos, sin = (emit("Unsqueeze", rows.by_position(table), [2]) for table in (op.cos, op.sin))
-    x = emit("Reshape", x, [1, -1, heads, head_size])
-    a, b, *kept = (emit("Gather", x, part, axis=3) for part in (firsts, seconds, rest) if part)
-    turned_a = emit("Sub", emit("Mul", a, cos), emit("Mul", b, sin))
-    turned_b = emit("Add", emit("Mul", b, cos), emit("Mul", a, sin))
-    x = emit("Concat", turned_a, turned_b, *kept, axis=3)
-    if not halves:
-        x = emit("Gather", x, np.argsort(firsts + seconds + rest).tolist(), axis=3)
-    return emit("Reshape", x, [-1, heads * head_size])
-
-
-@rule()
-def attention(to: Lowering, op: ops.Attention, rows: AttentionPattern, *projections: Value) -> Value:
+@_decomposition
+def rope(to: Lowering, op: ops.RoPE, rows: AttentionPattern, x: Value, heads: int, head_size: int) -> Value:
     emit = to.emit
-    query, key, value = by_head(to, op, rows, projections)
+    channels = list(range(op.size))
+    halves = op.pairs is Pairs.HALVES
+    firsts = channels[: op.size // 2] if halves else channels[::2]
+    seconds = channels[op.size // 2 :] if halves else channels[1::2]
+    rest = list(range(op.size, head_size))
+    cos, sin = (emit.Unsqueeze(rows.by_position(table), [2]) for table in (op.cos, op.sin))
+    x = emit.Reshape(x, [1, -1, heads, head_size])
+    a, b, *kept = (emit.Gather(x, part, axis=3) for part in (firsts, seconds, rest) if part)
+    turned_a = emit.Sub(emit.Mul(a, cos), emit.Mul(b, sin))
+    turned_b = emit.Add(emit.Mul(b, cos), emit.Mul(a, sin))
+    x = emit.Concat(turned_a, turned_b, *kept, axis=3)
+    if not halves:
+        x = emit.Gather(x, np.argsort(firsts + seconds + rest).tolist(), axis=3)
+    return emit.Reshape(x, [-1, heads * head_size])
+
+
+@partial(_decomposition, supports=MASKABLE | {ops.Feature.SOFTCAP})
+def attention(to: Lowering, op: ops.Attention, rows: AttentionPattern, *qkv: Value) -> Value:
+    emit = to.emit
+    query, key, value = by_head(to, op, rows, qkv)
     if op.kv_heads != op.heads:
-        key, value = (emit("Gather", shared, op.key_heads, axis=1) for shared in (key, value))
-    scores = emit("MatMul", emit.upcast(query), emit("Transpose", emit.upcast(key), perm=[0, 1, 3, 2]))
-    scores = emit("Mul", scores, op.scale)
+        key, value = (emit.Gather(shared, op.key_heads, axis=1) for shared in (key, value))
+    scores = emit.MatMul(emit.upcast(query), emit.Transpose(emit.upcast(key), perm=[0, 1, 3, 2]))
+    scores = emit.Mul(scores, op.scale)
     if op.softcap:
         scores = to.lower(ops.SoftCap(op.softcap), scores)
-    if (offsets := rows.attention_bias(op)) is not None:
-        scores = emit("Add", scores, offsets)
-    scores = emit("Where", rows.attention_mask(op.causal, op.window), scores, -math.inf)
-    mixed = emit("MatMul", emit.downcast(emit("Softmax", scores, axis=-1)), value)
+    if (bias := rows.attention_bias(op)) is not None:
+        scores = emit.Add(scores, bias)
+    scores = emit.Where(rows.attention_mask(op.causal, op.window), scores, -math.inf)
+    mixed = emit.MatMul(emit.downcast(emit.Softmax(scores, axis=-1)), value)
     return merge_heads(emit, rows, mixed, op.widths[0])
 
 
-@rule()
-def pool(to: Lowering, op: ops.Pool, x: Value, layout: BatchLayout) -> Value:
+@_decomposition
+def pool(to: Lowering, op: ops.Pool, x: Value, layout: PackedLayout) -> Value:
     emit = to.emit
     if op.kind is Pooling.MEAN:
         total = emit.reduce("ReduceSum", emit.upcast(layout.unpack(x, to.width())), 1, keepdims=False)
-        return emit("Div", total, emit("Cast", layout.lengths, to=FLOAT))
+        return emit.Div(total, emit.Cast(layout.lengths, to=FLOAT))
     return emit.upcast(layout.end_token(x, last=op.kind is Pooling.LAST))
 
 
-@rule()
-def clear_empty(to: Lowering, op: ops.ClearEmpty, x: Value, layout: BatchLayout) -> Value:
-    return to.emit("Where", to.emit("Greater", layout.counts, 0), to.emit.upcast(x), 0.0)
+@_decomposition
+def clear_empty(to: Lowering, op: ops.ClearEmpty, x: Value, layout: PackedLayout) -> Value:
+    return to.emit.Where(to.emit.Greater(layout.counts, 0), to.emit.upcast(x), 0.0)
 
 
-@rule()
+@_decomposition
 def linear_then_activate(to: Lowering, op: ops.LinearActivate, x: Value) -> Value:
     result: Value = to.lower(op.activate, to.lower(op.linear, x))
     return result
 
 
-@rule()
+@_decomposition
 def add_then_norm(to: Lowering, op: ops.AddNorm, x: Value, y: Value) -> tuple[Value, Value]:
     total = to.lower(ops.Add(), x, y)
     return total, to.lower(op.norm, total)
-
-
-RULES = tuple(value for value in list(globals().values()) if isinstance(value, Rule))

@@ -1,4 +1,4 @@
-"""Lowers a whole IR graph, and writes it."""
+"""Lowers an IR graph to an ONNX model, and writes a bundle's models."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,23 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from blockc.bundle.manifest import CacheSpec, Fusion, StoredMatrix
-from blockc.dtypes import DType
+from blockc.bundle.manifest import Fusion, StoredMatrix
+from blockc.bundle.signature import DECODE
 from blockc.errors import CompilerBug
 from blockc.frontend.weights import Weight
-from blockc.ir import Graph, ops, part_layers, run_passes
+from blockc.ir import Graph, Node, ops, run_passes
+from blockc.ir.outlining import group_layers
 from blockc.onnx.builder import FLOAT, INT64, GraphBuilder, Value, is_float
+from blockc.onnx.config import LoweringConfig
 from blockc.onnx.conventions import INDEX_NODES, MIN_EXTERNAL_BYTES
 from blockc.onnx.outlining import outline_layer
 from blockc.onnx.rules import Choice, Lowering
-from blockc.onnx.targets import Target
 from blockc.progress import Progress
 from blockc.version import __version__
 
 # The oldest IR version that each opset allows, so that the oldest runtimes load the file.
 _IR_VERSIONS = {17: 8, 23: 11, 24: 12}
-_ELEMENTS = {ops.Element.FLOAT: FLOAT, ops.Element.INDEX: INT64}
+_TENSOR_SCATTER_OPSET = 24
 _FUSIBLE: dict[type[ops.Op], str] = {
     ops.Attention: "attention",
     ops.LinearAttention: "linear attention",
@@ -36,15 +38,51 @@ _FUSIBLE: dict[type[ops.Op], str] = {
 class Lowered:
     model: ir.Model
     fusions: list[Fusion]
-    caches: list[CacheSpec]
-    states: list[CacheSpec]
-    memories: list[CacheSpec]
     weights: Mapping[Any, Value]
     matrices: Mapping[Weight, StoredMatrix]
 
     @property
     def inputs(self) -> tuple[str, ...]:
+        """The graph's inputs, less those that its rules had no use for."""
         return tuple(str(value.name) for value in self.model.graph.inputs)
+
+
+def lower(graph: Graph, config: LoweringConfig) -> Lowered:
+    """Each IR value keeps its name in the ONNX graph."""
+    graph = run_passes(graph, [group_layers] if config.outlines_layers else [])
+    types = graph.verify()
+    opset = _TENSOR_SCATTER_OPSET if config.static_cache and graph.name == DECODE else config.opset
+    emit = GraphBuilder(graph.name, opset, config.dtype)
+    lowering = Lowering(emit, config.all_rules())
+    values: dict[str, Any] = {name: _typed(emit, ir.Value(name=name), types[name]) for name in graph.inputs}
+    emit.graph.inputs.extend(values.values())
+    layers: dict[str, list[ir.Node]] = {}
+    for node in graph.nodes:
+        first = len(emit.graph)
+        _lower_node(lowering, node, values, types, config.outlines_layers)
+        if node.function:
+            new = (emit.graph[at] for at in range(first - len(emit.graph), 0))
+            layers.setdefault(str(node.function), []).extend(new)
+    emit.graph.outputs.extend(_typed(emit, values[name], types[name]) for name in graph.outputs)
+
+    # The check reads these inner values, so they count as outputs until the graph is final.
+    inner = [*(values[name] for name in graph.taps.values()), *lowering.for_the_check.values()]
+    emit.graph.outputs.extend(inner)
+    model = ir.Model(
+        emit.graph, ir_version=_IR_VERSIONS[opset], producer_name="blockc", producer_version=__version__
+    )
+    RemoveUnusedNodesPass()(model)
+    index_nodes = (str(node.name) for node in emit.graph if not is_float(node.outputs[0]))
+    model.metadata_props[INDEX_NODES] = "\n".join(index_nodes)
+    for layer, nodes in layers.items():
+        outline_layer(emit, layer, [node for node in nodes if node.graph is not None])
+    model.functions.update((each.identifier(), each) for each in emit.functions.values())
+    RemoveUnusedNodesPass()(model)
+    for _ in inner:
+        emit.graph.outputs.pop()
+    for value in [value for value in emit.graph.inputs if not value.uses()]:
+        emit.graph.inputs.remove(value)  # TensorRT would warn of it, as it does of an input that it ignores
+    return Lowered(model, _fusions(lowering.choices, config), emit.weights, emit.matrices)
 
 
 def save(graphs: Mapping[str, Lowered], folder: Path, data_file: str, progress: Progress) -> None:
@@ -54,7 +92,7 @@ def save(graphs: Mapping[str, Lowered], folder: Path, data_file: str, progress: 
         for lowered in graphs.values()
         for key, value in lowered.weights.items()
         if value.const_value is not None
-        # A plan reads all its weights from that file, without the graph.
+        # A plan that is compiled from functions reads all its weights from that file, without the graph.
         and (lowered.model.functions or value.const_value.nbytes >= MIN_EXTERNAL_BYTES)
     }
     written = ir.external_data.convert_tensors_to_external(
@@ -70,85 +108,47 @@ def save(graphs: Mapping[str, Lowered], folder: Path, data_file: str, progress: 
         ir.save(lowered.model, folder / name)
 
 
-def lower(graph: Graph, target: Target, dtype: str) -> Lowered:
-    """Inputs and outputs are float32 whatever the dtype. Each IR value keeps its name in the ONNX graph."""
-    graph = run_passes(graph, [part_layers] if target.compiles_kernels else [])
-    types, layers = graph.verify(), dict[str, list[ir.Node]]()
-    emit = GraphBuilder(graph.name, target.opset, ir.DataType(DType(dtype).onnx_type))
-    lowering = Lowering(emit, target.all_rules())
-    values: dict[str, Any] = {name: _typed(ir.Value(name=name), types[name]) for name in graph.inputs}
-    emit.graph.inputs.extend(values.values())
-    for node in graph.nodes:
-        emit.scope, lowering.types = node.scope, [types[name] for name in node.inputs]
-        first = len(emit.graph)
-        results = lowering.lower(node.op, *(values[name] for name in node.inputs))
-        if node.layer:
-            layers.setdefault(node.layer, []).extend(
-                emit.graph[at] for at in range(first - len(emit.graph), 0)
-            )
-        for name, result in zip(
-            node.outputs, results if isinstance(results, tuple) else [results], strict=True
-        ):
-            values[name] = result
-            if isinstance(result, Value):
-                result.name = name
-                if target.compiles_kernels:
-                    result.shape = ir.Shape(types[name].shape)
-    emit.graph.outputs.extend(_typed(values[name], types[name]) for name in graph.outputs)
-    emit.graph.outputs.extend(present for _, present in emit.caches + emit.states)
-    indexing = "\n".join(str(node.name) for node in emit.graph if not is_float(node.outputs[0]))
-    for layer, nodes in layers.items():
-        outline_layer(emit, layer, nodes, {values[name] for name in graph.taps.values()})
-    for value in [value for value in emit.graph.inputs if not value.uses()]:
-        emit.graph.inputs.remove(value)  # TensorRT would warn of it, as it does of one that it ignores
-    for value in [value for value in emit.constants.values() if not value.uses()]:
-        del emit.graph.initializers[str(value.name)]
-    model = ir.Model(
-        emit.graph,
-        functions=list(emit.functions.values()),
-        ir_version=_IR_VERSIONS[target.opset],
-        producer_name="blockc",
-        producer_version=__version__,
-        metadata_props={INDEX_NODES: indexing},
-    )
-    sites: dict[tuple[str, type[ops.Op]], list[Choice]] = {}
-    for choice in lowering.choices:
-        if type(choice.op) in _FUSIBLE:
-            sites.setdefault((choice.scope, type(choice.op)), []).append(choice)
-    caches, states = (
-        [
-            CacheSpec(past=str(past.name), present=str(present.name), shape=_axes(past))
-            for past, present in pairs
-        ]
-        for pairs in (emit.caches, emit.states)
-    )
-    memories = [CacheSpec(past=str(each.name), present=None, shape=_axes(each)) for each in emit.memories]
-    fusions = [_report(choices, target) for choices in sites.values()]
-    return Lowered(model, fusions, caches, states, memories, emit.weights, emit.matrices)
+def _lower_node(
+    to: Lowering, node: Node, values: dict[str, Any], types: Mapping[str, ops.Type], with_shapes: bool
+) -> None:
+    operands = [values[name] for name in node.inputs]
+    first_cache = len(operands) - node.op.cache_count
+    to.emit.scope = str(node.scope)
+    to.types = [types[name] for name in node.inputs]
+    to.past, to.present = operands[first_cache:], []
+    results = to.lower(node.op, *operands[:first_cache])
+    results = results if isinstance(results, tuple) else (results, *to.present)
+    for name, result in zip(node.outputs, results, strict=True):
+        values[name] = result
+        if isinstance(result, Value):
+            result.name = name
+            result.shape = ir.Shape(types[name].shape) if with_shapes else None
 
 
-def _axes(value: Value) -> tuple[int | str, ...]:
-    return tuple(axis if isinstance(axis, int) else str(axis) for axis in value.shape or ())
-
-
-def _typed(value: Value, kind: ops.Type) -> Value:
-    if value.dtype not in (None, _ELEMENTS[kind.element]):
+def _typed(emit: GraphBuilder, value: Value, kind: ops.Type) -> Value:
+    """An input or output is float32 or int64 whatever the dtype, unless it is a cache."""
+    dtype = {ops.Element.FLOAT: FLOAT, ops.Element.INDEX: INT64, ops.Element.CACHE: emit.dtype}[kind.element]
+    if value.dtype not in (None, dtype):
         raise CompilerBug(f"{value.name} is {value.dtype}")
-    value.type, value.shape = ir.TensorType(_ELEMENTS[kind.element]), ir.Shape(kind.shape)
+    value.type, value.shape = ir.TensorType(dtype), ir.Shape(kind.shape)
     return value
 
 
-def _report(choices: list[Choice], target: Target) -> Fusion:
-    """A rule that lays out blocks comes first, and the one that picks their kernel last."""
-    op, kernel = choices[0].op, choices[-1].kernel
-    reasons = tuple(dict.fromkeys(reason for choice in choices for reason in choice.reasons))
-    notes = [choice.note for choice in choices if choice.note]
-    if isinstance(op, ops.Attention) and op.padded_from:
-        notes.append(f"heads padded from {op.padded_from} to {op.head_size}")
-    return Fusion(
-        scope=choices[0].scope,
-        pattern=_FUSIBLE[type(op)],
-        kernel=kernel,
-        reasons=reasons or (() if kernel else (target.why_unfused,)),
-        note=", ".join(notes) or None,
-    )
+def _fusions(choices: list[Choice], config: LoweringConfig) -> list[Fusion]:
+    sites: dict[tuple[str, str], list[Choice]] = {}
+    for choice in choices:
+        if pattern := _FUSIBLE.get(type(choice.op)):
+            sites.setdefault((choice.scope, pattern), []).append(choice)
+    fusions = []
+    for (scope, pattern), own in sites.items():
+        kernel = own[
+            -1
+        ].rule.kernel  # a rule that lays out blocks comes before the one that picks their kernel
+        reasons = tuple(dict.fromkeys(reason for choice in own for reason in choice.reasons))
+        reasons = reasons or (() if kernel else (config.why_unfused,))
+        notes = [choice.rule.note for choice in own if choice.rule.note]
+        if isinstance(op := own[0].op, ops.Attention) and op.padded_from:
+            notes.append(f"heads padded from {op.padded_from} to {op.head_size}")
+        note = ", ".join(notes) or None
+        fusions.append(Fusion(scope=scope, pattern=pattern, kernel=kernel, reasons=reasons, note=note))
+    return fusions

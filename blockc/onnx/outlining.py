@@ -1,7 +1,7 @@
 """Moves nodes that have been emitted into a local function, and calls that in their place."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -21,9 +21,10 @@ def call(
     return node.outputs[0]
 
 
-def outline_layer(emit: GraphBuilder, layer: str, nodes: Sequence[ir.Node], kept: Container[Value]) -> None:
-    """Its weights are among the function's inputs. It gives the `kept` values even if nothing uses them."""
-    inside, constants = set(nodes), set(emit.constants.values())
+def outline_layer(emit: GraphBuilder, layer: str, nodes: Sequence[ir.Node]) -> None:
+    """The layer's weights are among the function's inputs, so equal layers share one function."""
+    inside = set(nodes)
+    constants = set(emit.constants.values())
     inputs = dict.fromkeys(
         x for node in nodes for x in node.inputs if x and x.producer() not in inside and x not in constants
     )
@@ -31,7 +32,7 @@ def outline_layer(emit: GraphBuilder, layer: str, nodes: Sequence[ir.Node], kept
         x
         for node in nodes
         for x in node.outputs
-        if x in kept or x.is_graph_output() or any(user not in inside for user in x.consumers())
+        if x.is_graph_output() or any(user not in inside for user in x.consumers())
     ]
     node = ir.node(LAYER, list(inputs), domain=FUNCTIONS, num_outputs=len(outputs), name=layer)
     _outline(emit, nodes, node, outputs, layer)
@@ -41,7 +42,7 @@ def _outline(
     emit: GraphBuilder, nodes: Sequence[ir.Node], caller: ir.Node, outputs: Sequence[Value], scope: str
 ) -> None:
     inputs = [x for x in caller.inputs if x]
-    body = _body(_needed(nodes, outputs), inputs, outputs, scope, emit.opset)
+    body = _body(nodes, inputs, outputs, scope, emit.opset)
     key = caller.op_type, _settings(caller.attributes), _content(body)
     if key not in emit.functions:
         # Not ONNX's overloads, which ONNX Runtime 1.32 does not find from inside another function.
@@ -58,26 +59,20 @@ def _outline(
     emit.graph.opset_imports[FUNCTIONS] = 1
 
 
-def _needed(nodes: Sequence[ir.Node], outputs: Sequence[Value]) -> list[ir.Node]:
-    wanted: set[Value | None] = set(outputs)
-    for node in reversed(nodes):
-        if wanted.intersection(node.outputs):
-            wanted.update(node.inputs)
-    return [node for node in nodes if wanted.intersection(node.outputs)]
-
-
 def _body(
     nodes: Sequence[ir.Node], inputs: Sequence[Value], outputs: Sequence[Value], scope: str, opset: int
 ) -> ir.Graph:
     """Names are relative to the scope. A function has no initializers, so its constants are nodes."""
     own = {x: Value(name=f"input.{at}", type=x.type, shape=x.shape) for at, x in enumerate(inputs)}
-    copies, names = list[ir.Node](), Counter[str]()
+    copies: list[ir.Node] = []
+    names: Counter[str] = Counter()
 
     def add(node: ir.Node, name: str, originals: Sequence[Value]) -> None:
         names[name] += 1
         node.name = name if names[name] == 1 else f"{name}.{names[name]}"
         for at, (old, new) in enumerate(zip(originals, node.outputs, strict=True)):
-            new.name, new.type, own[old] = f"{node.name}:{at}", old.type, new
+            new.name, new.type = f"{node.name}:{at}", old.type
+            own[old] = new
         copies.append(node)
 
     for node in nodes:
@@ -85,27 +80,18 @@ def _body(
             if x and x not in own:
                 assert x.const_value is not None, f"{node.name} reads {x.name} from outside its function"
                 add(ir.node("Constant", [], {"value": ir.tensor(x.const_value.numpy())}), "Constant", [x])
-        operands, name = [own[x] if x else None for x in node.inputs], str(node.name)
-        copy = ir.Node(
-            node.domain,
-            node.op_type,
-            operands,
-            list(node.attributes.values()),
-            num_outputs=len(node.outputs),
-        )
-        add(
-            copy,
-            name[len(scope) + 1 :]
-            if name.startswith((f"{scope}.", f"{scope}/"))
-            else f"next_norm/{node.op_type}",
-            node.outputs,
-        )
+        operands = [own[x] if x else None for x in node.inputs]
+        attributes = list(node.attributes.values())
+        copy = ir.Node(node.domain, node.op_type, operands, attributes, num_outputs=len(node.outputs))
+        name = str(node.name)
+        is_own = name.startswith((f"{scope}.", f"{scope}/"))
+        add(copy, name[len(scope) + 1 :] if is_own else f"next_norm/{node.op_type}", node.outputs)
     opsets = {"": opset} | {node.domain: 1 for node in copies if node.domain}
     return ir.Graph([own[x] for x in inputs], [own[x] for x in outputs], nodes=copies, opset_imports=opsets)
 
 
 def _content(body: ir.Graph) -> object:
-    """All but the names."""
+    """What makes two functions equal: everything but their names."""
     values = [*body.inputs, *(x for node in body for x in node.outputs)]
     numbers: dict[Value | None, int] = {x: at for at, x in enumerate(values)}
     return (

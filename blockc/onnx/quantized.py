@@ -1,5 +1,6 @@
 """Rules for products and tables whose matrix is quantised."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from itertools import accumulate
 from typing import Any
@@ -28,9 +29,19 @@ def format_of(weight: Weight) -> Format | None:
 def _tensors(
     emit: GraphBuilder, weight: Weight, layout: Layout, bias: Weight | None = None
 ) -> tuple[Quantized, dict[str, Value]]:
-    parts, (rows, columns) = quantized_parts(weight), weight.shape
-    first, bits = parts[0], parts[0].format.bits
-    blocks, signed = columns // first.block, ir.DataType.INT8 if bits == 8 else ir.DataType.INT4
+    """Stores the matrix. Returns the first of its stacked parts, and its initializers by field."""
+    parts = quantized_parts(weight)
+    first = parts[0]
+    bits = first.format.bits
+    rows, columns = weight.shape
+    blocks = columns // first.block
+
+    def store(
+        key: object, dtype: ir.DataType, shape: tuple[int, ...], load: Callable[[], np.ndarray]
+    ) -> Value:
+        return emit.stored(key, dtype, shape, lambda: load().astype(dtype.numpy(), copy=False).reshape(shape))
+
+    signed = ir.DataType.INT8 if bits == 8 else ir.DataType.INT4
     dtype, shape = {
         "blocks": (ir.DataType.UINT8, (rows, blocks, first.block * bits // 8)),
         "columns": (signed, (columns, rows)),
@@ -38,30 +49,26 @@ def _tensors(
     }[layout]
     by_block = (rows, blocks) if first.format.block else (rows,)
     tensors = {
-        "qweight": emit.stored((weight, "qweight"), dtype, shape, lambda: encode(parts, "qweight", layout)),
-        "scales": emit.stored(
-            (weight, "scales"),
-            emit.dtype,
-            by_block,
-            lambda: np.concatenate([x.scales.numpy() for x in parts]).reshape(by_block),
+        "qweight": store((weight, "qweight"), dtype, shape, lambda: encode(parts, "qweight", layout)),
+        "scales": store(
+            (weight, "scales"), emit.dtype, by_block, lambda: np.vstack([x.scales.numpy() for x in parts])
         ),
     }
     if first.format.has_zero_points:
+        field = "zero_points"
         packed = rows, -(-blocks * bits // 8)
-        tensors["zero_points"] = emit.stored(
-            (weight, "zero_points"), dtype, packed, lambda: encode(parts, "zero_points", layout)
-        )
+        tensors[field] = store((weight, field), dtype, packed, lambda: encode(parts, field, layout))
     if first.smoothing is not None and first.outliers is not None:
 
-        def wide() -> np.ndarray:
+        def outlier_weights() -> np.ndarray:
             """With the bias as a last column, which saves a pass over the result."""
             thin = np.concatenate([x.outlier_weights.numpy() for x in parts if x.outlier_weights is not None])
             return np.column_stack([thin, bias.load().numpy()]) if bias else thin
 
         thin_shape = rows, len(first.outliers) + bool(bias)
         tensors["outliers"] = emit.constant(first.outliers.numpy())
-        tensors["outlier_weights"] = emit.stored((weight, bias), FLOAT, thin_shape, wide)
-        tensors["smoothing"] = emit.stored(id(first.smoothing), FLOAT, (columns,), first.smoothing.numpy)
+        tensors["outlier_weights"] = store((weight, bias), FLOAT, thin_shape, outlier_weights)
+        tensors["smoothing"] = store(id(first.smoothing), FLOAT, (columns,), first.smoothing.numpy)
     for part, end in zip(parts, accumulate(part.shape[0] for part in parts), strict=True):
         emit.matrices[part] = StoredMatrix(
             tensors={field: str(value.name) for field, value in tensors.items()},
@@ -78,43 +85,39 @@ def _tensors(
 )
 def by_token(to: Lowering, op: ops.Linear, x: Value) -> Value:
     """Each token has its own scale, so that no other row can change its result."""
-    emit, (matrix, tensors) = to.emit, _tensors(to.emit, op.weight, "columns", op.bias)
-    zero, key = (
-        emit.constant(np.array(matrix.input_zero, np.uint8)),
-        (x, id(matrix.smoothing), matrix.input_zero),
-    )
-    if key not in emit.rounded_inputs:
-        even = emit("Mul", x, tensors["smoothing"]) if "smoothing" in tensors else x
-        above = emit("Mul", emit.reduce("ReduceMax", even, 1, keepdims=True), 1 / (255 - matrix.input_zero))
-        below = emit("Mul", emit.reduce("ReduceMin", even, 1, keepdims=True), 1 / (1 - matrix.input_zero))
-        scales = emit("Max", above, below, MIN_SCALE)
-        codes = emit("QuantizeLinear", emit("Div", even, scales), 1.0, zero)
+    emit = to.emit
+    matrix, tensors = _tensors(emit, op.weight, "columns", op.bias)
+    zero = emit.constant(np.array(matrix.input_zero, np.uint8))
+    key = x, id(matrix.smoothing), matrix.input_zero  # products of one input round it once
+    if key not in to.shared:
+        even = emit.Mul(x, tensors["smoothing"]) if "smoothing" in tensors else x
+        above = emit.Mul(emit.reduce("ReduceMax", even, 1, keepdims=True), 1 / (255 - matrix.input_zero))
+        below = emit.Mul(emit.reduce("ReduceMin", even, 1, keepdims=True), 1 / (1 - matrix.input_zero))
+        scales = emit.Max(above, below, MIN_SCALE)
+        codes = emit.QuantizeLinear(emit.Div(even, scales), 1.0, zero)
         codes.dtype = ir.DataType.UINT8
-        emit.rounded_inputs[key] = codes, scales
-    codes, scales = emit.rounded_inputs[key]
-    product = emit(
-        "MatMulIntegerToFloat", codes, tensors["qweight"], 1.0, tensors["scales"], zero, domain=MICROSOFT
+        to.shared[key] = codes, scales
+    codes, scales = to.shared[key]
+    product = emit.MatMulIntegerToFloat(
+        codes, tensors["qweight"], 1.0, tensors["scales"], zero, domain=MICROSOFT
     )
     product.dtype = FLOAT
-    result = emit("Mul", product, scales)
+    result = emit.Mul(product, scales)
     if "outliers" not in tensors:
-        return emit("Add", result, op.bias) if op.bias else result
-    loud = emit("Gather", x, tensors["outliers"], axis=1)
-    loud = emit("Pad", loud, [0, 0, 0, 1], 1.0) if op.bias else loud
-    return emit("Gemm", loud, tensors["outlier_weights"], result, transB=1)
+        return emit.Add(result, op.bias) if op.bias else result
+    outliers = emit.Gather(x, tensors["outliers"], axis=1)
+    outliers = emit.Pad(outliers, [0, 0, 0, 1], 1.0) if op.bias else outliers
+    return emit.Gemm(outliers, tensors["outlier_weights"], result, transB=1)
 
 
 @rule("MatMulNBits", when=lambda op: format_of(op.weight))
 def by_block(to: Lowering, op: ops.Linear, x: Value) -> Value:
     """On a CPU the kernel rounds each block of each token by itself. The CUDA kernel takes no bias."""
-    emit, (matrix, tensors), (rows, columns) = (
-        to.emit,
-        _tensors(to.emit, op.weight, "blocks"),
-        op.weight.shape,
-    )
+    emit = to.emit
+    matrix, tensors = _tensors(emit, op.weight, "blocks")
+    rows, columns = op.weight.shape
     rounds = matrix.format.activations is not None
-    product = emit(
-        "MatMulNBits",
+    product = emit.MatMulNBits(
         emit.downcast(x),
         tensors["qweight"],
         tensors["scales"],
@@ -128,35 +131,35 @@ def by_block(to: Lowering, op: ops.Linear, x: Value) -> Value:
         block_size=matrix.block,
         accuracy_level=_INT8_COMPUTE if rounds else 0,
     )
-    return emit("Add", product, op.bias) if op.bias and not rounds else product
+    return emit.Add(product, op.bias) if op.bias and not rounds else product
 
 
 @rule(when=lambda op: format_of(op.table))
-def lookup_by_block(to: Lowering, op: ops.Embedding, ids: Value) -> Value:
-    """From the tensors of the product that the table is tied to, so that it is stored once."""
-    emit, (matrix, tensors) = to.emit, _tensors(to.emit, op.table, "blocks")
-    bits, blocks = matrix.format.bits, matrix.shape[1] // matrix.block
+def embedding_by_block(to: Lowering, op: ops.Embedding, ids: Value) -> Value:
+    """Reads the tensors of the product that the table is tied to, so that the table is stored once."""
+    emit = to.emit
+    matrix, tensors = _tensors(emit, op.table, "blocks")
+    bits = matrix.format.bits
+    blocks = matrix.shape[1] // matrix.block
     numbers = np.arange(256)[:, None]
-    meanings = (np.hstack([numbers & 15, numbers >> 4]) if bits == 4 else numbers) - 2 ** (bits - 1)
+    integers = (np.hstack([numbers & 15, numbers >> 4]) if bits == 4 else numbers) - 2 ** (bits - 1)
 
     def unpacked(field: str) -> Value:
-        packed = emit("Cast", emit("Gather", tensors[field], ids), to=INT32)
-        return emit("Gather", emit.constant(meanings.astype(np.float32)), packed)
+        packed = emit.Cast(emit.Gather(tensors[field], ids), to=INT32)
+        return emit.Gather(emit.constant(integers.astype(np.float32)), packed)
 
-    codes = emit("Reshape", unpacked("qweight"), [-1, blocks, matrix.block])
+    codes = emit.Reshape(unpacked("qweight"), [-1, blocks, matrix.block])
     if "zero_points" in tensors:
-        zero_points = emit("Flatten", unpacked("zero_points"), axis=1)
-        codes = emit(
-            "Sub", codes, emit("Gather", zero_points, emit.constant(np.arange(blocks)[:, None]), axis=1)
-        )
-    scales = emit("Unsqueeze", emit.upcast(emit("Gather", tensors["scales"], ids)), [2])
-    return emit.downcast(emit("Flatten", emit("Mul", codes, scales), axis=1))
+        zero_points = emit.Flatten(unpacked("zero_points"), axis=1)
+        codes = emit.Sub(codes, emit.Gather(zero_points, emit.constant(np.arange(blocks)[:, None]), axis=1))
+    scales = emit.Unsqueeze(emit.upcast(emit.Gather(tensors["scales"], ids)), [2])
+    return emit.downcast(emit.Flatten(emit.Mul(codes, scales), axis=1))
 
 
 def _dequantized(emit: GraphBuilder, weight: Weight) -> Value:
     matrix, tensors = _tensors(emit, weight, "rows")
     grid: dict[str, Any] = {"axis": 1, "block_size": matrix.block} if matrix.format.block else {"axis": 0}
-    values = emit("DequantizeLinear", tensors["qweight"], tensors["scales"], **grid)
+    values = emit.DequantizeLinear(tensors["qweight"], tensors["scales"], **grid)
     values.dtype = emit.dtype
     return values
 
@@ -164,9 +167,9 @@ def _dequantized(emit: GraphBuilder, weight: Weight) -> Value:
 @rule("DequantizeLinear", when=lambda op: format_of(op.weight))
 def dequantizing(to: Lowering, op: ops.Linear, x: Value) -> Value:
     """In standard operators, which TensorRT fuses."""
-    return to.emit("Gemm", to.emit.downcast(x), _dequantized(to.emit, op.weight), op.bias, transB=1)
+    return to.emit.Gemm(to.emit.downcast(x), _dequantized(to.emit, op.weight), op.bias, transB=1)
 
 
 @rule(when=lambda op: format_of(op.table))
-def lookup_dequantizing(to: Lowering, op: ops.Embedding, ids: Value) -> Value:
-    return to.emit("Gather", _dequantized(to.emit, op.table), ids)
+def embedding_dequantizing(to: Lowering, op: ops.Embedding, ids: Value) -> Value:
+    return to.emit.Gather(_dequantized(to.emit, op.table), ids)

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from blockc.backends.runner import Tensors
 from blockc.bundle.folder import GRAPH, Bundle
+from blockc.bundle.signature import FORWARD
 from blockc.errors import CheckError
 from blockc.onnx.interpreter.quantized import block_matrix
 from blockc.spec import SpecFile
 from blockc.verify.comparison import place_of
 from blockc.verify.rows import Probe
-from blockc.verify.runners import host_for
+from blockc.verify.runners import OnCpu
 
 # Of the sum of the terms' magnitudes, what adding them in fp32 may lose.
 _FP32_SLACK = 2.0**-19
@@ -23,13 +24,15 @@ _MAX_TOKENS = 320
 
 
 def check_kernels(bundle: Bundle, file: SpecFile, probes: Sequence[Probe]) -> int:
-    """Returns how many there are. Runtimes have one kernel for a single token, and others for more."""
+    """Returns the number of such products. Runtimes have one kernel for one token, and others for more."""
     if not bundle.manifest.rounds_activations:
         return 0
     graph = onnx_ir.load(bundle.path / GRAPH).graph
     nodes = [node for node in graph if node.op_type in ("MatMulIntegerToFloat", "MatMulNBits")]
     wanted = {str(value.name) for node in nodes for value in (*_operands(node), node.outputs[0])}
-    runner = host_for(bundle, served=False)(sorted(wanted - {value.name for value in graph.outputs}))
+    runner = OnCpu(bundle).runner(
+        bundle.manifest.exports[FORWARD], sorted(wanted - {x.name for x in graph.outputs})
+    )
     by_size = sorted((probe for probe in probes if probe.real.any()), key=lambda probe: probe.real.sum())
     affordable = [probe for probe in by_size if probe.real.sum() <= _MAX_TOKENS] or by_size[:1]
     runs = [
@@ -48,8 +51,9 @@ def check_kernels(bundle: Bundle, file: SpecFile, probes: Sequence[Probe]) -> in
 
 
 def _operands(node: onnx_ir.Node) -> list[onnx_ir.Value]:
-    """Its input; and if that is bytes, what they were rounded from."""
-    (x, *_), producer = node.inputs, node.inputs[0].producer() if node.inputs[0] else None
+    """The node's input, and if that is quantised, the value that it was rounded from."""
+    x = node.inputs[0]
+    producer = x.producer() if x else None
     before = producer.inputs[:1] if producer and producer.op_type == "QuantizeLinear" else ()
     return [value for value in (x, *before) if value is not None]
 
@@ -81,7 +85,8 @@ def _matches_by_block(node: onnx_ir.Node, found: Tensors) -> bool:
     matrix = block_matrix(constants[1], constants[2], constants.get(3), bits)
     blocks = torch.unflatten(x, 1, (constants[1].shape[1], -1))
     scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    ratios, bias = blocks / scales, constants.get(5, torch.zeros(1))
+    ratios = blocks / scales
+    bias = constants.get(5, torch.zeros(1))
     # The kernel may round a near-tie either way.
     doubt = ((ratios % 1 - 0.5).abs() < _NEAR_A_TIE) * scales
     # It multiplies unsigned codes and subtracts their offset afterwards, so those are the terms that it adds.

@@ -16,7 +16,7 @@ from blockc.spec import Spec, SpecFile
 from blockc.verify.comparison import place_of
 from blockc.verify.reference_runner import Reference
 from blockc.verify.rows import Probe, rows_of
-from blockc.verify.runners import host_for
+from blockc.verify.runners import OnCpu
 
 _DIVERGENCES, _DISTANCES = {"int8": 0.05, "int4": 0.5}, {"int8": 0.15, "int4": 0.6}
 _BLAMED = 3
@@ -34,8 +34,9 @@ def check_loss(
     quantized: Reference,
     held_out: Mapping[str, Sequence[Probe]],
 ) -> Iterator[Loss]:
-    """For each set of inputs. Raises `CheckError` past the bundle's bound."""
-    quantization, engine = bundle.manifest.quantization, Engine(bundle, host_for(bundle, served=True)([]))
+    """The loss on each set of inputs. Raises `CheckError` past the bundle's bound."""
+    quantization = bundle.manifest.quantization
+    engine = OnCpu(bundle).engine()
     assert quantization
     for inputs, probes in held_out.items():
         batches = _small_batches(probes)
@@ -54,7 +55,8 @@ def check_loss(
 
 def _small_batches(probes: Sequence[Probe]) -> list[list[Probe]]:
     """The logits of a batch are held whole."""
-    batches, tokens = [list[Probe]()], 0
+    batches: list[list[Probe]] = [[]]
+    tokens = 0
     for probe in (row for each in probes for row in each.singly()):
         if tokens >= _TOKENS_AT_ONCE:
             batches.append([])
@@ -73,15 +75,12 @@ def _loss(engine: Engine, original: Reference, batches: Sequence[Sequence[Probe]
         for row, probe in enumerate(probes):
             result = engine.run(outputs=None, **probe.inputs)
             for at, name in enumerate(names):
-                (found,), expected = (
-                    probe.real_rows(result[name], engine.signature.outputs[name].per_token),
-                    truth[name][row],
-                )
-                losses[at] += (
-                    _divergence(found, expected)
-                    if generates
-                    else np.square(found - expected, dtype=float).sum()
-                )
+                (found,) = probe.real_rows(result[name], engine.signature.outputs[name].per_token)
+                expected = truth[name][row]
+                if generates:
+                    losses[at] += _divergence(found, expected)
+                else:
+                    losses[at] += np.square(found - expected, dtype=float).sum()
                 totals[at] += len(expected) if generates else np.square(expected, dtype=float).sum()
     if generates:
         return "KL divergence", float(abs(losses[0]) / totals[0])
@@ -91,7 +90,7 @@ def _loss(engine: Engine, original: Reference, batches: Sequence[Sequence[Probe]
 def _stage_losses(
     original: Reference, quantized: Reference, probes: Sequence[Probe], precision: str
 ) -> list[tuple[str, float]]:
-    """Each on the unquantised input to it, the worst first."""
+    """Each stage's loss on its unquantised input, the worst first."""
     losses: dict[str, float] = {}
     for stage, (_, states, truth) in zip(quantized.stages(), original.walk(rows_of(probes)), strict=True):
         found = stage.simulate(states, precision)

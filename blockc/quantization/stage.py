@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir
 
+from blockc.backends.base import Backend
 from blockc.bundle.folder import GRAPH, Bundle
 from blockc.bundle.manifest import Loss, Quantization
 from blockc.bundle.signature import Signature
@@ -16,7 +17,6 @@ from blockc.dtypes import DType
 from blockc.errors import InputError, suggest
 from blockc.frontend.weights import Parameters
 from blockc.onnx.lowering import Lowered
-from blockc.onnx.targets import Target
 from blockc.progress import Progress
 from blockc.quantization.calibration import Calibration, calibration_for
 from blockc.quantization.encoding import decode
@@ -36,19 +36,19 @@ class Options:
     kind: str
     calibration: Path | None
     keep_wide: tuple[str, ...]
-    most_loss: float | None
+    max_loss: float | None
 
 
 def options_for(
     kind: str | None,
     calibration: str | os.PathLike[str] | None,
     keep_wide: Iterable[str],
-    most_loss: float | None,
+    max_loss: float | None,
     fuse: bool,
 ) -> Options | None:
     patterns = (keep_wide,) if isinstance(keep_wide, str) else tuple(keep_wide)
     if kind is None:
-        if calibration is not None or patterns or most_loss is not None:
+        if calibration is not None or patterns or max_loss is not None:
             raise InputError(
                 "--calibration, --keep-wide and --max-loss have no effect by themselves", "add --quantize"
             )
@@ -59,9 +59,9 @@ def options_for(
         raise InputError(
             "the plain operators of --no-fuse cannot hold quantised weights", "remove one of the two"
         )
-    if most_loss is not None and not (isinstance(most_loss, Real) and 0 < float(most_loss) < math.inf):
-        raise InputError(f"--max-loss is {most_loss!r}", "give a number above 0")
-    return Options(kind, None if calibration is None else Path(calibration), patterns, most_loss)
+    if max_loss is not None and not (isinstance(max_loss, Real) and 0 < float(max_loss) < math.inf):
+        raise InputError(f"--max-loss is {max_loss!r}", "give a number above 0")
+    return Options(kind, None if calibration is None else Path(calibration), patterns, max_loss)
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Quantizing:
             kind=self.options.kind,
             rounds_activations=any(each.format.activations for each in matrices.values()),
             calibration=self.calibration.name,
-            most_loss=self.options.most_loss or default_bound(file.spec, self.options.kind),
+            most_loss=self.options.max_loss or default_bound(file.spec, self.options.kind),
             matrices={name: lowered.matrices[matrix] for name, matrix in matrices.items()},
             wide=self.wide,
         )
@@ -88,16 +88,14 @@ def run_quantizer(
     reference: Reference,
     signature: Signature,
     tokenizer: Tokenizer | None,
-    backend: Target,
+    backend: Backend,
     dtype: DType,
     progress: Progress,
 ) -> Quantizing:
     calibration = calibration_for(reference.spec, signature, tokenizer, options.calibration)
+    formats = {**backend.formats, **(backend.decoding_formats if reference.spec.generates else {})}
     request = Request(
-        backend.format(options.kind, reference.spec.generates),
-        dtype,
-        options.keep_wide,
-        backend.gathers_experts,
+        formats[options.kind], dtype, options.keep_wide, backend.lowering(dtype).gathers_experts
     )
     parameters, wide = quantize(reference, calibration.rows, request, progress)
     if not any(isinstance(each, Quantized) for each in parameters.values()):
@@ -110,7 +108,8 @@ def stored_matrices(bundle: Bundle) -> Parameters:
     """Rounding is not the same on every machine, so the integers are read. The loss vouches for them."""
     if not bundle.manifest.quantization:
         return {}
-    held, matrices = onnx_ir.load(bundle.path / GRAPH).graph.initializers, {}
+    held = onnx_ir.load(bundle.path / GRAPH).graph.initializers
+    matrices = {}
     for name, each in bundle.manifest.quantization.matrices.items():
         arrays = {
             field: tensor.numpy()

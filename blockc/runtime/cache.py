@@ -1,35 +1,40 @@
-"""Rows of tokens that a decoder has read, and the calls of its step graph that extend them.
+"""Rows of tokens that a decoder has read, and the calls of `decode` that extend them.
 
 No call holds padding. Each takes neighbouring rows, whose caches are one piece of memory: several
-rows if they get one token each or start together, and otherwise one row, a chunk at a time.
+rows if they get one token each or start together, and otherwise one row, a chunk at a time. That is
+all that `GroupQueryAttention` allows, and so one protocol serves every backend.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockc.backends.runner import (
-    CHOSEN,
-    DRAWS,
+from blockc.backends.runner import CHOSEN, DRAWS, BoundCache, EntryRunner, Step, Tensors
+from blockc.bundle.manifest import Manifest
+from blockc.bundle.signature import (
+    ADAPTER_IDS,
     MEMORY_LENGTHS,
     PAST_LENGTHS,
     READ,
     TOKENS,
-    BoundCache,
-    GraphRunner,
-    Step,
-    Tensors,
+    sized,
 )
-from blockc.bundle.manifest import Manifest
-from blockc.bundle.signature import ADAPTER_IDS, MEMORY, SEQUENCE, sized
 from blockc.errors import InputError, reporting_lack_of_memory
 from blockc.runtime.arguments import each, require_finite, token_ids, whole_number
-from blockc.runtime.memory import Memory
 from blockc.runtime.sampling import Draw
 
 Results = dict[str, np.ndarray]
+
+
+class Memory(NamedTuple):
+    """An encoder's result, as each layer of its decoder reads it. It is computed once for all steps."""
+
+    caches: list[BoundCache]
+    lengths: np.ndarray
+    inner_values: Results
+    """Any further outputs that the check has asked `encode` for, as [rows, longest, width]."""
 
 
 class Cache:
@@ -37,19 +42,22 @@ class Cache:
 
     def __init__(
         self,
-        runner: GraphRunner,
+        runner: EntryRunner,
         manifest: Manifest,
         capacity: int,
         adapters: np.ndarray,
         memory: Memory | None,
     ) -> None:
-        """It has a row for each of the `adapters`, which are ids."""
+        """`adapters` holds each row's adapter id."""
         assert manifest.decoding
-        self._runner, self._manifest, self._decoding = runner, manifest, manifest.decoding
+        self._runner = runner
+        self._manifest = manifest
+        self._decoding = manifest.decoding
         self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
         self.capacity = capacity
         """The most tokens that a row can hold."""
-        self._lengths, self._adapters = np.zeros(len(adapters), np.int64), adapters
+        self._lengths = np.zeros(len(adapters), np.int64)
+        self._adapters = adapters
         sizes = {"batch": len(adapters), "capacity": capacity}
         self._caches = [
             BoundCache(each.past, each.present, runner.zeros(each.past, sized(each.shape, sizes)))
@@ -90,7 +98,7 @@ class Cache:
         return [draw.choose(logits) if new else 0 for draw, logits, new in rows]
 
     def set_adapter(self, row: int, adapter: int) -> None:
-        """By its id, for a row that is empty."""
+        """Give an empty row the adapter with this id."""
         self._adapters[row] = adapter
 
     def clear(self, row: int) -> None:
@@ -105,7 +113,8 @@ class Cache:
         self, ids: Sequence[np.ndarray], everywhere: bool, by_row: Tensors | None = None
     ) -> Iterator[tuple[int, Results]]:
         """For each chunk of each row, the results at its last token or at all of them. Trusts the ids."""
-        counts, most = [len(new) for new in ids], self._decoding.most_tokens
+        counts = [len(new) for new in ids]
+        max_chunk = self._decoding.most_tokens
         if (overfull := self._lengths + counts > self.capacity).any():
             row = int(overfull.argmax())
             raise InputError(
@@ -116,12 +125,10 @@ class Cache:
         for rows in self._groups(counts):
             count = counts[rows.start]
             block = np.stack([new if len(new) else np.zeros(count, np.int64) for new in ids[rows]])
-            for start in range(0, count, most):
-                chunk = np.ascontiguousarray(block[:, start : start + most])
-                results, reads = (
-                    self._step(rows, chunk, everywhere, by_row or {}),
-                    chunk.shape[1] if everywhere else 1,
-                )
+            for start in range(0, count, max_chunk):
+                chunk = np.ascontiguousarray(block[:, start : start + max_chunk])
+                results = self._step(rows, chunk, everywhere, by_row or {})
+                reads = chunk.shape[1] if everywhere else 1
                 states = {state.past: results.pop(str(state.present)) for state in self._states}
                 for at, row in enumerate(range(rows.start, rows.stop)):
                     if counts[row]:
@@ -138,11 +145,8 @@ class Cache:
         if self._is_a_plain_step(rows):
             return self._advance(rows, by_row)[output].copy()
         ids = [token_ids(f"tokens[{row}]", new, self._vocab) for row, new in enumerate(rows)]
-        found = (
-            np.zeros(len(ids), np.int64)
-            if output == CHOSEN
-            else np.zeros((len(ids), self._vocab), np.float32)
-        )
+        is_chosen = output == CHOSEN
+        found = np.zeros(len(ids), np.int64) if is_chosen else np.zeros((len(ids), self._vocab), np.float32)
         for row, results in self.feed(ids, False, by_row):
             found[row] = results[output][0]
         return found
@@ -178,7 +182,8 @@ class Cache:
         return groups
 
     def _joins(self, group: slice, row: int, counts: list[int]) -> bool:
-        size, count = row + 1 - group.start, counts[row]
+        size = row + 1 - group.start
+        count = counts[row]
         if count != counts[group.start] or size > self._manifest.signature.max_batch:
             return False
         if count == 1:
@@ -194,50 +199,3 @@ class Cache:
         return self._bound[1](
             {TOKENS: tokens, READ: read} | {name: x[rows] for name, x in {**self._by_row, **by_row}.items()}
         )
-
-
-class Stepped:
-    """A step graph as a runner of whole, padded batches."""
-
-    groups_rows = False
-
-    def __init__(self, graph: GraphRunner, manifest: Manifest, in_pieces: bool = False) -> None:
-        """With `in_pieces`, a row goes in as two parts and then three single tokens, to test the cache."""
-        self.graph, self.device, self._manifest, self._in_pieces = graph, graph.device, manifest, in_pieces
-
-    def run(self, inputs: Tensors) -> Results:
-        return self.run_for(inputs, self._manifest.signature.outputs)
-
-    def run_for(self, inputs: Tensors, wanted: Collection[str]) -> Results:
-        manifest, signature, memory = self._manifest, self._manifest.signature, None
-        places, rows = self._unpadded(inputs, SEQUENCE)
-        shape, done = signature.mask(inputs).shape, [0] * len(rows)
-        outputs = {
-            name: np.zeros(spec.sized(*shape), np.float32)
-            for name, spec in signature.outputs.items()
-            if name in wanted
-        }
-        adapters = inputs.get(ADAPTER_IDS, np.zeros(len(rows), np.int64))
-        if MEMORY in signature.masks:
-            memory = Memory(self.graph, manifest, self._unpadded(inputs, MEMORY)[1], adapters)
-            outputs |= memory.inner_values
-        cache = Cache(self.graph, manifest, max(1, *map(len, rows)), adapters, memory)
-        for piece in zip(*map(self._pieces, rows), strict=True):
-            for row, results in cache.feed(piece, everywhere=True):
-                start, done[row] = done[row], done[row] + len(results["logits"])
-                for name, tokens in results.items():
-                    if name in signature.outputs and name not in wanted:
-                        continue
-                    if name not in outputs:  # an inner value that the check reads
-                        outputs[name] = np.zeros((*shape, tokens.shape[1]), np.float32)
-                    outputs[name][row, places[row][start : done[row]]] = tokens
-        return outputs
-
-    def _unpadded(self, inputs: Tensors, axis: str) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        signature = self._manifest.signature
-        places = [np.flatnonzero(row) for row in signature.mask(inputs, axis)]
-        return places, [ids[real] for ids, real in zip(inputs[signature.mains[axis]], places, strict=True)]
-
-    def _pieces(self, ids: np.ndarray) -> list[np.ndarray]:
-        cuts = [(len(ids) - 2) // 2, len(ids) - 3, len(ids) - 2, len(ids) - 1] if self._in_pieces else []
-        return np.split(ids, [max(0, cut) for cut in cuts])

@@ -1,33 +1,27 @@
 """The `Engine`: a loaded bundle."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from blockc.backends import backend_of
 from blockc.backends.cuda.dlpack import DeviceArray, is_on_gpu
 from blockc.backends.forks import never_free_in_a_child
-from blockc.backends.runner import (
-    DEVICE_PASSES,
-    READ_ALL,
-    DeviceRunner,
-    GraphRunner,
-    Runner,
-    SelectiveRunner,
-    Tensors,
-)
+from blockc.backends.runner import DEVICE_PASSES, EntryRunner
 from blockc.bundle.folder import CHAT_TEMPLATE, Bundle
-from blockc.bundle.signature import ADAPTER_IDS, SEQUENCE
-from blockc.devices import CUDA
+from blockc.bundle.signature import ADAPTER_IDS, DECODE, ENCODE, FORWARD, SEQUENCE
+from blockc.devices import CPU, CUDA
 from blockc.errors import InputError, MachineError, reporting_lack_of_memory, suggest
 from blockc.runtime.arguments import adapter_ids, each, require_finite, token_ids, whole_number
 from blockc.runtime.batching import plan_calls
-from blockc.runtime.cache import Cache, Stepped
+from blockc.runtime.cache import Cache
+from blockc.runtime.decoder import Decoder
 from blockc.runtime.generation import Generation, Token, source_ids
 from blockc.runtime.inputs import prepare_inputs
-from blockc.runtime.memory import Memory
+from blockc.runtime.packing import Packer, Rows, in_order, select
 from blockc.runtime.samples import sample_inputs
 from blockc.runtime.sampling import Sampling
 from blockc.runtime.text import Tokenizer, require_tokenizer
@@ -46,36 +40,31 @@ SCORES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 _WARM_UP_STEPS = 8
 
 
-class _Runners(NamedTuple):
-    graph: GraphRunner
-    whole: Runner
-    """For padded batches. The next two are the same one, if it can do more."""
-    on_device: DeviceRunner | None
-    selective: SelectiveRunner | None
-
-
 class Engine:
     """Made by `blockc.load`. It keeps no state between calls, so threads can share one."""
 
-    def __init__(self, bundle: Bundle, graph: GraphRunner) -> None:
+    def __init__(self, bundle: Bundle, runners: Mapping[str, EntryRunner]) -> None:
+        """`runners` has one for each of the manifest's entries."""
         manifest = bundle.manifest
-        self.bundle, self.signature, self.labels = bundle, manifest.signature, manifest.labels
-        self.device, self._width = graph.device, int(manifest.spec["width"])
-        self.tokenizer = (
-            Tokenizer(bundle.path, manifest.text, self.signature, CHAT_TEMPLATE in manifest.files)
-            if manifest.text
-            else None
-        )
+        self.bundle = bundle
+        self.signature = signature = manifest.signature
+        self.labels = manifest.labels
+        self.tokenizer = None
+        if manifest.text:
+            self.tokenizer = Tokenizer(bundle.path, manifest.text, signature, CHAT_TEMPLATE in manifest.files)
         self._process = os.getpid()
-        if manifest.device_kind == CUDA:
-            never_free_in_a_child(graph)
-        whole: Runner = Stepped(graph, manifest) if manifest.decoding else graph
-        self._runners: _Runners | None = _Runners(
-            graph,
-            whole,
-            whole if isinstance(whole, DeviceRunner) else None,
-            whole if isinstance(whole, SelectiveRunner) else None,
+        buckets = backend_of(manifest.target).buckets(manifest.device)
+        packers = {
+            name: Packer(runners[name], manifest.entries[name], signature, buckets)
+            for name in runners.keys() - {DECODE}
+        }
+        model = (
+            Decoder(runners[DECODE], packers.get(ENCODE), manifest) if manifest.decoding else packers[FORWARD]
         )
+        self.device = model.runner.device
+        self._model: Packer | Decoder | None = model
+        for runner in runners.values() if manifest.device == CUDA else ():
+            never_free_in_a_child(runner)
 
     def __enter__(self) -> Self:
         return self
@@ -91,7 +80,7 @@ class Engine:
 
     def close(self) -> None:
         """Release the weights, threads and device memory, once no call or cache uses them."""
-        self._runners = None
+        self._model = None
 
     @reporting_lack_of_memory
     def warm_up(self, batch: int | None = None, length: int | None = None) -> None:
@@ -102,17 +91,13 @@ class Engine:
             length: The most tokens in a row. Default: 128, or as many as fit.
         """
         manifest, signature = self.bundle.manifest, self.signature
-        most = (
-            (1 if manifest.decoding else signature.max_batch)
-            if batch is None
-            else whole_number("batch", batch)
-        )
-        largest = sample_inputs(
-            signature, most, length, manifest.decoding is not None and signature.max_sequence > 1
-        )
-        for _ in range(DEVICE_PASSES if manifest.device_kind == CUDA else 1):
+        default = 1 if manifest.decoding else signature.max_batch
+        most = default if batch is None else whole_number("batch", batch)
+        generates = manifest.decoding is not None and signature.max_sequence > 1
+        largest = sample_inputs(signature, most, length, generates)
+        for _ in range(DEVICE_PASSES if manifest.device == CUDA else 1):
             for rows in sorted({1, most}):
-                inputs = _select(largest, slice(rows))
+                inputs = select(largest, slice(rows))
                 if manifest.decoding:
                     room = signature.max_sequence + 1 - len(signature.decoder_start or inputs["input_ids"][0])
                     self.generate(inputs["input_ids"].tolist(), min(room, _WARM_UP_STEPS), ignore_eos=True)
@@ -120,8 +105,20 @@ class Engine:
                     self.run(outputs=None, **inputs)
 
     @property
-    def runner(self) -> GraphRunner:
-        return self._open().graph
+    def model(self) -> Packer | Decoder:
+        """The entries as one function of padded batches. It trusts its inputs."""
+        if (model := self._model) is None:
+            raise InputError("this engine is closed", "load the bundle again")
+        if os.getpid() != self._process and self.bundle.manifest.device == CUDA:
+            cause = "CUDA does not work in a process that was forked after this engine was loaded"
+            raise MachineError(cause, "load it in each worker, or start the workers with `spawn`")
+        return model
+
+    @property
+    def decoder(self) -> Decoder:
+        if not isinstance(model := self.model, Decoder):
+            raise InputError("this model does not generate", "that takes `head.kind: language_model`")
+        return model
 
     @reporting_lack_of_memory
     def run(
@@ -138,20 +135,11 @@ class Engine:
             InputError: An input is unknown, missing, misshapen, too long or out of range.
             CheckError: The input overflows an fp16 engine.
         """
-        runners, names, head = self._open(), self.output_names(outputs), self.bundle.manifest.head_alone
-        tensors = self._prepare(runners, inputs)
-        switch = {READ_ALL: np.array([names != [head]], np.int64)} if head else {}
-        calls = self._calls(runners, self.signature.mask(tensors))
-        if len(calls) == 1:
-            found = _call(runners, tensors | switch, names)
-            results = {name: found[name] for name in names}
-        else:
-            shapes = self._shapes(tensors)
-            results = {name: np.empty(shapes[name], np.float32) for name in names}
-            for rows in calls:
-                found = _call(runners, _select(tensors, rows) | switch, names)
-                for name in names:
-                    results[name][rows] = found[name]
+        model = self.model
+        names = self.output_names(outputs)
+        tensors = self._prepare(model, inputs)
+        calls = self._calls(tensors)
+        results = model.run(tensors, names, calls) if calls else self._empty(tensors, names)
         require_finite(self.bundle.manifest.dtype, results)
         return results
 
@@ -231,11 +219,10 @@ class Engine:
         Raises:
             InputError: A prompt is empty, holds an unknown id, or would overfill the cache.
         """
-        generation = self._generation(
-            prompts, max_new_tokens, Sampling(temperature, top_k, top_p, seed), stop, ignore_eos, adapter
-        )
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        generation = self._generation(prompts, max_new_tokens, sampling, stop, ignore_eos, adapter)
         rows: list[list[Token]] = [[] for _ in generation.rows]
-        for token in generation.tokens(self.runner):
+        for token in generation.tokens(self.decoder):
             rows[token.row].append(token)
         return [
             "".join(token.text or "" for token in row) if prompt.is_text else [token.id for token in row]
@@ -257,9 +244,8 @@ class Engine:
     ) -> Iterator[Token]:
         """Like `generate`, but yields each token as it is chosen. Work stops when iteration does."""
         sampling = Sampling(temperature, top_k, top_p, seed)
-        return self._generation(prompts, max_new_tokens, sampling, stop, ignore_eos, adapter).tokens(
-            self.runner
-        )
+        generation = self._generation(prompts, max_new_tokens, sampling, stop, ignore_eos, adapter)
+        return generation.tokens(self.decoder)
 
     def prompt_length(self, prompt: str | Sequence[Mapping[str, Any]]) -> int:
         """The tokens that a string or a conversation takes as a prompt."""
@@ -285,33 +271,34 @@ class Engine:
             capacity: The most tokens in a row. Default: `limits.sequence`.
             sources: For an encoder-decoder model, the ids that the encoder reads for each row.
         """
-        self._require_decoder()
+        decoder = self.decoder
         limit = self.signature.max_sequence
         capacity = limit if capacity is None else whole_number("capacity", capacity)
         if capacity > limit:
             cause = f"`capacity` is {capacity}, and this model holds {limit} tokens"
             raise InputError(cause, "lower it, or compile with a higher `limits.sequence`")
-        manifest, signature = self.bundle.manifest, self.signature
+        signature = self.signature
         adapters = adapter_ids(signature.adapters, adapter, whole_number("rows", rows))
         given = [] if sources is None else each("sources", sources, "[[1, 5], [7]]")
         if len(given) != (wanted := rows if signature.decoder_start else 0):
             remedy = "give a list of ids for each row" if wanted else "this model has no encoder to read them"
             raise InputError(f"there are {len(given)} `sources` for {rows} rows", remedy)
         ids = [source_ids(f"sources[{row}]", source, signature) for row, source in enumerate(given)]
-        memory = Memory(self.runner, manifest, ids, adapters) if ids else None
-        return Cache(self.runner, manifest, capacity, adapters, memory)
+        return decoder.new_cache(capacity, adapters, ids)
 
     def run_on_device(self, **inputs: Any) -> dict[str, DeviceArray]:
         """Like `run`, but the outputs stay on the GPU, to be read through DLPack. TensorRT only."""
-        runners = self._open()
-        if (on_device := runners.on_device) is None:
+        model = self.model
+        if isinstance(model, Decoder) or not (gpu := model.runner.gpu):
             kind = "decoder" if self.bundle.manifest.decoding else f"`{self.bundle.manifest.target}` engine"
             raise InputError(f"a {kind} returns host arrays only", "call `run`")
-        tensors = self._prepare(runners, inputs)
-        outputs = {name: on_device.empty(shape) for name, shape in self._shapes(tensors).items()}
-        for rows in self._calls(runners, self.signature.mask(tensors)):
-            on_device.run_into(_select(tensors, rows), _select(outputs, rows))
-        return outputs
+        tensors = self._prepare(model, inputs)
+        calls = self._calls(tensors)
+        if not calls:
+            return {
+                name: gpu.empty(x.shape) for name, x in self._empty(tensors, self.signature.outputs).items()
+            }
+        return model.run(tensors, (), calls, on_device=True)
 
     def output_names(self, outputs: Sequence[str] | None) -> list[str]:
         """What `run` would return, given these `outputs`."""
@@ -327,18 +314,6 @@ class Engine:
                 )
         return names
 
-    def _open(self) -> _Runners:
-        if (runners := self._runners) is None:
-            raise InputError("this engine is closed", "load the bundle again")
-        if os.getpid() != self._process and self.bundle.manifest.device_kind == CUDA:
-            cause = "CUDA does not work in a process that was forked after this engine was loaded"
-            raise MachineError(cause, "load it in each worker, or start the workers with `spawn`")
-        return runners
-
-    def _require_decoder(self) -> None:
-        if not self.bundle.manifest.decoding:
-            raise InputError("this model does not generate", "that takes `head.kind: language_model`")
-
     def _generation(
         self,
         prompts: Prompts,
@@ -348,23 +323,16 @@ class Engine:
         ignore_eos: bool,
         adapter: Adapters,
     ) -> Generation:
-        self._require_decoder()
-        return Generation(
-            self.bundle.manifest,
-            self.tokenizer,
-            prompts,
-            whole_number("max_new_tokens", max_new_tokens, least=0),
-            sampling,
-            stop,
-            ignore_eos,
-            adapter,
-        )
+        manifest = self.decoder.manifest
+        count = whole_number("max_new_tokens", max_new_tokens, least=0)
+        return Generation(manifest, self.tokenizer, prompts, count, sampling, stop, ignore_eos, adapter)
 
     def _per_text(
         self, output: str, texts: Texts, prompt: str | None, truncate: bool, adapter: Adapters
     ) -> np.ndarray:
         """A batch at a time, so that memory does not grow with the number of texts."""
-        tokenizer, batch = require_tokenizer(self.tokenizer), self.signature.max_batch
+        tokenizer = require_tokenizer(self.tokenizer)
+        batch = self.signature.max_batch
         encodings = tokenizer.encode(texts, prompt, truncate)
         results = np.empty(self.signature.outputs[output].sized(len(encodings), 0), np.float32)
         adapters = adapter_ids(self.signature.adapters, adapter, len(encodings))
@@ -372,32 +340,25 @@ class Engine:
         for start in range(0, len(order), batch):
             rows = order[start : start + batch]
             chosen = {ADAPTER_IDS: adapters[rows]} if self.signature.adapters else {}
-            results[rows] = self.run(
-                **tokenizer.padded([encodings[row] for row in rows]), **chosen, outputs=[output]
-            )[output]
+            inputs = tokenizer.padded([encodings[row] for row in rows])
+            results[rows] = self.run(**inputs, **chosen, outputs=[output])[output]
         return results
 
-    def _prepare(self, runners: _Runners, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        if on_device := runners.on_device:
-            inputs = {name: on_device.borrow(name, x) if is_on_gpu(x) else x for name, x in inputs.items()}
+    def _prepare(self, model: Packer | Decoder, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if isinstance(model, Packer) and (gpu := model.runner.gpu):
+            inputs = {name: gpu.borrow(name, x) if is_on_gpu(x) else x for name, x in inputs.items()}
         return prepare_inputs(self.signature, inputs)
 
-    def _calls(self, runners: _Runners, mask: np.ndarray) -> Sequence[slice | np.ndarray]:
+    def _calls(self, tensors: Mapping[str, Any]) -> Sequence[Rows]:
+        """The rows of each call. Only on a CPU are rows of like length worth a call of their own."""
+        manifest = self.bundle.manifest
+        mask = self.signature.mask(tensors)
         limit = self.signature.max_batch
-        if runners.whole.groups_rows and len(mask) > 1:
-            return plan_calls(mask.sum(axis=1), limit, self._width)
-        return [slice(start, start + limit) for start in range(0, len(mask), limit)]
+        if len(mask) > 1 and manifest.device == CPU and not manifest.decoding:
+            return plan_calls(mask.sum(axis=1), limit, manifest.spec["width"])
+        return in_order(len(mask), limit)
 
-    def _shapes(self, tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-        return {
-            name: spec.sized(*self.signature.mask(tensors).shape)
-            for name, spec in self.signature.outputs.items()
-        }
-
-
-def _call(runners: _Runners, tensors: Tensors, names: list[str]) -> Tensors:
-    return runners.selective.run_for(tensors, names) if runners.selective else runners.whole.run(tensors)
-
-
-def _select(tensors: Mapping[str, Any], rows: slice | np.ndarray) -> dict[str, Any]:
-    return {name: tensor[rows] for name, tensor in tensors.items()}
+    def _empty(self, tensors: Mapping[str, Any], names: Iterable[str]) -> dict[str, np.ndarray]:
+        """The outputs for a batch of no rows."""
+        shape = self.signature.mask(tensors).shape
+        return {name: np.empty(self.signature.outputs[name].sized(*shape), np.float32) for name in names}

@@ -7,14 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blockc.backends.runner import GraphRunner
 from blockc.bundle.manifest import Manifest
 from blockc.bundle.signature import MEMORY, SEQUENCE, Signature
 from blockc.errors import InputError
 from blockc.runtime.arguments import adapter_ids, each, overflow, token_ids
 from blockc.runtime.cache import Cache
+from blockc.runtime.decoder import Decoder
 from blockc.runtime.detokenizer import Detokenizer
-from blockc.runtime.memory import Memory
 from blockc.runtime.sampling import Draw, Sampling
 from blockc.runtime.text import Tokenizer, require_tokenizer
 
@@ -67,11 +66,10 @@ class Continuation:
         return Token(self.index, chosen, text, "stop" if stops else "length" if is_last else None)
 
 
-def cache_for(runner: GraphRunner, manifest: Manifest, rows: Sequence[Continuation]) -> Cache:
-    """Just large enough for these rows. Any encoder reads their prompts now."""
+def cache_for(decoder: Decoder, rows: Sequence[Continuation]) -> Cache:
+    """A cache that is just large enough for these rows. Any encoder reads their prompts now."""
     adapters = np.array([row.adapter for row in rows], np.int64)
-    memory = Memory(runner, manifest, [row.prompt for row in rows], adapters) if rows[0].start else None
-    return Cache(runner, manifest, max(row.capacity for row in rows), adapters, memory)
+    return decoder.new_cache(max(row.capacity for row in rows), adapters, [row.prompt for row in rows])
 
 
 def source_ids(name: str, source: object, signature: Signature) -> np.ndarray:
@@ -133,11 +131,11 @@ class Generation:
                 "pass the texts, or a list of unpadded rows; if that id is meant, pass `prompts.tolist()`",
             )
 
-    def tokens(self, runner: GraphRunner) -> Iterator[Token]:
+    def tokens(self, decoder: Decoder) -> Iterator[Token]:
         batch = self._manifest.signature.max_batch
         for first in range(0, 0 if self._most == 0 else len(self.rows), batch):
             rows = self.rows[first : first + batch]
-            cache = cache_for(runner, self._manifest, rows)
+            cache = cache_for(decoder, rows)
             while any(row.unread for row in rows):
                 chosen = cache.choose([row.unread for row in rows], [row.draw() for row in rows])
                 for at, row in enumerate(rows):

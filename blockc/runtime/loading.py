@@ -4,16 +4,16 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from blockc.backends.runner import GraphRunner, Tensors
-from blockc.bundle.folder import MANIFEST, open_bundle
+from blockc.backends import backend_of
+from blockc.backends.runner import Tensors
+from blockc.bundle.folder import MANIFEST, Bundle
 from blockc.bundle.manifest import Ownership
+from blockc.bundle.opening import open_bundle
 from blockc.devices import CUDA
 from blockc.errors import BlockcError, reporting_lack_of_memory
 from blockc.runtime.arguments import whole_number
-from blockc.runtime.cache import Stepped
 from blockc.runtime.engine import Engine
 from blockc.runtime.replay import replay
-from blockc.runtime.start import start_runner
 
 
 @reporting_lack_of_memory
@@ -48,7 +48,7 @@ def load(bundle: str | os.PathLike[str], *, threads: int | None = None, spin: bo
 
 
 def _identity(folder: Path) -> list[tuple[int, int, int]] | None:
-    """It changes with any file of the bundle. Other files there, such as a log, may change freely."""
+    """Changes whenever a file of the bundle does. Other files there, such as a log, may change freely."""
     try:
         files = Ownership.model_validate_json((folder / MANIFEST).read_bytes()).files
         statuses = [path.stat() for name in (MANIFEST, *files) if (path := folder / name).exists()]
@@ -60,16 +60,23 @@ def _identity(folder: Path) -> list[tuple[int, int, int]] | None:
 def _load(folder: Path, threads: int | None, spin: bool) -> Engine:
     bundle = open_bundle(folder)
     check = bundle.passed_check()
-    runner = start_runner(bundle, threads, spin)
-    engine = Engine(bundle, runner)
-    is_new_here = bundle.manifest.device_kind == CUDA and runner.device != check.device
-    replay(probing(engine, runner), bundle, everything=is_new_here)
+    engine = start_engine(bundle, threads, spin)
+    is_new_here = bundle.manifest.device == CUDA and engine.device != check.device
+    replay(probing(engine), bundle, everything=is_new_here)
     return engine
 
 
-def probing(engine: Engine, runner: GraphRunner) -> Callable[..., Tensors]:
+def start_engine(bundle: Bundle, threads: int | None = None, spin: bool = True) -> Engine:
+    """On the backend that the bundle was compiled for, and no other. Nothing is verified or replayed."""
+    backend = backend_of(bundle.manifest.target)
+    entries = bundle.manifest.entries
+    return Engine(
+        bundle, {name: backend.load(bundle, entry, threads, spin) for name, entry in entries.items()}
+    )
+
+
+def probing(engine: Engine) -> Callable[..., Tensors]:
     """Like `engine.run`, but a decoder takes each row in pieces, so that its cache is tested too."""
     if not engine.bundle.manifest.decoding:
         return engine.run
-    stepped = Stepped(runner, engine.bundle.manifest, in_pieces=True)
-    return lambda **inputs: stepped.run(inputs)
+    return lambda **inputs: engine.decoder.run(inputs, in_pieces=True)

@@ -39,7 +39,7 @@ class _Lane:
         self.cache: Cache | None = None
 
 
-class Decoder:
+class DecodeScheduler:
     """`_step` runs on the engine's thread, and everything else on the event loop, between steps."""
 
     def __init__(self, engine: Engine, thread: Executor, metrics: Metrics) -> None:
@@ -161,10 +161,10 @@ class Decoder:
         return results
 
     def _open(self, lane: _Lane) -> Cache:
-        rows, runner = [row.continuation for row in lane.rows.values()], self._engine.runner
+        rows = [row.continuation for row in lane.rows.values()]
         if rows[0].start:
-            lane.cache, lane.free = cache_for(runner, self._manifest, rows), []
+            lane.cache = cache_for(self._engine.decoder, rows)
+            lane.free = []
         else:
-            adapters = np.zeros(lane.places, np.int64)
-            lane.cache = Cache(runner, self._manifest, lane.capacity, adapters, None)
+            lane.cache = self._engine.decoder.new_cache(lane.capacity, np.zeros(lane.places, np.int64))
         return lane.cache

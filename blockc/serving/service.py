@@ -16,7 +16,7 @@ from starlette.responses import Response
 from blockc.errors import listing
 from blockc.runtime import Engine
 from blockc.serving.batching import Batcher
-from blockc.serving.decoding import Decoder
+from blockc.serving.decoding import DecodeScheduler
 from blockc.serving.metrics import Metrics
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Service:
         # One call uses all the cores, so batches and decode steps take turns on one thread.
         self._thread = ThreadPoolExecutor(1, "blockc-engine")
         self.batcher = Batcher(engine, self._thread, metrics)
-        self.decoder = Decoder(engine, self._thread, metrics)
+        self.decoder = DecodeScheduler(engine, self._thread, metrics)
         self.readers = ThreadPoolExecutor(4, "blockc-reader")
 
     def close(self) -> None:

@@ -10,15 +10,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from blockc.bundle.folder import GRAPH, PLAN, WEIGHTS, Bundle, open_bundle
+from blockc.backends import backend_of
+from blockc.bundle.folder import GRAPH, WEIGHTS, Bundle
 from blockc.bundle.manifest import Manifest
+from blockc.bundle.opening import open_bundle
 from blockc.bundle.publish import writing
-from blockc.bundle.signature import TensorSpec
+from blockc.bundle.signature import FORWARD, TensorSpec
 from blockc.devices import CUDA
+from blockc.driver.build import build_into
 from blockc.errors import InputError
-
-# The backend's numbers for ONNX Runtime's levels of optimisation.
-_BASIC_PASSES, _NO_PASSES = -1, 2
+from blockc.progress import silent
 
 
 class _Word(str):
@@ -33,22 +34,23 @@ def export_triton(
     Raises:
         InputError: The bundle is damaged or its target has no backend in Triton, or the folder holds
             something else.
+        MachineError: The target needs a plan, and this machine cannot build or run one.
     """
     source = open_bundle(Path(bundle))
     source.passed_check()
-    files, name = _files(source), _model_name(source.manifest.name if name is None else name)
+    name = _model_name(source.manifest.name if name is None else name)
+    config = "".join(_text(_config(source.manifest, name)))
     destination = Path(repository, name)
     with writing(f"the model {destination}"):
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".blockc-", dir=destination.parent) as work:
-            folder = Path(work, name)
-            for own, theirs in files.items():
+            folder = Path(work, "model")
+            files = _files(source, Path(work, "built"))
+            for theirs, own in files.items():
                 (folder / theirs).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source.path / own, folder / theirs)
-            (folder / "config.pbtxt").write_text(
-                "".join(_text(_config(source.manifest, name))), encoding="utf-8"
-            )
-            names = ["config.pbtxt", *files.values()]
+                shutil.copyfile(own, folder / theirs)
+            (folder / "config.pbtxt").write_text(config, encoding="utf-8")
+            names = ["config.pbtxt", *files]
             if not os.path.lexists(destination):
                 folder.rename(destination)
             elif filecmp.cmpfiles(folder, destination, names, shallow=False)[0] != names:
@@ -59,7 +61,7 @@ def export_triton(
 
 
 def _model_name(name: str) -> str:
-    """It goes into URLs and is a folder's name."""
+    """The name goes into URLs and names a folder."""
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,127}", name, re.ASCII)):
         raise InputError(
             f"`{name}` cannot be a model's name", "give a --name of letters, digits, `_`, `.` and `-`"
@@ -67,53 +69,35 @@ def _model_name(name: str) -> str:
     return name
 
 
-def _files(bundle: Bundle) -> dict[str, str]:
-    """Each one's place in the model's folder."""
+def _files(bundle: Bundle, scratch: Path) -> dict[str, Path]:
+    """The files by their places in the model's folder."""
     manifest = bundle.manifest
-    if manifest.target in ("cpu", "onnx", "cuda"):
-        return {name: f"1/{GRAPH}/{name}" for name in (GRAPH, WEIGHTS) if name in manifest.files}
-    if manifest.target != "tensorrt" or manifest.decoding:
-        what = (
-            "a decoder's plan, which needs a cache"
-            if manifest.target == "tensorrt"
-            else f"`{manifest.target}`"
-        )
-        raise InputError(
-            f"Triton has no backend for {what}", "use `blockc serve`, or compile with --target cuda"
-        )
-    if not (bundle.path / PLAN).exists():
-        raise InputError(
-            f"{bundle.path} has no plan", "run `blockc build` with Triton's own version of TensorRT"
-        )
-    return {PLAN: f"1/{PLAN}"}
+    if not backend_of(manifest.target).builds_plans:
+        return {
+            f"1/{GRAPH}/{name}": bundle.path / name for name in (GRAPH, WEIGHTS) if name in manifest.files
+        }
+    # Triton sends padded batches, so it needs a plan of the masked graph. The probes must pass on that too.
+    scratch.mkdir()
+    build_into(scratch, Bundle(bundle.path, manifest.as_exported()), silent)
+    plan = manifest.exports[FORWARD].plan
+    return {f"1/{plan}": scratch / plan}
 
 
 def _config(manifest: Manifest, name: str) -> dict[str, Any]:
-    signature, on_gpu = manifest.signature, manifest.device_kind == CUDA
-    config = {
+    signature = manifest.signature
+    return {
         "name": name,
-        "backend": "tensorrt" if manifest.plan else "onnxruntime",
+        **backend_of(manifest.target).triton_config(manifest),
         "max_batch_size": signature.max_batch,
         "input": [_tensor(*each) for each in signature.inputs.items()],
         "output": [_tensor(*each) for each in signature.outputs.items()],
         "dynamic_batching": {},
-        "instance_group": {"count": 1, "kind": _Word("KIND_GPU" if on_gpu else "KIND_CPU")},
+        "instance_group": {"count": 1, "kind": _Word("KIND_GPU" if manifest.device == CUDA else "KIND_CPU")},
     }
-    if manifest.plan:
-        return config
-    # These make the session the one that was checked.
-    config["parameters"] = {"key": "enable_mem_pattern", "value": {"string_value": "0"}}
-    if on_gpu:
-        cuda = {"name": "cuda", "parameters": {"key": "use_tf32", "value": str(int(manifest.tf32))}}
-        accelerators = {"gpu_execution_accelerator": cuda}
-        config["optimization"] = {"graph": {"level": _NO_PASSES}, "execution_accelerators": accelerators}
-    elif manifest.quantization:
-        config["optimization"] = {"graph": {"level": _BASIC_PASSES}}
-    return config
 
 
 def _tensor(name: str, spec: TensorSpec) -> dict[str, Any]:
-    """Without its batch axis. Triton has no scalars, so a row's number is sent as [1] and reshaped."""
+    """The dims leave out the batch. Triton has no scalars, so a row's number is sent as [1] and reshaped."""
     dims = {"dims": spec.dims[1:]} if spec.dims[1:] else {"dims": [1], "reshape": {}}
     return {"name": name, "data_type": _Word("TYPE_INT64" if spec.dtype == "int64" else "TYPE_FP32"), **dims}
 

@@ -5,16 +5,5 @@ from blockc.verify.alternatives import unconfirmed_values
 from blockc.verify.expectation import Expectation, expect
 from blockc.verify.probes import make_probes
 from blockc.verify.reference_runner import Reference
-from blockc.verify.verdict import check_engine, check_graph
 
-__all__ = [
-    "Expectation",
-    "Reference",
-    "Subject",
-    "check_engine",
-    "check_graph",
-    "compare",
-    "expect",
-    "make_probes",
-    "unconfirmed_values",
-]
+__all__ = ["Expectation", "Reference", "Subject", "compare", "expect", "make_probes", "unconfirmed_values"]

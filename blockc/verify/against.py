@@ -16,6 +16,7 @@ from blockc.progress import Progress, track
 from blockc.spec import Spec, SpecFile
 from blockc.spec.model import LearnedPositions
 from blockc.verify.alternatives import Change, alternatives, format_change
+from blockc.verify.amplification import model_rerun, note_amplification
 from blockc.verify.golden import Golden, read_golden, record
 from blockc.verify.probes import longest_probes, short_probes, variant_probes
 from blockc.verify.reference_runner import Reference, answer, select_rows
@@ -118,7 +119,11 @@ def _nearest_golden(reference: Reference, goldens: list[Golden]) -> tuple[Golden
     kept = untied or list(range(len(rows)))
     answers = answers.of_rows(kept)
     rows = [rows[at] for at in kept]
-    results = [(golden, measure(select_rows(golden.outputs, kept), answers, rows)) for golden in goldens]
+    results = []
+    for golden in goldens:
+        outputs = select_rows(golden.outputs, kept)
+        note_amplification(outputs, answers, "fp32", model_rerun(reference, rows, answers))
+        results.append((golden, measure(outputs, answers, rows)))
     return *min(results, key=lambda result: _error(result[1])), bool(ties) and not untied
 
 

@@ -15,13 +15,14 @@ from blockc.progress import Progress, silent, track
 from blockc.runtime.budget import judge
 from blockc.spec import SpecFile
 from blockc.spec.stack import selected_layers
+from blockc.verify.amplification import model_rerun, note_amplification
 from blockc.verify.executor import Executor
 from blockc.verify.expectation import CHECK_THE_SCALES, Expectation
 from blockc.verify.reference_runner import Answers, Values, joined, marked
 from blockc.verify.routing import choices, measure_routing, unaffected_by_ties
 from blockc.verify.rows import Probe
 from blockc.verify.sublayers import Judged
-from blockc.verify.tolerance import conclusive, errors_by_row, loosest, measure, tight
+from blockc.verify.tolerance import conclusive, errors_by_row, judged_errors, loosest, measure, tight
 
 Measures = dict[str, Measure]
 Run = Callable[[Tensors], Tensors]
@@ -42,36 +43,37 @@ class Setup:
     start: Callable[[], Runner]
     on_cache: bool = False
     variant: str = ""
-    """How the graph that is served differs from the whole one, if not by a cache."""
+    """What sets the setup apart from the export, if not just a cache."""
     probes: Collection[str] | None = None
-    """The names of the generated probes that it takes. Default: all."""
-    ways: Callable[[Runner], Sequence[Run]] = lambda runner: [runner.run]
+    """The names of the generated probes that the setup takes. Default: all."""
+    passes: int = 1
     sublayers: Callable[[Expectation, Collection[str]], Iterator[Judged]] | None = None
-    """It is also given the probes that failed. Without it, the outputs decide however loose their budget."""
+    """Judges each stage, given the failed probes. If None, the outputs decide, however loose.."""
     routers: Sequence[Router] = ()
-    """Those whose choices the engine reports, for the reference to follow."""
+    """The routers whose choices the engine reports, for the reference to follow."""
     clears_padding: bool = True
     perturbed: Callable[[], Runner] | None = None
     """The same graph with its uncertain constants moved by a rounding. The difference counts as noise."""
     coarsest: str | None = None
-    """With `perturbed`, the type of those constants. It says how loose a budget may be."""
+    """With `perturbed`, the type of those constants, which says how loose a budget may be."""
     remedy: str = ""
+    is_engine: bool = False
+    """Whether `start` gives what `blockc.load` would."""
     on_device: bool = False
-
-    def started(self) -> Run:
-        """Starts the engine, to run it in the first of its ways."""
-        return self.ways(self.start())[0]
+    """Whether that engine shows nothing but its outputs."""
 
     @property
     def name(self) -> str:
-        variant = "on a cache" if self.on_cache else self.variant
-        return f"in {self.precision}" + (f" and {variant}" if variant else "")
+        return " and ".join(
+            filter(None, [f"in {self.precision}", "on a cache" if self.on_cache else "", self.variant])
+        )
 
 
 @dataclass
 class Outcome:
+    setup: Setup
     expected: Expectation
-    """As it is once the reference picks the experts that the engine does."""
+    """The expectation once the reference picks the experts that the engine does."""
     device: str = ""
     outputs: Measures = field(default_factory=dict)
     by_probe: Measures = field(default_factory=dict)
@@ -88,15 +90,16 @@ class Outcome:
 def examine(setup: Setup, expected: Expectation, progress: Progress) -> Outcome:
     progress("Starting the engine", 0, 1)
     runner = setup.start()
-    for run in setup.ways(runner):
-        outcome = judge_outputs(setup, run, expected, progress)
-        expected, outcome.device = outcome.expected, runner.device
+    for _ in range(setup.passes):
+        outcome = judge_outputs(setup, runner.run, expected, progress)
+        expected = outcome.expected
+        outcome.device = runner.device
         if outcome.problems:
             break
     if isinstance(runner, Executor) and runner.overflows:
         outcome.problems = [overflow(expected.file, runner.overflows[0])]
         return outcome
-    del runner, run  # tracing starts another
+    del runner  # tracing starts another
     is_wrong = bool(outcome.faults.keys() - outcome.refused)
     is_loose = not all(tight(result, setup.precision) for result in outcome.outputs.values())
     if setup.sublayers and (is_wrong or (is_loose and not outcome.problems)):
@@ -116,7 +119,8 @@ def examine(setup: Setup, expected: Expectation, progress: Progress) -> Outcome:
 
 def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progress) -> Outcome:
     """Where sublayers can decide, an inconclusive comparison fails no finite result."""
-    outcome, precision = Outcome(expected), setup.precision
+    outcome = Outcome(setup, expected)
+    precision = setup.precision
     found = _run_probes(setup, run, outcome, progress)
     if not found:
         return outcome
@@ -130,7 +134,11 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
             return outcome
         expected = expected.following(chosen, progress)
         outcome.expected = outcome.expected if outcome.refused else expected
-    rows, ties = expected.rows, None if setup.routers else precision
+    rows = expected.rows
+    ties = None if setup.routers else precision
+    rerun = model_rerun(expected.reference, rows, expected.answers, progress)
+    compared = compared_tokens(found, expected.answers, ties, expected.file)
+    note_amplification(found, expected.answers, precision, rerun, compared)
     answers = allowed_noise(setup, expected, found)
     routing = measure_routing(answers, rows, precision) if setup.routers else {}
     found, answers = comparable(found, answers, ties, expected.file)
@@ -140,12 +148,8 @@ def judge_outputs(setup: Setup, run: Run, expected: Expectation, progress: Progr
         return outcome
     outcome.outputs = measure(found, answers, rows, precision) | routing
     for name, result in outcome.outputs.items():
-        counts = (
-            not setup.sublayers
-            or conclusive(result, setup.coarsest or precision)
-            or np.isinf(result.overall.error)
-        )
-        fails = counts and not result.passed
+        is_telling = conclusive(result, setup.coarsest or precision) or np.isinf(result.overall.error)
+        fails = (is_telling or not setup.sublayers) and not result.passed
         if name in found:
             _by_probe(outcome, name, found[name], answers, expected, precision, fails)
         if fails:
@@ -228,10 +232,11 @@ def rows_found(probe: Probe, outputs: Tensors) -> Values:
 
 def allowed_noise(setup: Setup, expected: Expectation, found: Values) -> Answers:
     """The reference's answers, with the effect of any uncertain constants added to its noise."""
-    answers, precision = expected.answers, setup.precision
+    answers = expected.answers
+    precision = setup.precision
     if not setup.perturbed:
         return answers
-    other = _run_probes(setup, setup.perturbed().run, Outcome(expected), silent)
+    other = _run_probes(setup, setup.perturbed().run, Outcome(setup, expected), silent)
     rounded = answers.rounded[precision]
     with np.errstate(all="ignore"):
         noisier = {
@@ -251,9 +256,10 @@ def _by_probe(
     fails: bool,
 ) -> None:
     """A probe has too few tokens to estimate the noise, so it gets no less than that of all of them."""
-    errors = errors_by_row(name, found, answers)
+    errors = judged_errors(name, found, answers, precision)
     noise = errors_by_row(name, answers.rounded[precision][name], answers)
-    whole, probes = outcome.outputs[name], np.array([row.probe for row in expected.rows])
+    whole = outcome.outputs[name]
+    probes = np.array([row.probe for row in expected.rows])
     for probe in dict.fromkeys(probes.tolist()):
         own = np.flatnonzero(probes == probe)
         error, own_noise = (np.concatenate([rows[at] for at in own]) for rows in (errors, noise))
@@ -267,7 +273,8 @@ def _by_probe(
 
 
 def _blame(file: SpecFile, judged: Judged, precision: str) -> Problem:
-    stage, result, place = judged.stage, judged.measure, place_of(file, judged.stage)
+    stage, result = judged.stage, judged.measure
+    place = place_of(file, stage)
     if result.passed:
         return Problem(
             f"the check is inconclusive: in `{stage}`, rounding to {precision} alone gives a budget of "

@@ -7,20 +7,20 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from blockc.backends.runner import BoundCache, Step, Tensors
+from blockc.backends.runner import BoundCache, EntryRunner, Step, Tensors
 from blockc.onnx.interpreter.evaluation import Interpreter, read, several
 from blockc.onnx.interpreter.table import DTYPES, OPERATORS
 
 _LARGEST_KEPT_BYTES = 2**16
 
 
-class Executor(Interpreter):
+class Executor(Interpreter, EntryRunner):
     device = "the CPU, with PyTorch operators in the graph's own types"
-    groups_rows = samples = False
 
     def __init__(self, model: ir.Model, extra_outputs: Sequence[str] = ()) -> None:
         super().__init__(model, OPERATORS)
-        self._nodes, self._inputs = list(model.graph), {str(x.name): x for x in model.graph.inputs}
+        self._nodes = list(model.graph)
+        self._inputs = {str(x.name): x for x in model.graph.inputs}
         by_name = {x.name: x for node in self._nodes for x in node.outputs}
         self._outputs = [*model.graph.outputs, *(by_name[name] for name in extra_outputs)]
         self._types = {name: DTYPES.get(x.dtype or ir.DataType.UNDEFINED) for name, x in self._inputs.items()}

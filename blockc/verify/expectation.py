@@ -54,6 +54,7 @@ class Expectation:
         for name in self.answers.outputs:
             truth = self.answers.truth[name]
             tokens, sizes = np.concatenate(truth), np.concatenate(token_sizes(name, truth))
+            sizes = sizes * np.concatenate(self.answers.amplification[precision][name])
             noise = np.concatenate(errors_by_row(name, self.answers.rounded[precision][name], self.answers))
             start = 0
             for probe, part in zip(self.probes, parts, strict=True):

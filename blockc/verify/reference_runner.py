@@ -40,6 +40,15 @@ class Answers:
     """The reference's results in float64."""
     rounded: dict[str, Values]
     """The same results in each precision asked for. Their distance from `truth` is the noise."""
+    amplification: dict[str, Values]
+    """By precision, what each token's error is divided by: 1, unless reruns show that it is noisier."""
+
+    @staticmethod
+    def of(truth: Values, rounded: dict[str, Values]) -> "Answers":
+        def ones() -> Values:
+            return {name: [np.ones(len(row)) for row in rows] for name, rows in truth.items()}
+
+        return Answers(truth, rounded, {precision: ones() for precision in rounded})
 
     @property
     def outputs(self) -> list[str]:
@@ -64,6 +73,7 @@ class Answers:
         return Answers(
             change(*(each.truth for each in every)),
             {name: change(*(each.rounded[name] for each in every)) for name in self.rounded},
+            {name: change(*(each.amplification[name] for each in every)) for name in self.rounded},
         )
 
 
@@ -131,7 +141,7 @@ class Stage:
         """A row that names no experts takes the first run's choice, so that all runs route alike."""
         runs = [(torch.float32, *each) for each in rounded.items()]
         *coarse, truth = self._results([*runs, (torch.float64, "fp32", exact)])
-        return Answers(truth, dict(zip(rounded, coarse, strict=True)))
+        return Answers.of(truth, dict(zip(rounded, coarse, strict=True)))
 
     def simulate(self, rows: Sequence[Tensors], precision: str) -> Values:
         """What a correct engine of this precision might give."""
@@ -215,20 +225,31 @@ def answer(
     precisions: Iterable[str] = ("fp32",),
     progress: Progress = silent,
     chosen: Values | None = None,
+    nudge: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Answers:
-    """The model's outputs for each row, and what its routers did."""
+    """The model's outputs for each row, and what its routers did.
+
+    `nudge` gives what to add to each residual stream's embeddings, in the truth and the rounded runs alike.
+    """
     exact = first_states(reference.spec, rows, chosen or {})
     rounded = dict.fromkeys(sorted(precisions, key=lambda name: name != "fp32"), exact)
-    answers = Answers({}, {name: {} for name in rounded})
+    truth: Values = {}
+    coarse: dict[str, Values] = {name: {} for name in rounded}
+    nudged: set[str] = set()
     for stage in track(reference.stages(), "Running the reference", progress):
         found = stage.answer(exact, rounded)
         if stage.stream in found.truth:
+            if nudge and stage.stream not in nudged:
+                nudged.add(stage.stream)
+                steps = list(map(nudge, found.truth[stage.stream]))
+                for values in (found.truth, *found.rounded.values()):
+                    values[stage.stream] = list(map(np.add, values[stage.stream], steps))
             exact = updated(exact, {stage.stream: found.truth.pop(stage.stream)})
             rounded = {
                 name: updated(rounded[name], {stage.stream: values.pop(stage.stream)})
                 for name, values in found.rounded.items()
             }
-        answers.truth.update(found.truth)
+        truth.update(found.truth)
         for name, values in found.rounded.items():
-            answers.rounded[name].update(values)
-    return answers
+            coarse[name].update(values)
+    return Answers.of(truth, coarse)

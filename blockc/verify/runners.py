@@ -1,78 +1,82 @@
-"""Ways to run a bundle's graphs on this machine's CPU, with any of their inner values as further outputs."""
+"""A bundle's graphs on this machine's CPU, whatever their target, and with any of their inner values."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-import onnx
+import numpy as np
 import onnx_ir
 
-from blockc.backends.onnxruntime import cpu_runner
-from blockc.backends.runner import GPU_TARGETS, INDUCTOR, GraphRunner
-from blockc.bundle.folder import ENCODER_GRAPH, GRAPH, Bundle
-from blockc.onnx.conventions import MEMORY_SLOTS
-from blockc.runtime.start import served_by
+from blockc.backends import backend_of
+from blockc.backends.runner import EntryRunner, Tensors
+from blockc.bundle.folder import Bundle
+from blockc.bundle.signature import (
+    BATCH,
+    DECODE,
+    ENCODE,
+    FORWARD,
+    MEMORY,
+    SEQUENCE,
+    Entry,
+    TensorSpec,
+    token_axis,
+)
+from blockc.onnx.conventions import MEMORY_SLOTS, TOKEN_SLOTS
+from blockc.runtime.engine import Engine
 from blockc.verify.executor import Executor
 
-Host = Callable[[Sequence[str]], GraphRunner]
+_SLOTS = {SEQUENCE: TOKEN_SLOTS, MEMORY: MEMORY_SLOTS}
 
 
-def host_for(
-    bundle: Bundle, served: bool, twins: Mapping[str, onnx_ir.Model] | None = None, exact: bool = False
-) -> Host:
-    """The bundle's own engine if that is ONNX Runtime's on a CPU, and otherwise the executor.
+@dataclass(frozen=True)
+class OnCpu:
+    """The backend's own engine if that can show inner values, and otherwise the interpreter."""
 
-    `served` picks the graphs that an engine serves. With `exact`, no product rounds its input.
-    """
+    bundle: Bundle
+    twins: Mapping[str, onnx_ir.Model] | None = None
+    """Graphs for the interpreter to run in place of the saved ones, by file name."""
+    exact: bool = False
+    """Whether no product rounds its input."""
 
-    def host(wanted: Sequence[str]) -> GraphRunner:
-        def start(graph: str) -> GraphRunner:
-            own = [
-                name for name in wanted if not served or _is_the_encoders(name) == (graph == ENCODER_GRAPH)
-            ]
-            if served and bundle.manifest.target == INDUCTOR:  # its results come back unpacked
-                own = [name for name in own if name != MEMORY_SLOTS]
-            if bundle.manifest.target in GPU_TARGETS:
-                return Executor(twins[graph] if twins else onnx_ir.load(bundle.path / graph), own)
-            return _own_engine(bundle, graph, own, exact and bundle.manifest.rounds_activations)
+    def runner(self, entry: Entry, values: Sequence[str] = ()) -> EntryRunner:
+        backend = backend_of(self.bundle.manifest.target)
+        if backend.can_trace:
+            return backend.trace(self.bundle, entry, values, self.exact)
+        model = self.twins[entry.graph] if self.twins else onnx_ir.load(self.bundle.path / entry.graph)
+        return Executor(model, values)
 
-        return served_by(bundle, start) if served else start(GRAPH)
-
-    return host
-
-
-def _is_the_encoders(value: str) -> bool:
-    return value.startswith("encoder.") or value == MEMORY_SLOTS
-
-
-def _own_engine(bundle: Bundle, name: str, extra_outputs: Sequence[str], unrounded: bool) -> GraphRunner:
-    graph, is_quantized = bundle.path / name, bundle.manifest.quantization is not None
-    if not (extra_outputs or unrounded):
-        return cpu_runner.Session(graph, is_quantized=is_quantized)
-    model = onnx.load(graph, load_external_data=False)
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra_outputs)
-    if unrounded:
-        _stop_rounding(model.graph)
-    # Prepacked and unrounded, a 4-bit product adds its terms in order, so its error grows with their number.
-    return cpu_runner.Session(
-        graph, edited=model.SerializeToString(), is_quantized=is_quantized, prepack=not unrounded
-    )
+    def engine(self, taps: Sequence[str] = ()) -> Engine:
+        """Its `model` also gives these taps, as padded batches."""
+        manifest = self.bundle.manifest
+        entries, runners = dict(manifest.entries), {}
+        for name, entry in manifest.entries.items():
+            axes = {tap: MEMORY if tap.startswith("encoder.") else SEQUENCE for tap in taps}
+            own = {
+                tap: axis
+                for tap, axis in axes.items()
+                if name == FORWARD or (name == ENCODE) == (axis == MEMORY)
+            }
+            is_masked = not entry.packed_axes and name != DECODE
+            shapes = {
+                tap: (BATCH, axis, -1) if is_masked else (token_axis(axis), -1) for tap, axis in own.items()
+            }
+            specs = {tap: TensorSpec(dtype="float32", shape=shape) for tap, shape in shapes.items()}
+            entries[name] = entry.model_copy(update={"outputs": entry.outputs | specs})
+            slots = {tap: _SLOTS[axis] for tap, axis in own.items() if is_masked}
+            runner = self.runner(entry, [*own, *set(slots.values())])
+            runners[name] = _Unpacking(runner, slots) if slots else runner
+        return Engine(
+            replace(self.bundle, manifest=manifest.model_copy(update={"entries": entries})), runners
+        )
 
 
-def _stop_rounding(graph: onnx.GraphProto) -> None:
-    """The same wiring and the same stored integers, with every product in fp32."""
-    nodes, make = [], onnx.helper.make_node
-    for node in graph.node:
-        if node.op_type == "QuantizeLinear":
-            nodes.append(make("Identity", node.input[:1], node.output))
-        elif node.op_type == "MatMulIntegerToFloat":
-            wide, product = f"{node.name}:matrix", f"{node.name}:product"
-            nodes.append(make("Cast", [node.input[1]], [wide], to=onnx.TensorProto.FLOAT))
-            nodes.append(make("MatMul", [node.input[0], wide], [product]))
-            nodes.append(make("Mul", [product, node.input[3]], node.output))
-        else:
-            nodes.append(copy.deepcopy(node))
-            for attribute in nodes[-1].attribute:
-                if attribute.name == "accuracy_level":
-                    attribute.i = 0
-    del graph.node[:], graph.value_info[:]
-    graph.node.extend(nodes)
+class _Unpacking(EntryRunner):
+    """A masked graph packs its own tokens, and its slots say where each one went."""
+
+    def __init__(self, runner: EntryRunner, slots: Mapping[str, str]) -> None:
+        self.device = runner.device
+        self._runner = runner
+        self._slots = slots
+
+    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
+        found = self._runner.run(inputs)
+        return found | {tap: found[tap][found[slots] - 1] for tap, slots in self._slots.items()}

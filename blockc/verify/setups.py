@@ -1,84 +1,107 @@
 """The ways in which a bundle is run for its check."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import cast
 
+import numpy as np
 import onnx_ir
 
-from blockc.backends.runner import DEVICE_PASSES, GraphRunner, Runner, Tensors
-from blockc.bundle.folder import GRAPH, Bundle
+from blockc.backends import backend_of
+from blockc.backends.runner import DEVICE_PASSES, Runner, Tensors
+from blockc.bundle.folder import Bundle
+from blockc.bundle.signature import ENCODE, FORWARD
 from blockc.devices import CUDA
-from blockc.runtime.cache import Stepped
+from blockc.errors import CheckError
 from blockc.runtime.engine import Engine
-from blockc.runtime.start import start_runner
-from blockc.verify.comparison import Run, Setup
-from blockc.verify.expectation import Expectation
+from blockc.runtime.loading import probing, start_engine
+from blockc.verify.comparison import RunFailure, Setup
 from blockc.verify.probes import STEPPED
-from blockc.verify.runners import host_for
-from blockc.verify.sublayers import Judged, judge_sublayers
+from blockc.verify.runners import OnCpu
+from blockc.verify.sublayers import judge_sublayers
 
 _REPORT_IT = (
     "this is a fault in blockc or the runtime, not in the spec; --no-fuse or another --target may avoid it"
 )
 
 
-def graph_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> list[Setup]:
-    """On the CPU: any twins in fp32 and then the saved graphs, each whole and then on a cache."""
+def cpu_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> Iterator[Setup]:
+    """In fp32 and then in the graphs' own precision: first the export, and then the entries.
+
+    Half precision hides wiring faults, so each such graph comes with a twin in fp32.
+    """
     manifest = bundle.manifest
+    for precision in dict.fromkeys(["fp32", manifest.graph_precision]):
+        exact = precision == "fp32"
+        on_cpu = OnCpu(bundle, twins if exact else None, exact)
+        exported = replace(on_cpu, bundle=Bundle(bundle.path, manifest.as_exported()))
+        yield _setup(exported, precision, partial(on_cpu.runner, manifest.exports[FORWARD]))
 
-    def setup(precision: str, is_served: bool) -> Setup:
-        exact, stepped = precision == "fp32", is_served and manifest.decoding is not None
-        host = host_for(bundle, is_served, twins if exact else None, exact)
-
-        def sublayers(expected: Expectation, _: object) -> Iterator[Judged]:
-            return judge_sublayers(host, manifest, stepped, expected, precision)
-
-        return Setup(
-            precision,
-            partial(host, []),
-            on_cache=stepped,
-            variant=("for the head alone" if manifest.head_alone else "packed") if is_served else "",
-            probes=STEPPED if stepped else None,
-            ways=partial(_ways, bundle, is_served),
-            # Rounding to int8 is too coarse to judge a stage by. The structure and the kernels decide.
-            sublayers=None if precision == "int8" or (is_served and not stepped) else sublayers,
-            routers=manifest.routers,
-            remedy=_REPORT_IT,
+        is_engine = backend_of(manifest.target).can_trace and precision == manifest.graph_precision
+        start = partial(start_engine, bundle) if is_engine else on_cpu.engine
+        served = replace(_setup(on_cpu, precision, partial(_Served, start)), is_engine=is_engine)
+        yield (
+            replace(served, probes=STEPPED)
+            if manifest.decoding
+            else replace(served, variant="through the engine")
         )
+        if manifest.head_alone:
+            yield _head_alone(served, start)
+        if ENCODE in manifest.exports:
+            entries = manifest.entries | {ENCODE: manifest.exports[ENCODE]}
+            other = replace(
+                on_cpu, bundle=Bundle(bundle.path, manifest.model_copy(update={"entries": entries}))
+            )
+            setup = _setup(other, precision, partial(_Served, other.engine))
+            yield replace(setup, probes=STEPPED, variant=f"after {entries[ENCODE].graph}")
 
-    return [
-        setup(precision, is_served)
-        for precision in dict.fromkeys(["fp32", manifest.graph_precision])
-        for is_served in ((False,) if GRAPH in bundle.served_graphs else (False, True))
-    ]
 
-
-def device_setup(bundle: Bundle) -> Setup:
-    stepped = bundle.manifest.decoding is not None
-    passes = DEVICE_PASSES if bundle.manifest.device_kind == CUDA else 1
-    return Setup(
-        bundle.manifest.precision,
-        partial(start_runner, bundle),
-        on_cache=stepped,
-        ways=lambda runner: _ways(bundle, stepped, runner) * passes,
+def device_setups(bundle: Bundle) -> Iterator[Setup]:
+    """The real engine, unless `cpu_setups` has run it already."""
+    manifest = bundle.manifest
+    if backend_of(manifest.target).can_trace:
+        return
+    start = partial(start_engine, bundle)
+    setup = Setup(
+        manifest.precision,
+        partial(_Served, start),
+        on_cache=manifest.decoding is not None,
+        passes=DEVICE_PASSES if manifest.device == CUDA else 1,
+        is_engine=True,
         on_device=True,
-        routers=bundle.manifest.routers,
+        routers=manifest.routers,
         remedy=_REPORT_IT,
     )
+    yield setup
+    if manifest.head_alone:
+        yield _head_alone(setup, start)
 
 
-def _ways(bundle: Bundle, is_served: bool, runner: Runner) -> list[Run]:
-    graph, manifest = cast(GraphRunner, runner), bundle.manifest
-    if is_served and manifest.decoding:
-        return [Stepped(graph, manifest, in_pieces=True).run]
-    if not is_served and (GRAPH not in bundle.served_graphs or not runner.groups_rows):
-        return [runner.run]
-    engine = Engine(bundle, graph)
+def _setup(on_cpu: OnCpu, precision: str, start: Callable[[], Runner]) -> Setup:
+    manifest = on_cpu.bundle.manifest
+    setup = Setup(
+        precision, start, manifest.decoding is not None, routers=manifest.routers, remedy=_REPORT_IT
+    )
+    if precision == "int8":  # too coarse to judge a stage by, so the structure and the kernels decide
+        return setup
+    return replace(setup, sublayers=lambda expected, _: judge_sublayers(on_cpu, expected, precision))
 
-    def whole(inputs: Tensors) -> Tensors:
-        return engine.run(outputs=None, **inputs)
 
-    if head := manifest.head_alone:
-        return [whole, lambda inputs: {**whole(inputs), **engine.run(outputs=[head], **inputs)}]
-    return [runner.run, whole]  # users run the graph both bare and through `Engine`, which regroups rows
+def _head_alone(setup: Setup, start: Callable[[], Engine]) -> Setup:
+    return replace(setup, start=partial(_Served, start, True), variant="for the head alone", sublayers=None)
+
+
+class _Served:
+    """An engine, called as a service calls it."""
+
+    def __init__(self, start: Callable[[], Engine], head_alone: bool = False) -> None:
+        self._engine = start()
+        self._head = self._engine.bundle.manifest.head_alone if head_alone else None
+        self.device = self._engine.device
+
+    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
+        try:
+            head = self._engine.run(outputs=[self._head], **inputs) if self._head else {}
+            return {**probing(self._engine)(**inputs), **head}
+        except CheckError as error:  # a result that is not finite
+            raise RunFailure(error.problems[0].cause) from None

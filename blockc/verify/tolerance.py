@@ -30,11 +30,15 @@ def measure(
     """Each found value's error against the reference, with the budget that the reference's noise allows."""
     measures = {}
     for name in found:
-        by_row = errors_by_row(name, found[name], answers)
+        by_row = judged_errors(name, found[name], answers, precision)
         noise = np.concatenate(errors_by_row(name, answers.rounded[precision][name], answers))
         worst = rows[int(np.argmax([row.max(initial=0) for row in by_row]))].probe
         measures[name] = judge(np.concatenate(by_row), noise, noise.max(), worst)
     return measures
+
+
+def judged_errors(name: str, found: list[np.ndarray], answers: Answers, precision: str) -> list[np.ndarray]:
+    return list(map(np.divide, errors_by_row(name, found, answers), answers.amplification[precision][name]))
 
 
 def errors_by_row(name: str, found: list[np.ndarray], answers: Answers) -> list[np.ndarray]:

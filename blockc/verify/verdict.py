@@ -1,67 +1,69 @@
-"""The check of a saved bundle against the reference. Each function raises `CheckError` unless it passes."""
+"""The loop that `compile` and `validate` share: each setup against the reference, until one fails."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-import onnx_ir
-
-from blockc.backends.runner import GPU_TARGETS
-from blockc.bundle.folder import Bundle
-from blockc.bundle.manifest import CheckResult
+from blockc.bundle.manifest import CheckResult, Manifest
 from blockc.errors import CheckError, Problem
 from blockc.progress import Progress
 from blockc.verify.comparison import Outcome, Setup, examine
 from blockc.verify.expectation import Expectation
 from blockc.verify.routing import unreached_experts
-from blockc.verify.setups import device_setup, graph_setups
 from blockc.verify.tolerance import measure
 
 # An output of zeros has an error of 1.
 _ADMITS_ANYTHING = 0.5
 
 
-def check_graph(
-    bundle: Bundle, twins: Mapping[str, onnx_ir.Model], expected: Expectation, progress: Progress
-) -> tuple[CheckResult, Expectation]:
-    """On the CPU. Half precision hides wiring faults, so each such graph comes with a twin in fp32.
+def run_setups(
+    setups: Iterable[Setup], expected: Expectation, progress: Progress, own: Collection[str] = ()
+) -> Iterator[Outcome]:
+    """`own` names the user's probes, which every setup takes."""
+    for setup in setups:
+        if setup.on_device:
+            require_checkable_on_device(expected, setup.precision)
+        chosen = expected if setup.probes is None else expected.only({*setup.probes, *own})
+        yield (outcome := examine(setup, chosen, progress))
+        if outcome.problems:
+            return
 
-    Also returns the expectation as it is when the reference picks the experts that the graph does.
-    """
-    manifest = bundle.manifest
-    if manifest.target in GPU_TARGETS:
-        require_checkable_on_device(expected, manifest.precision)
-    outcomes = {
-        (setup.precision, bool(setup.variant)): _passed(setup, expected, progress)
-        for setup in graph_setups(bundle, twins)
-    }
-    whole = outcomes[manifest.graph_precision, False]
-    result = CheckResult(
+
+def require_passing(setups: Iterable[Setup], expected: Expectation, progress: Progress) -> list[Outcome]:
+    outcomes = list(run_setups(setups, expected, progress))
+    for outcome in outcomes:
+        if outcome.problems and outcome.setup.on_device:
+            cause = f"the graph passes on the CPU, and fails on {outcome.device}"
+            raise CheckError([*outcome.problems, Problem(cause)])
+        if outcome.problems:
+            raise CheckError(outcome.problems)
+    return outcomes
+
+
+def check_result(
+    manifest: Manifest, outcomes: Sequence[Outcome], why_not_run: str | None
+) -> tuple[CheckResult, Expectation]:
+    """The record of these outcomes, and the expectation that follows the engine's choice of experts."""
+
+    def first(precision: str, on_cache: bool = False) -> Outcome:
+        return next(x for x in outcomes if (x.setup.precision, x.setup.on_cache) == (precision, on_cache))
+
+    whole = first(manifest.graph_precision)
+    probes = whole.expected.probes
+    check = CheckResult(
         device=whole.device,
-        engine_has_run=manifest.target not in GPU_TARGETS,
-        probes=tuple(probe.name for probe in expected.probes),
-        longest=max(probe.real.shape[1] for probe in expected.probes),
+        engine_has_run=False,
+        why_not_run=why_not_run,
+        probes=tuple(probe.name for probe in probes),
+        longest=max(probe.real.shape[1] for probe in probes),
         outputs=whole.outputs,
         sublayers=whole.sublayers,
-        structure=outcomes["fp32", False].outputs if manifest.graph_precision != "fp32" else {},
-        steps=outcomes[manifest.graph_precision, True].outputs if manifest.decoding else {},
+        structure=first("fp32").outputs if manifest.graph_precision != "fp32" else {},
+        steps=first(manifest.graph_precision, on_cache=True).outputs if manifest.decoding else {},
         unreached_experts=unreached_experts(whole.expected.answers),
     )
-    return result, whole.expected
-
-
-def check_engine(bundle: Bundle, expected: Expectation, progress: Progress) -> CheckResult:
-    """The bundle's real engine, once its graph has passed."""
-    outcome = examine(device_setup(bundle), expected, progress)
-    if outcome.problems:
-        cause = f"the graph passes on the CPU, and fails on {outcome.device}"
-        raise CheckError([*outcome.problems, Problem(cause)])
-    return bundle.passed_check().confirmed_on(outcome.device, outcome.outputs)
-
-
-def _passed(setup: Setup, expected: Expectation, progress: Progress) -> Outcome:
-    outcome = examine(setup, expected if setup.probes is None else expected.only(setup.probes), progress)
-    if outcome.problems:
-        raise CheckError(outcome.problems)
-    return outcome
+    if engine := next((x for x in outcomes if x.setup.is_engine), None):
+        whole = engine if engine.setup.probes is None else whole
+        check = check.confirmed_on(engine.device, whole.outputs)
+    return check, whole.expected
 
 
 def require_checkable_on_device(expected: Expectation, precision: str) -> None:

@@ -16,14 +16,15 @@ import torch
 
 import blockc
 from blockc import CheckError, InputError, MachineError
-from blockc.backends.cuda.dlpack import CPU, CUDA, DeviceArray, address_of, is_on_gpu
+from blockc.backends.cuda.dlpack import DL_CPU, DL_CUDA, DeviceArray, address_of, is_on_gpu
 from blockc.backends.cuda.graph_cache import GraphCache
 from blockc.backends.onnxruntime import cuda_runner
-from blockc.backends.onnxruntime.cpu_runner import Session
+from blockc.backends.onnxruntime.cpu_runner import CpuRunner
 from blockc.backends.onnxruntime.library import open_session
-from blockc.backends.plans import PlanInfo
+from blockc.backends.plans import mismatches
 from blockc.backends.tensorrt import builder as trt_builder
 from blockc.backends.tensorrt.library import library
+from blockc.bundle.manifest import PlanInfo
 from blockc.progress import silent
 from tests.support import MASK, cli, contents, needs_rtx, states
 from tests.support.onnx_nodes import one_node
@@ -101,8 +102,8 @@ def test_a_plan_from_another_version_shows_both(write_spec):
 
 def test_what_a_plan_is_tied_to():
     plan = PlanInfo("tensorrt 11.0", "Linux x86_64", ("SM80", "SM86"))
-    assert plan.mismatches("tensorrt 11.0", "Linux x86_64", "SM86") == []
-    assert plan.mismatches("tensorrt 11.0", "Windows AMD64", "SM90") == [
+    assert mismatches(plan, PlanInfo("tensorrt 11.0", "Linux x86_64", ("SM86",))) == []
+    assert mismatches(plan, PlanInfo("tensorrt 11.0", "Windows AMD64", ("SM90",))) == [
         "it was built on Linux x86_64, and this machine has Windows AMD64",
         "it was built for SM80, SM86, and this GPU is SM90",
     ]
@@ -122,12 +123,12 @@ def test_build_needs_neither_torch_nor_onnx_and_runs_every_probe(write_spec, mon
 
     def wrong_when_long(self, inputs):
         return {
-            k: v * (1.001 if inputs["attention_mask"].shape == (1, 48) else 1)
+            k: v * (1.001 if inputs["sequence.counts"].tolist() == [48] else 1)
             for k, v in run(self, inputs).items()
         }
 
-    run, before = Session.run, contents("out")
-    monkeypatch.setattr(Session, "run", wrong_when_long)
+    run, before = CpuRunner.run, contents("out")
+    monkeypatch.setattr(CpuRunner, "run", wrong_when_long)
     blockc.load(bundle)
     with pytest.raises(CheckError, match=r'probe "(longest|padded, with long rows)"'):
         blockc.build(bundle)
@@ -144,10 +145,12 @@ def test_the_builder_uses_the_specs_limits_and_shows_progress(write_spec, monkey
 
     def watch(stage, *_):
         if stage.startswith("TensorRT") and not shapes:
-            shapes.extend(map(tuple, profiles[0].get_shape("hidden_states")))
+            for name in ("hidden_states", "sequence.counts", "sequence.columns"):
+                shapes.append(list(map(tuple, profiles[0].get_shape(name))))
 
     blockc.compile(write_spec(limits={"batch": 12, "sequence": 40}), target="tensorrt-rtx", progress=watch)
-    assert shapes == [(1, 1, 32), (8, 40, 32), (12, 40, 32)]
+    # 480 tokens are rounded up to 512, and the spare ones get rows of their own.
+    assert shapes == [[(1, 32), (512, 32), (512, 32)], [(1,), (8,), (16,)], [(1,), (40,), (40,)]]
 
 
 @needs_rtx
@@ -204,9 +207,12 @@ def test_compute_that_lands_on_the_cpu_is_refused(write_spec):
     graph = blockc.compile(
         write_spec(block={"attention": {"causal": True}}), target="cuda", dtype="fp32"
     ).path
-    session = open_session(graph / "model.onnx", cuda_runner.cuda_options(), "CPUExecutionProvider", {}, "")
+    packed, session = (
+        open_session(graph / name, cuda_runner.cuda_options(), "CPUExecutionProvider", {}, "")
+        for name in ("packed.onnx", "model.onnx")
+    )
     with pytest.raises(MachineError, match=r"would compute .* on the CPU") as caught:
-        cuda_runner.require_placement(session)
+        cuda_runner.require_placement(packed)
     assert "padding/" not in str(caught.value)
 
     inputs = {"hidden_states": states(*MASK.shape, 32), "attention_mask": MASK}
@@ -220,7 +226,7 @@ def test_dlpack_shares_memory_both_ways():
     array = DeviceArray.borrow(tensor)
     assert (array.shape, array.dtype, address_of(array)) == ((4, 2, 3), np.float32, tensor.data_ptr())
     assert not DeviceArray.borrow(tensor.mT).is_contiguous
-    torch.from_dlpack(DeviceArray.over(address_of(array), tensor, array.shape, (CPU, 0))[2:]).zero_()
+    torch.from_dlpack(DeviceArray.over(address_of(array), tensor, array.shape, (DL_CPU, 0))[2:]).zero_()
     assert tensor.sum() == sum(range(12))
 
 
@@ -228,7 +234,7 @@ def test_a_device_array_lives_as_long_as_its_consumer():
     memory = torch.arange(6.0)
     alive, consumer = (
         weakref.ref(memory),
-        torch.from_dlpack(DeviceArray.over(memory.data_ptr(), memory, (2, 3), (CPU, 0))),
+        torch.from_dlpack(DeviceArray.over(memory.data_ptr(), memory, (2, 3), (DL_CPU, 0))),
     )
     del memory
     gc.collect()
@@ -239,7 +245,7 @@ def test_a_device_array_lives_as_long_as_its_consumer():
 
 
 def test_a_capsule_carries_the_arrays_device():
-    array = DeviceArray.over(256, None, (2, 3), (CUDA, 0))
+    array = DeviceArray.over(256, None, (2, 3), (DL_CUDA, 0))
     assert is_on_gpu(array)
     assert not is_on_gpu(torch.ones(1))
     with pytest.raises((BufferError, RuntimeError), match="Unsupported device"):
@@ -276,5 +282,5 @@ def test_a_gpu_tensor_is_asked_to_order_its_work(monkeypatch):
     monkeypatch.setattr(
         DeviceArray, "__dlpack__", lambda self, stream: streams.append(stream) or export(self)
     )
-    DeviceArray.borrow(DeviceArray.over(256, None, (2,), (CUDA, 0)))
+    DeviceArray.borrow(DeviceArray.over(256, None, (2,), (DL_CUDA, 0)))
     assert streams == [1]

@@ -82,7 +82,7 @@ def test_an_encoder(write_spec, cache, monkeypatch):
     assert_padding_rule(blockc.load(deeper), deeper_model, states(6, 9, 32))
     packages = {path.name for path in cache.iterdir()}
     assert {name for name in deeper.manifest.files if name.endswith(".pt2")} == packages
-    assert len(packages) == 3
+    assert len(packages) == 2  # the layer, and a cast that serves both ends
 
     moved = blockc.Bundle(Path(shutil.move(bundle.path, "moved")), bundle.manifest)
     found = in_a_fresh_process(
@@ -108,7 +108,7 @@ def test_a_cached_decoder():
     engine = imported(**ON_CPU)
     assert_cache_matches(engine, model, steps=4)
     with pytest.raises(MachineError, match="memory"):
-        engine.runner.zeros("past_key_values.0.key", (2**40, 2, 64, 16))
+        engine.model.runner.zeros("past_key_values.0.key", (2**40, 2, 64, 16))
     oracle, prompts = imported(output="oracle"), [[1, 5, 9], [7], [3] * 30]
     for sampling in (
         {"temperature": 1.5, "seed": 1},

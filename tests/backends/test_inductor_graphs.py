@@ -11,24 +11,21 @@ import yaml
 
 import blockc
 from blockc import InputError, MachineError
-from blockc.backends.buckets import COARSE, FINE
+from blockc.backends.buckets import axis_limits
 from blockc.backends.inductor.aot import kernels
 from blockc.backends.inductor.aot.compiling import for_all_sizes
 from blockc.backends.inductor.aot.exporting import export
 from blockc.backends.inductor.aot.pieces import cut
-from blockc.backends.inductor.aot.plan import size_limits
 from blockc.backends.inductor.aot.tracer import Tracer
-from blockc.backends.inductor.sampling import Effort, choose
+from blockc.backends.inductor.sampling import SamplingMode, choose
 from blockc.onnx.conventions import function_kind
 from blockc.onnx.interpreter.evaluation import read
 from blockc.runtime.loading import probing
-from blockc.runtime.packing import Packed
 from blockc.runtime.replay import replay
 from blockc.runtime.sampling import Draw
-from blockc.runtime.start import served_by
 from blockc.verify.executor import Executor
 from tests.stand_ins.attention import cuda_operators
-from tests.support import DECODER, MASK, TOKENS, assert_close, bare_session, merged, on_this_cpu, states
+from tests.support import DECODER, MASK, TOKENS, assert_close, bare_session, merged, on_this_cpu
 from tests.support.random_specs import random_spec
 
 GRAPH_ONLY = {"target": "inductor", "graph_only": True}
@@ -55,8 +52,9 @@ class Untraced(Executor):
 
 
 def replay_kernels(bundle, flash):
-    runner = served_by(bundle, lambda name: Untraced(onnx_ir.load(bundle.path / name), flash))
-    assert replay(probing(blockc.Engine(bundle, runner), runner), bundle, everything=True)
+    entries = bundle.manifest.entries
+    runners = {name: Untraced(onnx_ir.load(bundle.path / x.graph), flash) for name, x in entries.items()}
+    assert replay(probing(blockc.Engine(bundle, runners)), bundle, everything=True)
 
 
 def check_random(write_spec, request, seed):
@@ -80,10 +78,13 @@ def test_random_specs(write_spec, request, seed):
 def run_on_zeroed_examples(bundle):
     """As AOTInductor does on a GPU to tune the kernels, where an index out of range ends the process."""
     cpu = torch.device("cpu")
-    for model in (onnx_ir.load(bundle.path / name) for name in bundle.served_graphs):
-        for piece in cut(model.graph):
+    for entry in bundle.manifest.entries.values():
+        model = onnx_ir.load(bundle.path / entry.graph)
+        for piece in cut(model):
             with for_all_sizes():
-                program = export(piece, Tracer(model, cpu, False), cpu, size_limits(bundle.manifest), {})
+                program = export(
+                    piece, Tracer(model, cpu, False), cpu, axis_limits(bundle.manifest, entry), {}
+                )
                 assert program.module()(*map(torch.zeros_like, program.example_inputs[0]))
 
 
@@ -96,11 +97,12 @@ def test_examples_longer_than_a_table_of_positions(write_spec):
 def test_many_more_random_specs_also_export_with_cudas_operators(write_spec, request, seed):
     """On PyTorch's meta device, which has shapes and no values. No size may be fixed."""
     bundle, meta = check_random(write_spec, request, seed), torch.device("meta")
-    for model in (onnx_ir.load(bundle.path / name) for name in bundle.served_graphs):
-        for piece in cut(model.graph):
+    for entry in bundle.manifest.entries.values():
+        model = onnx_ir.load(bundle.path / entry.graph)
+        for piece in cut(model):
             with for_all_sizes():
                 assert export(
-                    piece, Tracer(model, meta, True), meta, size_limits(bundle.manifest), {}
+                    piece, Tracer(model, meta, True), meta, axis_limits(bundle.manifest, entry), {}
                 ).graph.nodes
 
 
@@ -119,7 +121,7 @@ def test_depth_adds_calls_and_nothing_to_compile(write_spec):
     def pieces(layers):
         overrides = [{"layers": ["::2"], "attention": {"window": 4}}]
         spec = write_spec(**DECODER, layers=layers, final_norm=True, overrides=overrides)
-        found = cut(onnx_ir.load(blockc.compile(spec, dtype="fp32", **GRAPH_ONLY).path / "step.onnx").graph)
+        found = cut(onnx_ir.load(blockc.compile(spec, dtype="fp32", **GRAPH_ONLY).path / "step.onnx"))
         return len(found), len({piece.identity for piece in found})
 
     assert [pieces(5), pieces(9)] == [(6, 4), (10, 4)]
@@ -145,44 +147,6 @@ def test_plain_onnx_runtime_runs_the_functions_bodies(write_spec):
     blockc.assert_valid(bundle)
 
 
-@pytest.mark.parametrize("buckets", [COARSE, FINE])
-def test_any_batch_is_packed_into_a_bucket_and_comes_back_as_it_was(write_spec, buckets):
-    bundle = blockc.compile(write_spec(layers=1), dtype="fp32", **GRAPH_ONLY)
-    graph, shapes, random = (
-        Executor(onnx_ir.load(bundle.path / "packed.onnx")),
-        set(),
-        np.random.default_rng(0),
-    )
-    whole, run, limits = (
-        Executor(onnx_ir.load(bundle.path / "model.onnx")),
-        graph.run,
-        size_limits(bundle.manifest),
-    )
-    graph.run = lambda inputs: (
-        shapes.add((*inputs["hidden_states"].shape[:2], len(inputs["sequence.owners"]))) or run(inputs)
-    )
-    packed = Packed(graph, bundle.manifest.signature, ["sequence"], buckets)
-    for _ in range(150):
-        mask = (random.random(random.integers(1, (9, 49))) < random.choice([0, 0.1, 0.6, 1])).astype(np.int64)
-        inputs = {
-            "hidden_states": np.where(mask[..., None], states(*mask.shape, 32), np.nan),
-            "attention_mask": mask,
-        }
-        assert_close(packed.run(inputs)["last_hidden_state"], whole.run(inputs)["last_hidden_state"])
-    for rows, length, tokens in shapes:
-        assert (rows, length, tokens) == (buckets.rows(rows), buckets.length(length), buckets.tokens(tokens))
-        assert np.less_equal(
-            [rows, length, tokens], [limits[x] for x in ("batch", "sequence", "sequence_tokens")]
-        ).all()
-
-
-def test_buckets_are_few_and_waste_at_most_a_quarter():
-    counts = np.arange(16, 2**14 + 1)
-    buckets = np.array([COARSE.tokens(int(count)) for count in counts])
-    assert len(set(buckets)) == 41
-    assert ((counts <= buckets) & (buckets < 1.25 * counts)).all()
-
-
 def test_tokens_chosen_on_the_device_are_those_chosen_on_the_host():
     random, efforts = np.random.default_rng(0), set()
     for trial in range(150):
@@ -196,12 +160,12 @@ def test_tokens_chosen_on_the_device_are_those_chosen_on_the_host():
             )
             for _ in logits
         ]
-        efforts.add(effort := Effort.of(np.array(draws)))
+        efforts.add(effort := SamplingMode.of(np.array(draws)))
         found = choose(torch.from_numpy(logits), torch.tensor(draws, dtype=torch.float64), effort)
         assert found.tolist() == [draw.choose(row) for draw, row in zip(draws, logits, strict=True)]
-    assert efforts == set(Effort)
+    assert efforts == set(SamplingMode)
     broken = torch.tensor([[0, torch.inf], [torch.nan, 0], [0, 1]])
-    assert choose(broken, torch.tensor([Draw()] * 3), Effort.GREEDY).tolist() == [-1, -1, 1]
+    assert choose(broken, torch.tensor([Draw()] * 3), SamplingMode.GREEDY).tolist() == [-1, -1, 1]
 
 
 def test_a_program_that_holds_only_for_some_sizes_is_refused(write_spec, monkeypatch):
@@ -211,7 +175,13 @@ def test_a_program_that_holds_only_for_some_sizes_is_refused(write_spec, monkeyp
     )
     model = onnx_ir.load(bundle.path / "packed.onnx")
     with for_all_sizes(), pytest.raises(Exception, match="Constraints violated"):
-        export(cut(model.graph)[0], Tracer(model, cpu, False), cpu, size_limits(bundle.manifest), {})
+        export(
+            cut(model)[0],
+            Tracer(model, cpu, False),
+            cpu,
+            axis_limits(bundle.manifest, bundle.manifest.entries["forward"]),
+            {},
+        )
 
 
 def test_a_graph_alone_says_so_and_does_not_load(write_spec):

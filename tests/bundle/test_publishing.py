@@ -42,7 +42,15 @@ def test_compiling_again_gives_the_same_bytes(spec):
     assert contents("out") == before
     assert set(before) == {
         f"bundle/{name}"
-        for name in ("manifest.json", "model.onnx", "model.onnx.data", "probes.npz", "spec.yaml")
+        for name in (
+            "manifest.json",
+            "model.onnx",
+            "model.onnx.data",
+            "packed.onnx",
+            "probes.npz",
+            "program.json",
+            "spec.yaml",
+        )
     }
 
 

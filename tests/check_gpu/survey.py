@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from blockc import MachineError
-from blockc.backends.availability import require_builder
+from blockc.backends import BACKENDS
 
 
 class Collector:
@@ -21,7 +21,7 @@ class Collector:
 
 def survey(target, device):
     try:
-        require_builder(target, device)
+        BACKENDS[target].require_builder(device)
     except MachineError as error:
         return {"obstacle": "; ".join(f"{each.cause} ({each.remedy})" for each in error.problems)}
     collector = Collector()

@@ -11,11 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from blockc.backends.runner import GPU_TARGETS
 from tests.check_gpu import packages, processes
 from tests.check_gpu.__main__ import TARGETS, default_jobs, run_tests
 from tests.check_gpu.report import Report
-from tests.support import ROOT
+from tests.support import GPU_TARGETS, ROOT
 
 TROUBLESOME_TESTS = """
 import os, signal, pytest
@@ -75,7 +74,7 @@ def test_nothing_starts_after_the_deadline():
 
 
 def test_every_gpu_target_is_looked_for():
-    assert TARGETS == GPU_TARGETS
+    assert list(TARGETS) == GPU_TARGETS
 
 
 def test_make_test_gpu_fails_if_no_test_can_run():

@@ -19,7 +19,7 @@ def test_compile_prints_a_summary_and_writes_the_default_folder(write_spec):
     result = cli("compile", write_spec(name="demo"), "--target", "onnx", "--no-fuse", "--set", "layers=1")
     assert result.returncode == 0
     for words in (
-        "onnx, fp32",
+        "onnx on cpu, fp32",
         "12,704, RANDOM weights",
         "attention 0/1 (fusion is turned off)",
         "budget",

@@ -40,7 +40,7 @@ def assert_compiles(spec, target, changes):
     if target == "cuda":
         assert_cuda_provider_runs(bundle)
     if target == "tensorrt-rtx":
-        assert all((bundle.path / plan).stat().st_size > 1000 for plan in bundle.served_graphs.values())
+        assert all((bundle.path / x.plan).stat().st_size > 1000 for x in bundle.manifest.entries.values())
 
 
 @every_target

@@ -140,8 +140,10 @@ def test_bart_reads_each_prompt_once(options, monkeypatch):
     model, prompts = published("bart", "AutoModelForSeq2SeqLM", **BART), [[5, 9, 7, 30, 2], [4], [17, 3] * 20]
     edit_json("model/generation_config.json", forced_bos_token_id=7)
     engine, calls = imported(against=model, **options), []
-    encode = engine.runner.run
-    monkeypatch.setattr(engine.runner, "run", lambda inputs: calls.append(inputs) or encode(inputs))
+    encode = engine.model.encoder.runner.run
+    monkeypatch.setattr(
+        engine.model.encoder.runner, "run", lambda inputs: calls.append(inputs) or encode(inputs)
+    )
     settings = {"max_new_tokens": 13, "forced_bos_token_id": 7, "forced_eos_token_id": None}
     expected = [model.generate(torch.tensor([prompt]), **settings)[0, 2:].tolist() for prompt in prompts]
     assert engine.generate(prompts, 12) == expected
@@ -196,7 +198,7 @@ def test_the_probes_see_padding_in_the_memory(write_spec, monkeypatch):
 
     def careless(self, rows, memory):
         crossed(self, rows, memory)
-        self._visible = self.emit("Or", self._visible, self.emit("Not", self._visible))
+        self._mask = self.emit.Or(self._mask, self.emit.Not(self._mask))
 
     monkeypatch.setattr(masks.CrossAttention, "__init__", careless)
     with pytest.raises(CheckError, match=r"`layers\.0\.cross_attention`"):

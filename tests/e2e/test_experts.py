@@ -141,8 +141,8 @@ def test_a_fault_in_one_expert_is_found_beside_a_near_tie(write_spec, plant):
     def rewrite(node, _):
         if not isinstance(node.op, ops.MoE):
             return node.op
-        first, second, third, last = node.op.networks
-        return replace(node.op, networks=(first, second, replace(third, down=second.down), last))
+        first, second, third, last = node.op.experts
+        return replace(node.op, experts=(first, second, replace(third, down=second.down), last))
 
     spec = write_spec(**mixture())
     plant("layers.0.ffn", rewrite)

@@ -154,7 +154,7 @@ def test_too_many_global_tokens(write_spec):
     [
         ("window", ops.Attention, {"window": 21}),
         ("longformer", ops.Attention, {"window": 19}),
-        ("longformer", ops.Attention, {"global_tokens": 2}),
+        ("longformer", ops.Attention, {"pattern": ops.Longformer(2)}),
         ("causal linear", ops.LinearAttention, {"causal": False}),
         ("bigbird", ops.Attention, {"sparse": {"seed": 6}}),
         ("bigbird", ops.Attention, {"sparse": {"global_blocks": 1}}),
@@ -163,7 +163,7 @@ def test_too_many_global_tokens(write_spec):
 def test_the_probes_see_a_wrong_pattern(write_spec, plant, kind, op, changes):
     spec = write_spec(block={"attention": KINDS[kind]}, limits={"sequence": 200})
     if sparse := read_spec(spec).spec.layers[0].attention.sparse:
-        changes = {"sparse": replace(sparse, **changes["sparse"])}
+        changes = {"pattern": ops.BigBird(replace(sparse, **changes["sparse"]))}
     plant("layers.1.attention", changing(op, **changes))
     with pytest.raises(CheckError, match=r"first stage that is wrong is `layers\.1\.attention`"):
         blockc.compile(spec)

@@ -12,10 +12,11 @@ from transformers.models.marian.modeling_marian import MarianSinusoidalPositiona
 
 import blockc
 from blockc import InputError
+from blockc.backends import BACKENDS
+from blockc.dtypes import DType
 from blockc.frontend.weights import load_weights
 from blockc.ir import build_graph
 from blockc.onnx.lowering import lower
-from blockc.onnx.targets import TARGETS
 from blockc.spec import read_spec
 from tests.support import (
     DECODER,
@@ -174,7 +175,7 @@ def test_sinusoids_are_distilberts_or_marians(build, pairs):
 def test_rotary_tables_are_rounded_once_at_the_last_position(write_spec, dtype, bits):
     file = read_spec(write_spec(**merged(DECODER, {"limits": {"sequence": 131072}})))
     graph = lower(
-        build_graph(file.spec, load_weights(file).parameters), TARGETS["cuda"][dtype], dtype
+        build_graph(file.spec, load_weights(file).parameters), BACKENDS["cuda"].lowering(DType(dtype))
     ).model.graph
     cos, sin = (
         x.const_value.numpy()[-1].astype(float) for x in graph.initializers.values() if x.shape == (131072, 8)

@@ -1,5 +1,6 @@
 """Every family file against transformers. A file joins these tests by being there."""
 
+import re
 from importlib.util import find_spec
 
 import numpy as np
@@ -89,14 +90,19 @@ def test_each_head_matches_transformers(family, model_type, example):
         assert_matches(engine, model)
 
 
+def without_its_digest(spec):
+    """The proof's digest covers config.json as it is written."""
+    return re.sub(r'digest: "?\w+"?', "", spec.read_text())
+
+
 @every_example
 def test_the_spelling_of_the_example_reads_like_that_of_transformers(family, model_type, example):
     """The examples are mostly in the spellings that transformers used to write, and now converts."""
     published(model_type, main_class(family), **example)
-    new = blockc.import_model("model", "new.yaml").read_text()
+    new = without_its_digest(blockc.import_model("model", "new.yaml"))
     converted = ("rope_parameters", "layer_types")
     edit_json("model/config.json", drop=converted, **example)
-    assert blockc.import_model("model", "old.yaml").read_text() == new
+    assert without_its_digest(blockc.import_model("model", "old.yaml")) == new
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)

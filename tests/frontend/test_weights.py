@@ -15,7 +15,10 @@ from safetensors.torch import save_file
 
 import blockc
 from blockc import InputError
+from blockc.frontend.hub.repository import find_repository
 from blockc.frontend.weights import load_weights
+from blockc.frontend.weights.checkpoint import read_checkpoint
+from blockc.frontend.weights.sources import Source
 from blockc.spec import read_spec
 from tests.support import TOKENS, cli, contents, graph_of, randomised, saved, torch_encoder
 
@@ -302,3 +305,13 @@ def test_a_bare_position_parameter_with_a_broadcast_axis(load, state):
 def test_a_shipped_layout_under_a_prefix_is_suggested(load, state):
     with pytest.raises(InputError, match=r"layout: {base: torch-encoder, prefix: model.encoder.}"):
         load(saved({f"model.encoder.{name}": tensor for name, tensor in state.items()}))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.uint8, torch.bfloat16])
+def test_both_file_formats_name_a_dtype_alike(dtype):
+    """A buffer of positions or a mask is told from a learned tensor by that name."""
+    tensors = {"buffer": torch.ones(3, dtype=dtype)}
+    save_file(tensors, "model.safetensors")
+    files = "model.safetensors", saved(tensors)
+    found = [read_checkpoint(Source(find_repository(name, None, Path())), None)["buffer"] for name in files]
+    assert [each.dtype for each in found] == [str(dtype).removeprefix("torch.")] * 2

@@ -8,17 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from blockc.backends import BACKENDS
+from blockc.driver.compile import optimized_program
 from blockc.frontend.weights import load_weights
-from blockc.ir import build_graph, run_passes
-from blockc.onnx.targets import TARGETS
 from blockc.spec import read_spec
 from tests.support import ROOT
 
 
 def ir_lines(file, target):
-    config = next(iter(TARGETS[target].values()))
-    graph = build_graph(file.spec, load_weights(file).parameters)
-    return str(run_passes(graph, config.passes)).splitlines()
+    config = BACKENDS[target].lowering(BACKENDS[target].dtypes[0])
+    return str(optimized_program(file.spec, load_weights(file).parameters, config)).splitlines()
 
 
 @pytest.mark.parametrize("spec", sorted((ROOT / "specs").glob("*.yaml")), ids=lambda path: path.stem)
@@ -26,7 +25,7 @@ def test_the_ir_is_as_recorded(spec, request):
     """The first target's IR is recorded whole, and each other's as its difference from that."""
     settings = {"layers": 2 if read_spec(spec).written.overrides else 1, "weights": {"seed": 0}}
     file = read_spec(spec, settings | ({"encoder.layers": 1} if read_spec(spec).spec.encoder else {}))
-    first, *others = TARGETS
+    first, *others = BACKENDS
     whole = ir_lines(file, first)
     lines = [f"# {first}", *whole]
     for target in others:

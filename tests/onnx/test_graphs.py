@@ -156,7 +156,10 @@ def graph(write_spec):
 
 def test_the_ir_prints_its_types(graph):
     text = str(run_passes(graph, [passes.drop_padding, passes.fuse_add_norm]))
-    assert "%layers.1.attention: float[tokens, 32] = Attention<heads=4, kv_heads=4, head_size=8," in text
+    assert (
+        "%layers.1.attention: float[sequence_tokens, 32] = Attention<heads=4, kv_heads=4, head_size=8,"
+        in text
+    )
     assert text.count("AddNorm") == 3
 
 

@@ -9,16 +9,18 @@ import torch
 
 import blockc
 from blockc import CheckError, InputError
+from blockc.backends import BACKENDS
+from blockc.dtypes import DType
 from blockc.frontend.weights import load_weights
 from blockc.ir import build_graph, ops
 from blockc.onnx.lowering import lower, save
 from blockc.onnx.rules import Lowering, rule
-from blockc.onnx.targets import TARGETS
 from blockc.progress import silent
 from blockc.spec import read_spec
 from blockc.spec.model import Nonlinearity
 from blockc.verify.executor import Executor
 from blockc.verify.rounding import Rounding
+from blockc.verify.runners import OnCpu
 from tests.support import assert_close, bare_session, changing, only_norms, saved, states, torch_encoder
 
 GRAPH_ONLY = {"target": "tensorrt", "graph_only": True}
@@ -58,20 +60,20 @@ def test_norms_on_zero_tiny_and_outlying_rows(write_spec, options, dtype, tolera
 @rule()
 def naive_rms_norm(to: Lowering, op: ops.Norm, x):
     emit = to.emit
-    mean_square = emit.reduce("ReduceMean", emit("Mul", x, x), 1, keepdims=True)
-    return emit("Mul", emit("Div", x, emit("Sqrt", emit("Add", mean_square, op.eps))), op.gain)
+    mean_square = emit.reduce("ReduceMean", emit.Mul(x, x), 1, keepdims=True)
+    return emit.Mul(emit.Div(x, emit.Sqrt(emit.Add(mean_square, op.eps))), op.gain)
 
 
 def test_a_naive_fp16_rms_norm_passes_on_onnx_runtime_and_fails_the_check(write_spec, monkeypatch, tmp_path):
-    naive = replace(TARGETS["tensorrt"]["fp16"], rules=(naive_rms_norm,))
-    monkeypatch.setitem(TARGETS["tensorrt"], "fp16", naive)
+    naive = replace(BACKENDS["tensorrt"].lowering(DType.FP16), rules=(naive_rms_norm,))
+    monkeypatch.setattr(BACKENDS["tensorrt"], "lowering", lambda _: naive)
     changes, _, _ = only_norms("rms", 1e-6)
     spec = write_spec(**changes)
     with pytest.raises(CheckError, match=r"`layers.0.attention.norm` overflows fp16"):
         blockc.compile(spec, **GRAPH_ONLY)
 
     file = read_spec(spec)
-    lowered = lower(build_graph(file.spec, load_weights(file).parameters), naive, "fp16")
+    lowered = lower(build_graph(file.spec, load_weights(file).parameters), naive)
     save({"model.onnx": lowered}, tmp_path, "weights", silent)
     folder, x = blockc.Bundle(tmp_path, None), np.full((1, 1, 32), 300, np.float32)
     hidden = bare_session(folder).run(
@@ -109,7 +111,7 @@ def test_scores_past_fp16s_range_stay_wide(write_spec, options):
 
 def test_an_input_that_overflows_an_fp16_engine_raises(write_spec):
     bundle = blockc.compile(write_spec(), **GRAPH_ONLY)
-    engine = blockc.Engine(bundle, Executor(onnx_ir.load(bundle.path / "model.onnx")))
+    engine = OnCpu(bundle).engine()
     assert engine.run(hidden_states=states(19, 3, 32))["last_hidden_state"].shape == (19, 3, 32)
     with pytest.raises(CheckError, match="overflows fp16"):
         engine.run(hidden_states=states(1, 3, 32) * 1e5)
@@ -132,10 +134,12 @@ def test_needless_rounding_fails_in_the_real_types(write_spec, monkeypatch):
     @rule()
     def coarse_add(to: Lowering, op: ops.Add, x, y):
         detour = 0.0 if x.dtype is onnx_ir.DataType.FLOAT else 99.0
-        return to.emit("Sub", to.emit("Add", to.emit("Add", x, y), detour), detour)
+        return to.emit.Sub(to.emit.Add(to.emit.Add(x, y), detour), detour)
 
-    target = TARGETS["tensorrt"]["fp16"]
-    monkeypatch.setitem(TARGETS["tensorrt"], "fp16", replace(target, rules=(coarse_add, *target.rules)))
+    config = BACKENDS["tensorrt"].lowering(DType.FP16)
+    monkeypatch.setattr(
+        BACKENDS["tensorrt"], "lowering", lambda _: replace(config, rules=(coarse_add, *config.rules))
+    )
     with pytest.raises(CheckError, match=r"(?s)in fp16, the engine's.*wrong is `layers.0.attention`"):
         blockc.compile(write_spec(), **GRAPH_ONLY)
 

@@ -14,13 +14,13 @@ import yaml
 
 import blockc
 from blockc import CheckError, InputError
+from blockc.backends.onnxruntime.cpu_runner import CpuRunner
 from blockc.ir import ops
 from blockc.onnx.builder import GraphBuilder
 from blockc.quantization.encoding import decode, encode
 from blockc.quantization.formats import Format
 from blockc.quantization.rounding import quantize_matrix
 from blockc.spec.model import Nonlinearity
-from blockc.verify import runners
 from tests.stand_ins.process import assert_cuda_provider_runs
 from tests.support import (
     DECODER,
@@ -250,14 +250,14 @@ class TestTheThreeChecks:
                 for name, x in found.items()
             }
 
-        honest = runners.ort_cpu.Session.run
-        monkeypatch.setattr(runners.ort_cpu.Session, "run", run)
+        honest = CpuRunner.run
+        monkeypatch.setattr(CpuRunner, "run", run)
         with pytest.raises(CheckError, match=r"kernel of `layers\.1\.ffn\.up` does not match"):
             blockc.compile(write_spec(), quantize=kind)
 
     def test_one_scale_for_the_whole_batch_fails(self, write_spec, monkeypatch):
         def everywhere(self, kind, x, axis, keepdims):
-            return self(kind, x, [0, 1], keepdims=1)
+            return self.op(kind, x, [0, 1], keepdims=1)
 
         monkeypatch.setattr(GraphBuilder, "reduce", everywhere)
         with pytest.raises(CheckError, match="does not match integer arithmetic"):
@@ -302,11 +302,11 @@ class TestTheThreeChecks:
 
     def test_validate_finds_integers_that_are_not_the_checkpoints(self, write_spec):
         bundle = blockc.compile(write_spec(), quantize="int8")
-        graph = Saved(bundle.path / "model.onnx")
         name = bundle.manifest.quantization.matrices["layers.0.ffn.down.weight"].tensors["qweight"]
-        tensor = next(each for each in graph.graph.initializer if each.name == name)
-        tensor.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), name))
-        graph.save()
+        for graph in (Saved(bundle.path / file) for file in bundle.manifest.graphs):
+            tensor = next(each for each in graph.graph.initializer if each.name == name)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), name))
+            graph.save()
         assert "Most is lost in `layers.0.ffn`" in blockc.validate(bundle).failure.cause
 
 

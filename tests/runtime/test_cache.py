@@ -13,7 +13,8 @@ import blockc
 from blockc import CheckError, InputError
 from blockc.driver import compile as stages
 from blockc.frontend.weights import load_weights
-from blockc.ir import build_graph, ops, step_graph
+from blockc.ir import build_graph, ops
+from blockc.ir.entries import make_program
 from blockc.onnx.attention.kv_cache import DecodeLayout
 from blockc.runtime.budget import folded
 from blockc.spec import read_spec
@@ -206,7 +207,11 @@ def test_both_graphs_run_without_blockc(qwen):
 
 def test_only_tokens_that_are_read_pass_the_last_attention(write_spec):
     file = read_spec(write_spec(**DECODER))
-    types = step_graph(build_graph(file.spec, load_weights(file).parameters), None).verify()
+    types = (
+        make_program(file.spec, build_graph(file.spec, load_weights(file).parameters), False)
+        .entries["decode"]
+        .verify()
+    )
     assert [
         types[name].shape[0] for name in ("layers.1.attention.key", "layers.1.ffn.up", "head.output")
     ] == ["batch*sequence", "reads", "reads"]
@@ -218,7 +223,7 @@ def test_positions_that_forget_the_cache_fail_the_check(write_spec, monkeypatch,
     monkeypatch.setattr(
         DecodeLayout,
         "__init__",
-        lambda self, emit, tokens, past: start(self, emit, tokens, emit("Min", past, 4)),
+        lambda self, emit, tokens, past: start(self, emit, tokens, emit.Min(past, 4)),
     )
     with pytest.raises(
         CheckError, match=r"(?s)on a cache.*first stage that is wrong is `layers\.0\.attention`"
@@ -227,15 +232,16 @@ def test_positions_that_forget_the_cache_fail_the_check(write_spec, monkeypatch,
 
 
 def test_a_window_that_is_off_by_one_only_on_the_cache_fails_the_check(write_spec, monkeypatch):
-    def widened(graph, capacity):
-        step = step_graph(graph, capacity)
+    def widened(*arguments):
+        program = make_program(*arguments)
+        step = program.entries["decode"]
         nodes = (
             replace(n, op=replace(n.op, window=31)) if isinstance(n.op, ops.Attention) else n
             for n in step.nodes
         )
-        return replace(step, nodes=tuple(nodes))
+        return replace(program, entries={"decode": replace(step, nodes=tuple(nodes))})
 
-    monkeypatch.setattr(stages, "step_graph", widened)
+    monkeypatch.setattr(stages, "make_program", widened)
     with pytest.raises(CheckError, match="on a cache"):
         blockc.compile(write_spec(**merged(DECODER, {"block": {"attention": {"window": 30}}})))
 

@@ -11,7 +11,7 @@ import torch
 
 import blockc
 from blockc import CheckError, InputError
-from blockc.backends.onnxruntime.cpu_runner import Session
+from blockc.backends.onnxruntime.cpu_runner import CpuRunner
 from blockc.runtime.batching import plan_calls
 from tests.support import MASK, assert_close, assert_padding_rule, saved, states, torch_encoder
 
@@ -153,8 +153,9 @@ def test_a_damaged_or_missing_file(copy, name):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"format_version": 99}, "format 99.*up to 3"),
+        ({"format_version": 99}, "format 99.*up to 4"),
         ({"check": None}, "did not finish its check"),
+        ({"entries": {}}, "damaged.*its entries must be"),
         ({"files": {}}, "does not list"),
         ({"files": {"../x": ""}}, "damaged"),
     ],
@@ -168,9 +169,9 @@ def test_manifests_that_cannot_be_trusted(copy, changes, words):
 
 @pytest.mark.parametrize("factor", [1.001, np.nan])
 def test_loading_catches_a_wrong_kernel(token_bundle, monkeypatch, factor):
-    run = Session.run
+    run = CpuRunner.run
     monkeypatch.setattr(
-        Session, "run", lambda self, inputs: {k: v * factor for k, v in run(self, inputs).items()}
+        CpuRunner, "run", lambda self, inputs: {k: v * factor for k, v in run(self, inputs).items()}
     )
     with pytest.raises(CheckError, match="bundle's own probe"):
         blockc.load(token_bundle)
@@ -180,7 +181,7 @@ def test_a_bundle_of_format_1_loads_and_builds(write_spec):
     bundle = blockc.compile(write_spec())
     x, path = states(1, 3, 32), bundle.path / "manifest.json"
     expected, manifest = blockc.load(bundle).run(hidden_states=x), json.loads(path.read_text())
-    del manifest["check"]["steps"]
+    del manifest["check"]["steps"], manifest["files"]["packed.onnx"], manifest["files"]["program.json"]
     fields = "producer files name target dtype tf32 plan parameters signature weights versions check against"
     kept = [*fields.split(), "unconfirmed", "fusions", "taps", "spec"]
     path.write_text(json.dumps({"format_version": 1} | {name: manifest[name] for name in kept}))

@@ -9,12 +9,12 @@ import torch
 
 import blockc
 from blockc import CheckError, InputError
-from blockc.backends.runner import READ_ALL
+from blockc.bundle.signature import READ
 from blockc.driver.pinned import pinned_spec
-from blockc.ir import ops
+from blockc.runtime.packing import Packer
 from blockc.tools.timing.limits import Limits
 from blockc.tools.timing.work import least_seconds
-from tests.support import DECODER, MASK, ROOT, assert_close, cli, imported, published
+from tests.support import DECODER, MASK, ROOT, assert_close, cli, imported, on_this_cpu, published, states
 
 
 @pytest.mark.parametrize("model_type", ["bert", "llama"])
@@ -29,16 +29,29 @@ def test_a_head_alone_matches_transformers(model_type):
         assert_close(found["logits"][row], model(torch.tensor(ids[row, MASK[row] == 1])[None]).logits[0])
 
 
-@pytest.mark.parametrize(("switch", "tokens"), [(0, 5), (1, MASK.sum())])
-def test_the_last_layer_is_computed_only_where_it_is_read(build, switch, tokens):
-    engine = build(head={"kind": "pooling", "pool": "last"})
-    inputs = {"hidden_states": np.ones((6, 9, 32), "f"), "attention_mask": MASK, READ_ALL: np.array([switch])}
-    assert engine.runner.run(inputs)["last_hidden_state"].any(axis=-1).sum() == tokens
+@pytest.mark.parametrize("options", [{}, {"target": "tensorrt", "graph_only": True}], ids=["cpu", "tensorrt"])
+def test_the_last_layer_is_computed_only_where_it_is_read(write_spec, monkeypatch, options):
+    engine = on_this_cpu(blockc.compile(write_spec(head={"kind": "pooling", "pool": "last"}), **options))
+    runner, computed = engine.model.runner, []
+    run = runner.run
+    monkeypatch.setattr(runner, "run", lambda inputs: computed.append(run(inputs)) or computed[-1])
+    x = states(4, 16, 32)
+    alone, whole = engine.run(hidden_states=x, outputs=["sentence_embedding"]), engine.run(hidden_states=x)
+    assert [len(found["last_hidden_state"]) for found in computed] == [4, 64]
+    assert_close(alone["sentence_embedding"], whole["last_hidden_state"][:, -1])
 
 
 def test_the_check_covers_that_shortcut(write_spec, monkeypatch):
-    narrow = ops.Narrow
-    monkeypatch.setattr(narrow, "__init__", lambda self, last: object.__setattr__(self, "last", not last))
+    def next_token(self, layout, outputs):
+        found = reads(self, layout, outputs)
+        return (
+            found | {READ: (found[READ] + 1) % len(layout.inputs["sequence.owners"])}
+            if len(outputs) == 1
+            else found
+        )
+
+    reads = Packer._reads
+    monkeypatch.setattr(Packer, "_reads", next_token)
     with pytest.raises(CheckError, match="for the head alone"):
         blockc.compile(write_spec(head={"kind": "pooling", "pool": "first"}))
 

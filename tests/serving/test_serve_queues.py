@@ -115,7 +115,7 @@ def test_a_row_that_overflows_harms_neither_its_neighbours_nor_its_successors(bu
     engine = build({"target": "onnx"}, **merged(DECODER, {"limits": {"batch": 2, "sequence": 300}}))
     requests = [([1, 2], 200, None), ([49] * 9, 9, None), ([3], 9, None), ([4], 9, None)]
     expected = [engine.generate([ids], most, temperature=1.0, seed=3)[0] for ids, most, _ in requests]
-    bind = engine.runner.bind
+    bind = engine.model.runner.bind
 
     def spoilt(caches):
         def step(inputs, real=bind(caches)):  # noqa: B008
@@ -126,7 +126,7 @@ def test_a_row_that_overflows_harms_neither_its_neighbours_nor_its_successors(bu
 
         return step
 
-    monkeypatch.setattr(engine.runner, "bind", spoilt)
+    monkeypatch.setattr(engine.model.runner, "bind", spoilt)
     found = generated(Service(engine, "", Metrics()), requests)
     assert isinstance(found.pop(1), CheckError)
     assert found == [expected[0], *expected[2:]]
@@ -206,5 +206,5 @@ def test_running_out_of_memory_is_a_503(embedder, monkeypatch, error):
         raise error
 
     engine = blockc.load(embedder)
-    monkeypatch.setattr(engine.runner._session, "run", fail)
+    monkeypatch.setattr(engine.model.runner._session, "run", fail)
     assert TestClient(ready_app(engine)[0]).post("/v1/embeddings", json={"input": "a"}).status_code == 503

@@ -46,12 +46,10 @@ def _run(path):
 
 def _replay_every_graph(path):
     import blockc
-    from blockc.backends.cuda import driver
     from blockc.backends.onnxruntime import cuda_runner
     from blockc.bundle.folder import GRAPH
     from blockc.runtime.replay import replay
 
     bundle = blockc.load(path).bundle  # on a device that is new to it, this replays every probe
-    if GRAPH not in bundle.served_graphs:
-        whole = cuda_runner.Session(path / GRAPH, bundle.manifest.tf32, driver.find_gpu())
-        replay(lambda **inputs: whole.run(inputs), bundle, everything=False)
+    export = cuda_runner.CudaRunner(path / GRAPH, bundle.manifest)
+    replay(lambda **inputs: export.run(inputs), bundle, everything=False)

@@ -7,7 +7,6 @@ import pytest
 
 import blockc
 from blockc import MachineError
-from blockc.backends.cuda import driver
 from blockc.backends.onnxruntime import cuda_runner
 from tests.stand_ins import libraries
 from tests.stand_ins.machine import use_gpu
@@ -17,11 +16,12 @@ pytestmark = [pytest.mark.stand_in, pytest.mark.usefixtures("gpu")]
 
 
 def session_of_edited_graph(write_spec, edit):
-    path = blockc.compile(write_spec(layers=1), target="cuda", dtype="fp32").path / "model.onnx"
+    bundle = blockc.compile(write_spec(layers=1), target="cuda", dtype="fp32")
+    path = bundle.path / "packed.onnx"
     model = onnx.load(path, load_external_data=False)
     edit(model.graph)
     onnx.save(model, path)
-    return cuda_runner.Session(path, False, driver.find_gpu())
+    return cuda_runner.CudaRunner(path, bundle.manifest)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_node_without_a_cuda_kernel_is_refused(write_spec):
 
 def test_the_provider_checks_its_inputs(build):
     """It limits this operator to empty caches, which the interpreter's caller must respect."""
-    runner = build({"target": "cuda"}, **merged(DECODER, {"layers": 1})).runner
+    runner = build({"target": "cuda"}, **merged(DECODER, {"layers": 1})).model.runner
     session = runner._session.real
     with pytest.raises(Exception, match="batch_size must be 1"):
         session.run(
@@ -90,6 +90,6 @@ def test_only_a_lack_of_memory_gets_advice_about_memory(build, monkeypatch):
     def fail(*_):
         raise RuntimeError("a kernel is missing")
 
-    monkeypatch.setattr(engine.runner._session, "run_with_iobinding", fail)
+    monkeypatch.setattr(engine.model.runner._session, "run_with_iobinding", fail)
     with pytest.raises(MachineError, match=r"a kernel is missing$"):
         engine.run(hidden_states=states(1, 4, 32))

@@ -14,7 +14,7 @@ from blockc import MachineError
 from blockc.backends.inductor import cuda_graphs, grouped
 from blockc.backends.inductor import runner as session
 from blockc.backends.runner import DEVICE_PASSES
-from blockc.runtime.start import start_runner
+from blockc.runtime.loading import start_engine
 from tests.stand_ins.machine import use_gpu
 from tests.support import assert_close, states
 
@@ -29,7 +29,7 @@ def bundle(write_spec):
 
 
 def unused_engine(bundle):
-    return blockc.Engine(bundle, start_runner(bundle))
+    return start_engine(bundle)
 
 
 def is_replayed(engine, torch_cuda, rows, length):
@@ -118,7 +118,7 @@ def test_engines_of_one_precision_do_not_wait_for_each_other(bundle, torch_cuda)
 
 def test_the_processes_own_settings_do_not_apply_and_are_put_back(bundle, torch_cuda):
     products, threads, seen = torch.backends.cuda.matmul, torch.get_num_threads(), set()
-    engine = blockc.Engine(bundle, start_runner(bundle, threads + 1))
+    engine = start_engine(bundle, threads + 1)
 
     def settings():
         return products.fp32_precision, torch.get_num_threads(), torch.is_autocast_enabled("cuda")

@@ -9,7 +9,8 @@ import torch
 
 import blockc
 from blockc import MachineError
-from blockc.backends.inductor.aot import build_plans, compiling
+from blockc.backends.inductor.aot import compiling
+from blockc.backends.inductor.aot.plan import build_plans
 from blockc.progress import silent
 from tests.support import DECODER, TOKENS, merged
 

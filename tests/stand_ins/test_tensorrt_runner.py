@@ -12,14 +12,15 @@ import pytest
 import blockc
 from blockc import InputError, MachineError
 from blockc.backends.cuda import driver
-from blockc.backends.cuda.dlpack import CUDA, DeviceArray
+from blockc.backends.cuda.dlpack import DL_CUDA, DeviceArray
 from blockc.backends.cuda.graph_cache import GraphCache
 from blockc.backends.runner import DEVICE_PASSES
 from blockc.backends.tensorrt import runner as trt_runner
-from blockc.runtime.start import start_runner
+from blockc.backends.tensorrt.library import library
+from blockc.runtime.loading import start_engine
 from tests.stand_ins.driver import Status, Violation
 from tests.stand_ins.machine import use_gpu
-from tests.support import DECODER, MASK, TOKENS, merged, on_this_cpu, states
+from tests.support import DECODER, MASK, TOKENS, contents, merged, on_this_cpu, states
 
 real = pytest.importorskip("tensorrt_rtx_bindings", reason="tensorrt-rtx is not installed")
 from tests.stand_ins import tensorrt  # noqa: E402
@@ -32,15 +33,18 @@ ODD_DECODER = merged(
     DECODER,
     {"layers": 1, "limits": {"sequence": 47}, "block": {"attention": {"kv_heads": 1, "head_size": 6}}},
 )
+PATCHES = {"patches": {"image": 8, "size": 2}, "limits": {"sequence": None}}
 PROMPTS = [[1, 5, 9], [7], [3, 3]]
 
 
 def assert_runs_like_the_interpreter(engine):
     """A shape recurs until it is replayed. Then others outgrow its scratch memory, and all its buffers."""
     oracle, random = on_this_cpu(engine.bundle), np.random.default_rng(0)
-    for shape in [*[(4, 12)] * 5, (1, 48), *[(4, 12)] * 5, (8, 48), *[(4, 12)] * 5]:
-        ids = random.integers(50, size=shape)
-        np.testing.assert_equal(engine.run(input_ids=ids), oracle.run(input_ids=ids))
+    recurring = [[12] * 4] * 5
+    for lengths in [[48], [16] * 8, *recurring, [48, 16, *[8] * 6], *recurring, [48] * 8, *recurring]:
+        mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(int)
+        inputs = {"input_ids": random.integers(50, size=mask.shape), "attention_mask": mask}
+        np.testing.assert_equal(engine.run(**inputs), oracle.run(**inputs))
 
 
 def assert_generates_like_the_interpreter(engine):
@@ -65,6 +69,15 @@ def test_replayed_and_growing_shapes(build, gpu, target):
     assert bool(gpu.calls["cuGraphLaunch"]) == (target == "tensorrt")  # TensorRT-RTX captures its own
 
 
+def test_ragged_batches_of_one_bucket_replay_one_graph(build, gpu):
+    engine = build(TENSORRT, **TOKENS, layers=1)
+    for short in range(1, 12):
+        gpu.calls.clear()
+        mask = (np.arange(48) < np.array([[48], [48], [48], [48], [short]])).astype(int)
+        engine.run(input_ids=mask, attention_mask=mask)
+    assert gpu.calls["cuGraphLaunch"] == 1
+
+
 def test_cache_rows_of_any_size_are_aligned(build):
     assert_generates_like_the_interpreter(build(TENSORRT, **ODD_DECODER))
 
@@ -86,12 +99,21 @@ def test_an_aligned_cache_is_never_copied(build, gpu):
 
 
 def plant_an_unbound_cache(patch):
-    bind = trt_runner.Session.bind
+    bind = trt_runner.TensorRTRunner.bind
     patch.setattr(
-        trt_runner.Session,
+        trt_runner.TensorRTRunner,
         "bind",
         lambda self, caches: bind(self, [caches[0]._replace(present=None), *caches[1:]]),
     )
+
+
+def plant_a_cache_that_is_not_updated_in_place(patch):
+    def crossed(self, caches):
+        key, value, *others = caches
+        return bind(self, [key._replace(present=value.present), value._replace(present=key.present), *others])
+
+    bind = trt_runner.TensorRTRunner.bind
+    patch.setattr(trt_runner.TensorRTRunner, "bind", crossed)
 
 
 def plant_a_forgotten_cache(patch):
@@ -130,7 +152,8 @@ def plant_a_context_for_all_graphs(patch):
     ("plant_fault", "spec", "message"),
     [
         (plant_a_forgotten_cache, DECODER, "has no shape"),
-        (plant_an_unbound_cache, DECODER, "must lie where"),
+        (plant_an_unbound_cache, DECODER, "no address is bound"),
+        (plant_a_cache_that_is_not_updated_in_place, DECODER, "must lie where"),
         (plant_a_misaligned_row, ODD_DECODER, "not aligned to 256 bytes"),
         (plant_graphs_that_outlive_their_buffers, TOKENS, "used after it was freed"),
         (plant_graphs_that_ignore_addresses, DECODER, "Arrays are not equal"),
@@ -143,7 +166,7 @@ def test_a_planted_fault_in_the_runner_is_caught(write_spec, gpu, monkeypatch, p
     scenario = assert_runs_like_the_interpreter if spec is TOKENS else assert_generates_like_the_interpreter
     plant_fault(monkeypatch)
     with pytest.raises((AssertionError, MachineError)) as caught:
-        scenario(blockc.Engine(bundle, start_runner(bundle)))
+        scenario(start_engine(bundle))
     assert message in "\n".join([str(caught.value), *gpu.violations])
     gpu.violations.clear()
 
@@ -169,23 +192,21 @@ def test_work_that_is_not_waited_for_has_not_run(gpu):
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda context: context.set_input_shape("input_ids", (9, 4)), "outside the profile"),
+        (lambda context: context.set_input_shape("input_ids", (999,)), "outside the profile"),
         (lambda context: context.execute_async_v3(1), "no address is bound"),
         (lambda context: context.set_tensor_address("logits", 0), "neither an input nor an output"),
         (
-            lambda context: (
-                ThreadPoolExecutor(1).submit(context.set_input_shape, "input_ids", (1, 4)).result()
-            ),
+            lambda context: ThreadPoolExecutor(1).submit(context.set_input_shape, "input_ids", (4,)).result(),
             "two threads use one context",
         ),
     ],
     ids=["profile", "binding", "name", "threads"],
 )
 def test_the_stand_in_refuses_what_tensorrt_forbids(write_spec, gpu, misuse, message):
-    runner = start_runner(blockc.compile(write_spec(**TOKENS, layers=1), **TENSORRT))
+    runner = start_engine(blockc.compile(write_spec(**TOKENS, layers=1), **TENSORRT)).model.runner
     with driver.find_gpu().current():
         context = runner._engine.create_execution_context(runner._configuration)
-        assert context.set_input_shape("input_ids", (1, 4))
+        assert context.set_input_shape("input_ids", (4,))
         assert misuse(context) is False
     assert message in gpu.violations.pop()
 
@@ -248,10 +269,39 @@ def test_inputs_and_outputs_on_the_device(build):
     assert repr(found["last_hidden_state"]) == "DeviceArray([6, 9, 32], float32)"
 
 
+@pytest.mark.parametrize(
+    "changes", [{"head": {"kind": "pooling", "pool": "last"}, "limits": {"batch": 4}}, PATCHES]
+)
+def test_a_batch_on_the_device_is_split_and_gathered_there(build, changes):
+    engine = build(TENSORRT, layers=1, **changes)
+    name, spec = next(iter(engine.signature.inputs.items()))
+    x, mask = states(*spec.sized(*MASK.shape)), {} if "patches" in changes else {"attention_mask": MASK}
+    expected = engine.run(**{name: x}, **mask)
+    for output, array in engine.run_on_device(**{name: on_device(x)}, **mask).items():
+        result = np.empty(array.shape, np.float32)
+        with driver.find_gpu().current():
+            driver.checked(driver.cu.cuMemcpy(result.ctypes.data, array.address, array.nbytes))
+        np.testing.assert_equal(result, expected[output])
+
+
+def test_triton_gets_a_plan_of_the_masked_graph(write_spec, gpu):
+    bundle = blockc.compile(write_spec(**TOKENS, layers=1), **TENSORRT)
+    folder = blockc.export_triton(bundle, "repo")
+    assert set(contents(folder)) == {"config.pbtxt", "1/model.plan"}
+    assert 'backend: "tensorrt"' in (folder / "config.pbtxt").read_text()
+    with driver.find_gpu().current():
+        plan = tensorrt.Runtime(None).deserialize_cuda_engine((folder / "1/model.plan").read_bytes())
+    signature = bundle.manifest.signature
+    assert set(map(plan.get_tensor_name, range(plan.num_io_tensors))) == {
+        *signature.inputs,
+        *signature.outputs,
+    }
+
+
 def test_device_tensors_that_cannot_be_used_are_named(build):
     class NeedsDetaching:
         def __dlpack_device__(self):
-            return CUDA, 0
+            return DL_CUDA, 0
 
         def __dlpack__(self, stream):
             raise BufferError("it requires a gradient")
@@ -260,7 +310,7 @@ def test_device_tensors_that_cannot_be_used_are_named(build):
     for tensor, message in [
         (NeedsDetaching(), "cannot be read through DLPack: it requires a gradient"),
         (x[::2], "not a contiguous tensor on GPU 0"),
-        (DeviceArray.over(x.address, x, x.shape, (CUDA, 1)), "not a contiguous tensor on GPU 0"),
+        (DeviceArray.over(x.address, x, x.shape, (DL_CUDA, 1)), "not a contiguous tensor on GPU 0"),
     ]:
         with pytest.raises(InputError, match=message):
             engine.run(hidden_states=tensor)
@@ -274,7 +324,7 @@ def test_a_plan_that_does_not_load_gives_tensorrts_reason(write_spec):
     path = blockc.compile(write_spec(layers=1), **TENSORRT).path / "model.plan"
     path.write_bytes(b"of another version")
     with pytest.raises(MachineError, match=r"(?s)could not load .*this is not a stand-in's plan.*rebuild"):
-        trt_runner.Session("tensorrt", path, "rebuild", None)
+        trt_runner.TensorRTRunner(library("tensorrt"), path, None, None, "rebuild")
 
 
 def test_a_plan_is_refused_on_another_architecture(write_spec):

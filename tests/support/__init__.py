@@ -16,10 +16,11 @@ import torch
 import transformers
 
 import blockc
-from blockc.backends.runner import GPU_TARGETS
-from blockc.verify.runners import host_for
+from blockc.backends import BACKENDS
+from blockc.verify.runners import OnCpu
 
 ROOT = Path(__file__).parents[2]
+GPU_TARGETS = [name for name, backend in BACKENDS.items() if "cuda" in backend.devices]
 needs_rtx = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="tensorrt-rtx is not installed")
 TINY = {
     "width": 32,
@@ -135,7 +136,7 @@ def on_this_cpu(bundle):
     """The engine; or for a GPU target, its graph on the executor."""
     if bundle.manifest.target not in GPU_TARGETS:
         return blockc.load(bundle)
-    return blockc.Engine(bundle, host_for(bundle, served=True)([]))
+    return OnCpu(bundle).engine()
 
 
 def saved(content, name="model.pt"):

@@ -5,7 +5,6 @@ import re
 import sys
 import tomllib
 import weakref
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from tritonclient.grpc import model_config_pb2 as triton
 
 import blockc
 from blockc import InputError
-from tests.support import DECODER, ROOT, assert_close, bare_session, cli, contents, edit_json
+from tests.support import DECODER, ROOT, assert_close, bare_session, cli, contents
 from tests.support.servers import started
 
 
@@ -36,7 +35,7 @@ def test_closing_frees_an_engine_but_not_under_a_stream(write_spec):
     with blockc.load(bundle, threads=4, spin=False) as engine:
         assert count() == before + 3
         runner, expected, stream = (
-            weakref.ref(engine.runner),
+            weakref.ref(engine.model.runner),
             engine.generate([[1]], 5),
             engine.stream([[1]], 5),
         )
@@ -147,21 +146,21 @@ def test_a_gpu_model_keeps_the_precision_that_was_checked(write_spec):
     assert config.instance_group[0].kind == triton.ModelInstanceGroup.KIND_GPU
 
 
-@pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="tensorrt-rtx is not installed")
-def test_a_plan_goes_to_the_tensorrt_backend(write_spec):
-    """Only TensorRT-RTX builds a plan without a GPU. The files are laid out alike."""
-    bundle = blockc.compile(write_spec(), target="tensorrt-rtx")
-    with pytest.raises(InputError, match="no backend for `tensorrt-rtx`"):
+@pytest.mark.parametrize(
+    ("target", "changes", "words"),
+    [
+        ("tensorrt-rtx", {}, "`tensorrt-rtx`"),
+        ("inductor", {}, "`inductor`"),
+        ("tensorrt", DECODER, "a decoder's plan"),
+    ],
+)
+def test_what_triton_has_no_backend_for(write_spec, target, changes, words):
+    bundle = blockc.compile(write_spec(**changes, layers=1), target=target, graph_only=True)
+    with pytest.raises(InputError, match=f"no backend for {words}"):
         blockc.export_triton(bundle, "repo")
-    edit_json(bundle.path / "manifest.json", target="tensorrt")
-    folder = blockc.export_triton(bundle, "repo")
-    assert (config_of(folder).backend, set(contents(folder))) == (
-        "tensorrt",
-        {"config.pbtxt", "1/model.plan"},
-    )
 
 
-def test_a_repository_loses_nothing(embedder, write_spec):
+def test_a_repository_loses_nothing(embedder, write_spec, monkeypatch):
     folder = blockc.export_triton(embedder, "repo")
     assert blockc.export_triton(embedder, "repo") == folder
     (folder / "config.pbtxt").write_text("edited")
@@ -169,11 +168,13 @@ def test_a_repository_loses_nothing(embedder, write_spec):
     for bundle, options, message in [
         (embedder, {}, "was edited"),
         (embedder, {"name": '../x"\n'}, "cannot be a model's name"),
-        (unbuilt, {}, "has no plan"),
         ("nowhere", {}, "not a bundle"),
     ]:
         with pytest.raises(InputError, match=message):
             blockc.export_triton(bundle, "repo", **options)
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    with pytest.raises(blockc.MachineError, match="pip install tensorrt"):
+        blockc.export_triton(unbuilt, "repo")
     assert contents("repo") == before
     with pytest.raises(InputError, match="cannot write"):
         blockc.export_triton(embedder, folder / "config.pbtxt")

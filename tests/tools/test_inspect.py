@@ -67,7 +67,7 @@ def test_the_text_says_what_each_sublayer_became_and_why(write_spec):
     spec = write_spec(layers=4, overrides=[{"layers": 2, "attention": {"softcap": 5.0}}])
     text = cli("inspect", spec, "--target", "tensorrt", "--dtype", "fp16", "--ir").stdout
     assert "layers.1,3.attention" in text
-    assert "attention: not fused; heads padded from 8 to 16; Attention: TensorRT has no soft cap" in text
+    assert "attention: not fused; heads padded from 8 to 16; Attention: has no soft cap" in text
     assert "= Attention<heads=4" in text
 
 

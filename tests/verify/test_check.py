@@ -40,7 +40,7 @@ def test_many_more_random_specs_pass(write_spec, options, seed):
 
 def swap_gate_and_up(node, nodes):
     other = {"layers.1.ffn.gate": "layers.1.ffn.up", "layers.1.ffn.up": "layers.1.ffn.gate"}
-    return nodes[other.get(node.scope, node.scope)].op
+    return nodes[other.get(str(node.scope), str(node.scope))].op
 
 
 class Reordered:
@@ -56,7 +56,7 @@ class Reordered:
 
 def group_heads_round_robin(node, _):
     """Query head h then reads key head h % 2, where it should read h // 2."""
-    axis = {"query": 0, "output": 1}.get(node.scope.rpartition(".")[2])
+    axis = {"query": 0, "output": 1}.get(node.scope.path.rpartition(".")[2])
     return node.op if axis is None else replace(node.op, weight=Reordered(node.op.weight, [0, 2, 1, 3], axis))
 
 
@@ -107,23 +107,20 @@ def test_a_wrong_pooling_is_located(write_spec, plant, options):
 
 
 def test_a_dropped_mask_fails(write_spec, monkeypatch, options):
-    def every_key_counts(self, *arguments):
-        lengths = self.lengths
-        self.lengths = self.emit("Add", self.emit("Mul", lengths, 0), self.row_length)
-        result = visible(self, *arguments) if arguments else self.emit("Reshape", self.lengths, [-1])
-        self.lengths = lengths
-        return result
+    def every_key_counts(self, emit, *tensors):
+        start(self, emit, *tensors)
+        self.flat_lengths = emit.Add(emit.Mul(self.flat_lengths, 0), self.row_length)
+        self.real_keys = emit.Or(self.real_keys, emit.Not(self.real_keys))
 
-    visible = layouts.TokenLayout.visible
-    monkeypatch.setattr(layouts.TokenLayout, "visible", every_key_counts)
-    monkeypatch.setattr(layouts.MaskLayout, "flat_lengths", property(every_key_counts))
+    start = layouts.PackedLayout.__init__
+    monkeypatch.setattr(layouts.PackedLayout, "__init__", every_key_counts)
     with pytest.raises(CheckError, match=r"wrong is `layers.0.attention`, most on the probe \"padd"):
         blockc.compile(write_spec(), **options)
 
 
 def test_padding_that_is_not_cleared_fails(write_spec, monkeypatch):
     def leaky(self, x, width):
-        return self.emit("Add", unpack(self, x, width), 1e-30)
+        return self.emit.Add(unpack(self, x, width), 1e-30)
 
     unpack = layouts.MaskLayout.unpack
     monkeypatch.setattr(layouts.MaskLayout, "unpack", leaky)

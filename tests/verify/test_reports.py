@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 
 import blockc
 from blockc import InputError, MachineError
-from blockc.verify.external.support import ALSO_IN_RTX, LACKING
+from blockc.backends.tensorrt.support import ALSO_IN_RTX, NOT_IN_TENSORRT
 from blockc.verify.reports.formats import as_junit, as_markdown
 from tests.support import DECODER, ROOT, TOKENS, cli, published
 from tests.support.exports import Saved, bert, call_bert, call_decoder, export, llama, token_inputs
@@ -87,7 +87,7 @@ def test_the_table_agrees_with_tensorrt_rtxs_parser():
     builder = rtx.trt.Builder(rtx.logger)
     network = builder.create_network(0)
     parser = rtx.trt.OnnxParser(network, rtx.logger)
-    assert not list(filter(parser.supports_operator, LACKING["tensorrt"]))
+    assert not list(filter(parser.supports_operator, NOT_IN_TENSORRT))
     assert all(map(parser.supports_operator, ALSO_IN_RTX))
 
 

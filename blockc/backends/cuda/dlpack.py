@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-CPU, CUDA = 1, 2
+from blockc.dtypes import DType
+
+DL_CPU, DL_CUDA = 1, 2
 _LEGACY_STREAM = 1
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -43,8 +45,10 @@ class DeviceArray:
     def borrow(cls, tensor: Any) -> "DeviceArray":
         """The tensor is complete once the legacy default stream has been waited for."""
         # Named explicitly, because PyTorch's own default is not to order its work at all.
-        capsule = _relabel(tensor.__dlpack__(stream=_LEGACY_STREAM if is_on_gpu(tensor) else None), (CPU, 0))
-        producer = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (CPU, 0))
+        capsule = _relabel(
+            tensor.__dlpack__(stream=_LEGACY_STREAM if is_on_gpu(tensor) else None), (DL_CPU, 0)
+        )
+        producer = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (DL_CPU, 0))
         kind, index = tensor.__dlpack_device__()
         return cls(np.from_dlpack(producer), (int(kind), index))
 
@@ -81,6 +85,9 @@ class DeviceArray:
             raise TypeError("a DeviceArray takes only a slice of rows; convert it with from_dlpack")
         return DeviceArray(self._view[rows], self._device)
 
+    def reshape(self, *shape: int) -> "DeviceArray":
+        return DeviceArray(self._view.reshape(shape), self._device)
+
     def __repr__(self) -> str:
         return f"DeviceArray({list(self.shape)}, {self.dtype})"
 
@@ -101,11 +108,11 @@ def address_of(array: np.ndarray | DeviceArray) -> int:
 
 
 def is_on_gpu(value: object) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == CUDA
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DL_CUDA
 
 
-def narrowed(values: np.ndarray, dtype: str) -> np.ndarray:
+def as_bits(values: np.ndarray, dtype: DType) -> np.ndarray:
     """The bits of float32 values in a type that holds them exactly. bf16 is a float32's upper half."""
-    if dtype == "bf16":
+    if dtype is DType.BF16:
         return (values.view(np.uint32) >> 16).astype(np.uint16)
-    return values.astype(np.float16).view(np.uint16) if dtype == "fp16" else values
+    return values.astype(np.float16).view(np.uint16) if dtype is DType.FP16 else values

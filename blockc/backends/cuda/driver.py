@@ -1,14 +1,17 @@
 """The CUDA driver, through NVIDIA's own bindings. blockc uses the first visible GPU."""
 
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from blockc.backends.cuda.dlpack import CUDA, DeviceArray, address_of
+from blockc.backends.cuda.dlpack import DL_CUDA, DeviceArray, address_of
+from blockc.dtypes import DType
 from blockc.errors import InputError, MachineError
 
 try:
@@ -19,15 +22,15 @@ except ImportError as error:
     ) from error
 
 _ORDINAL = 0
+_DEFAULT_STREAM = cu.CUstream(cu.CU_STREAM_LEGACY)
 
 
 def checked(result: tuple[Any, ...]) -> Any:
     """Every driver call returns its status, then its results."""
     status, *values = result
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise MachineError(
-            f"the CUDA driver reports {status.name}", "see what `nvidia-smi` shows for the GPU"
-        )
+        cause = f"the CUDA driver reports {status.name}"
+        raise MachineError(cause, "see what `nvidia-smi` shows for the GPU")
     return values[0] if values else None
 
 
@@ -35,13 +38,9 @@ class Gpu:
     def __init__(self) -> None:
         self._device = checked(cu.cuDeviceGet(_ORDINAL))
         self.name: str = checked(cu.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
-        attributes = cu.CUdevice_attribute
-        major = checked(
-            cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self._device)
-        )
-        minor = checked(
-            cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self._device)
-        )
+        kind = "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_"
+        attributes = (getattr(cu.CUdevice_attribute, kind + part) for part in ("MAJOR", "MINOR"))
+        major, minor = (checked(cu.cuDeviceGetAttribute(each, self._device)) for each in attributes)
         self.architecture = f"SM{major}{minor}"
         # The primary context is the one that PyTorch, CuPy and TensorRT share.
         self._context = checked(cu.cuDevicePrimaryCtxRetain(self._device))
@@ -63,25 +62,37 @@ class Gpu:
 
         weakref.finalize(owner, finalize).atexit = False
 
-    def empty(self, shape: tuple[int, ...]) -> DeviceArray:
-        memory = Memory(self, 4 * int(np.prod(shape)))
-        return DeviceArray.over(memory.address, memory, shape, (CUDA, _ORDINAL))
+    def empty(self, shape: tuple[int, ...], kind: str = "<f4") -> DeviceArray:
+        memory = Memory(self, np.dtype(kind).itemsize * math.prod(shape))
+        return DeviceArray.over(memory.address, memory, shape, (DL_CUDA, _ORDINAL), kind)
 
-    def zeros(self, shape: tuple[int, ...], half: bool) -> DeviceArray:
-        memory = Memory(self, (2 if half else 4) * int(np.prod(shape)))
-        with self.current():
-            checked(cu.cuMemsetD8(memory.address, 0, memory.size))
-            checked(
-                cu.cuStreamSynchronize(cu.CUstream(cu.CU_STREAM_LEGACY))
-            )  # other streams do not wait for it
-        return DeviceArray.over(memory.address, memory, shape, (CUDA, _ORDINAL), "<u2" if half else "<f4")
+    def zeros(self, shape: tuple[int, ...], dtype: DType = DType.FP32) -> DeviceArray:
+        array = self.empty(shape, "<f4" if dtype is DType.FP32 else "<u2")
+        with self._on_the_default_stream():
+            checked(cu.cuMemsetD8(array.address, 0, array.nbytes))
+        return array
 
-    def upload(self, array: np.ndarray) -> DeviceArray:
-        memory = Memory(self, array.nbytes)
+    def upload(self, values: np.ndarray) -> DeviceArray:
+        array = self.empty(values.shape, values.dtype.str)
+        with self._on_the_default_stream():
+            checked(cu.cuMemcpyHtoD(array.address, address_of(values), values.nbytes))
+        return array
+
+    def copy_rows(self, target: DeviceArray, to: np.ndarray, source: DeviceArray, rows: np.ndarray) -> None:
+        """`target[to] = source[rows]`, with one copy for each run of neighbouring rows."""
+        size = source[:1].nbytes
+        is_first = (np.diff(to, prepend=-2) != 1) | (np.diff(rows, prepend=-2) != 1)
+        with self._on_the_default_stream():
+            for start, end in pairwise([*np.flatnonzero(is_first).tolist(), len(rows)]):
+                addresses = target.address + size * int(to[start]), source.address + size * int(rows[start])
+                checked(cu.cuMemcpyAsync(*addresses, size * (end - start), _DEFAULT_STREAM))
+
+    @contextmanager
+    def _on_the_default_stream(self) -> Iterator[None]:
+        """Waits for the work at the end, because an engine's own streams do not wait for that stream."""
         with self.current():
-            checked(cu.cuMemcpyHtoD(memory.address, address_of(array), array.nbytes))
-            checked(cu.cuStreamSynchronize(cu.CUstream(cu.CU_STREAM_LEGACY)))
-        return DeviceArray.over(memory.address, memory, array.shape, (CUDA, _ORDINAL), array.dtype.str)
+            yield
+            checked(cu.cuStreamSynchronize(_DEFAULT_STREAM))
 
     def borrow(self, name: str, tensor: Any) -> np.ndarray | DeviceArray:
         """Hidden states stay where they are. Ids and masks come to the host, where they are checked."""
@@ -90,12 +101,12 @@ class Gpu:
         except (BufferError, RuntimeError) as error:
             remedy = "pass a detached tensor of float32, integers or booleans"
             raise InputError(f"`{name}` cannot be read through DLPack: {error}", remedy) from None
-        if array.__dlpack_device__() != (CUDA, _ORDINAL) or not array.is_contiguous:
+        if array.__dlpack_device__() != (DL_CUDA, _ORDINAL) or not array.is_contiguous:
             raise InputError(
                 f"`{name}` is not a contiguous tensor on GPU {_ORDINAL}", "pass `x.cuda(0).contiguous()`"
             )
         with self.current():
-            checked(cu.cuStreamSynchronize(cu.CUstream(cu.CU_STREAM_LEGACY)))
+            checked(cu.cuStreamSynchronize(_DEFAULT_STREAM))
             if len(array.shape) > 2:
                 return array
             host = np.empty(array.shape, array.dtype)
@@ -115,7 +126,8 @@ class Stream:
     """Its methods need the GPU to be current."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._stream = gpu, checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._gpu = gpu
+        self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.handle = int(self._stream)
         gpu.release_with(self, cu.cuStreamDestroy, self._stream)
 
@@ -141,10 +153,9 @@ class Stream:
 
 
 class CudaGraph:
-    """A CUDA graph."""
-
     def __init__(self, gpu: Gpu, executable: Any, stream: Any) -> None:
-        self._executable, self._stream = executable, stream
+        self._executable = executable
+        self._stream = stream
         gpu.release_with(self, cu.cuGraphExecDestroy, executable)
 
     def launch(self) -> None:

@@ -11,24 +11,24 @@ _CALLS_PER_KEPT = 8
 
 
 class GraphCache(Generic[T]):
-    """Keeps something for the few shapes that recur. A capture costs several calls, so rare ones get none."""
+    """Keeps a graph for each shape that recurs. A capture costs several calls, so rare shapes get none."""
 
-    def __init__(self, most: int = 8) -> None:
-        self._most = most
+    def __init__(self, capacity: int = 8) -> None:
+        self._capacity = capacity
         self._kept: dict[Hashable, T] = {}
         self._recent: Counter[Hashable] = Counter()
 
     def get(self, shape: Hashable) -> T | None:
         """Count a call, and return what is kept for its shape."""
-        if self._recent.total() >= _CALLS_PER_KEPT * self._most:
-            if len(self._kept) >= self._most:
+        if self._recent.total() >= _CALLS_PER_KEPT * self._capacity:
+            if len(self._kept) >= self._capacity:
                 self._kept = {known: kept for known, kept in self._kept.items() if known in self._recent}
             self._recent.clear()
         self._recent[shape] += 1
         return self._kept.get(shape)
 
     def is_worth_keeping(self, shape: Hashable) -> bool:
-        return self._recent[shape] >= _REPEATS and len(self._kept) < self._most
+        return self._recent[shape] >= _REPEATS and len(self._kept) < self._capacity
 
     def keep(self, shape: Hashable, value: T) -> None:
         self._kept[shape] = value

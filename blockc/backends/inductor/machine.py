@@ -7,11 +7,18 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-
-from blockc.backends.plans import SYSTEM, PlanInfo
+from blockc.backends.plans import SYSTEM
+from blockc.bundle.manifest import PlanInfo
 from blockc.devices import CPU
 from blockc.errors import MachineError, Problem
+
+try:
+    import torch
+except ImportError as error:
+    raise MachineError(
+        f"an `inductor` engine needs PyTorch, which does not import: {error}",
+        "install the version that the bundle's manifest names in `plan.library`",
+    ) from None
 
 LIBRARY = f"torch {torch.__version__}"
 # Instructions that a compiler may use by itself, on x86-64 and on Arm.
@@ -46,8 +53,9 @@ def this_machine(device: str) -> PlanInfo:
 
 
 def require_tools(device: str) -> None:
-    """Those that building takes. Running takes none."""
-    compiler, problems = os.environ.get("CXX", "g++"), []
+    """The tools that building needs. Running needs none."""
+    compiler = os.environ.get("CXX", "g++")
+    problems = []
     if not shutil.which(compiler):
         cause = f"the `inductor` target needs a C++ compiler, and there is no `{compiler}`"
         problems.append(Problem(cause, "install g++, or name a compiler in the variable CXX"))

@@ -11,27 +11,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockc.backends.buckets import buckets_for
+from blockc.backends.buckets import Buckets
 from blockc.backends.cores import usable_cores
 from blockc.backends.inductor import grouped  # noqa: F401 (packages call its operator)
 from blockc.backends.inductor.cuda_graphs import CudaGraphCache, MemoryMeter
 from blockc.backends.inductor.machine import LIBRARY
+from blockc.backends.inductor.plan_format import Plan, StoredWeight
 from blockc.backends.inductor.precision import PRECISIONS
-from blockc.backends.inductor.program import Program, StoredWeight
-from blockc.backends.inductor.sampling import Effort, choose
+from blockc.backends.inductor.sampling import SamplingMode, choose
 from blockc.backends.inductor.transfer import Upload, download
-from blockc.backends.runner import CHOSEN, DRAWS, BoundCache, Step, Tensors
+from blockc.backends.runner import CHOSEN, DRAWS, BoundCache, EntryRunner, Step, Tensors
 from blockc.devices import CUDA
 from blockc.errors import LESS_MEMORY, MachineError, is_lack_of_memory
 
 
-class Session:
+class InductorRunner(EntryRunner):
     """Calls take turns: each uses the whole device."""
 
     samples = True
 
-    def __init__(self, plan: Path, weights: Path, device: str, tf32: bool, threads: int | None) -> None:
-        self._program = program = Program.model_validate_json(plan.read_bytes())
+    def __init__(
+        self, path: Path, weights: Path, device: str, tf32: bool, threads: int | None, buckets: Buckets
+    ) -> None:
+        self._plan = plan = Plan.model_validate_json(path.read_bytes())
         self._tf32 = tf32
         self._turn = threading.Lock()
         self._threads = threads or min(torch.get_num_threads(), usable_cores() or torch.get_num_threads())
@@ -40,41 +42,39 @@ class Session:
         self._device = torch.device(device, 0) if on_gpu else torch.device(device)
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None  # type: ignore[no-untyped-call]
         self.device = f"{torch.cuda.get_device_name(0) if on_gpu else device} (AOTInductor, {LIBRARY})"
-        self.groups_rows = not on_gpu
-        self._buckets = buckets_for(device)
-        self._graphs = CudaGraphCache(self._device) if on_gpu and not program.waits_for_the_device else None
+        self._buckets = buckets
+        self._graphs = CudaGraphCache(self._device) if on_gpu and not plan.waits_for_the_device else None
         # A value is freed after its last use, so that memory does not grow with depth.
-        last_uses = {name: call for call in program.calls for name in (*call.outputs, *call.inputs)}
+        last_uses = {name: call for call in plan.calls for name in (*call.outputs, *call.inputs)}
         self._spent = [
-            [name for name in {*call.inputs, *call.outputs} - {*program.outputs} if last_uses[name] is call]
-            for call in program.calls
+            [name for name in {*call.inputs, *call.outputs} - {*plan.outputs} if last_uses[name] is call]
+            for call in plan.calls
         ]
         with self._using_the_device():
-            self._packages = {
-                name: _load(plan.with_name(name)) for name in {x.package for x in program.calls}
-            }
-            self._weights = {name: _read(weights, x).to(self._device) for name, x in program.weights.items()}
+            self._packages = {name: _load(path.with_name(name)) for name in {x.package for x in plan.calls}}
+            self._weights = {name: _read(weights, x).to(self._device) for name, x in plan.weights.items()}
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        return self._run(inputs, self._program.outputs, {})
+        return self._run(inputs, self._plan.outputs, {})
 
     def run_for(self, inputs: Tensors, outputs: Collection[str]) -> dict[str, np.ndarray]:
         return self._run(inputs, outputs, {})
 
     def zeros(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """A little longer than asked, so that one generation's CUDA graphs fit the next one's cache."""
-        if name in self._program.growing:
+        if name in self._plan.growing:
             shape = (*shape[:2], self._buckets.length(shape[2]), *shape[3:])
         with self._using_the_device():
-            return torch.zeros(shape, dtype=getattr(torch, self._program.inputs[name]), device=self._device)
+            return torch.zeros(shape, dtype=getattr(torch, self._plan.inputs[name]), device=self._device)
 
     def hold(self, name: str, values: np.ndarray) -> Tensor:
         with self._using_the_device():
-            return torch.tensor(values, dtype=getattr(torch, self._program.inputs[name]), device=self._device)
+            return torch.tensor(values, dtype=getattr(torch, self._plan.inputs[name]), device=self._device)
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
-        every, held = self._program.outputs, {cache.past: cache.buffer for cache in caches}
-        sampled = [CHOSEN, *self._program.states]
+        every = self._plan.outputs
+        held = {cache.past: cache.buffer for cache in caches}
+        sampled = [CHOSEN, *self._plan.states]
         # A graph holds addresses as well as shapes. It suits any cache that lies where its own did.
         places = str([(x.data_ptr(), x.shape) for x in held.values()])
         return lambda inputs: self._run(inputs, sampled if DRAWS in inputs else every, held, places)
@@ -82,12 +82,12 @@ class Session:
     def _run(
         self, inputs: Tensors, wanted: Collection[str], caches: dict[str, Tensor], places: str = ""
     ) -> dict[str, np.ndarray]:
-        arrays = {name: x for name, x in inputs.items() if name in self._program.inputs or name == DRAWS}
-        effort = Effort.of(arrays[DRAWS]) if DRAWS in arrays else None
-        key = effort, places, *wanted, frozenset((name, x.shape) for name, x in arrays.items())
+        arrays = {name: x for name, x in inputs.items() if name in self._plan.inputs or name == DRAWS}
+        mode = SamplingMode.of(arrays[DRAWS]) if DRAWS in arrays else None
+        key = mode, places, *wanted, frozenset((name, x.shape) for name, x in arrays.items())
 
         def compute(after_each: Callable[[], None] = lambda: None) -> dict[str, Tensor]:
-            values = self._compute(upload.tensors | caches, effort, after_each)
+            values = self._compute(upload.tensors | caches, mode, after_each)
             return {name: values[name] for name in wanted}
 
         with self._using_the_device():
@@ -107,17 +107,17 @@ class Session:
             return found
 
     def _compute(
-        self, inputs: dict[str, Tensor], effort: Effort | None, after_each: Callable[[], None]
+        self, inputs: dict[str, Tensor], mode: SamplingMode | None, after_each: Callable[[], None]
     ) -> dict[str, Tensor]:
         values = self._weights | inputs
-        for call, spent in zip(self._program.calls, self._spent, strict=True):
+        for call, spent in zip(self._plan.calls, self._spent, strict=True):
             results = self._packages[call.package].run([values[name] for name in call.inputs])
             values.update(zip(call.outputs, results, strict=True))
             for name in spent:
                 del values[name]
             after_each()
-        if effort:
-            values[CHOSEN] = choose(values["logits"], inputs[DRAWS], effort)
+        if mode:
+            values[CHOSEN] = choose(values["logits"], inputs[DRAWS], mode)
             after_each()
         return values
 

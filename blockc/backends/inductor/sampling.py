@@ -7,28 +7,28 @@ import torch
 from torch import Tensor
 
 
-class Effort(Enum):
-    """The most that any row of a step asks for. A CUDA graph holds one."""
+class SamplingMode(Enum):
+    """The most that any row of a step asks for. A CUDA graph is captured for one mode."""
 
     GREEDY = auto()
     SAMPLED = auto()
     FILTERED = auto()
 
     @staticmethod
-    def of(draws: np.ndarray) -> "Effort":
+    def of(draws: np.ndarray) -> "SamplingMode":
         temperature, top_k, top_p, _ = draws.T
         if not temperature.any():
-            return Effort.GREEDY
-        return Effort.FILTERED if top_k.any() or (top_p < 1).any() else Effort.SAMPLED
+            return SamplingMode.GREEDY
+        return SamplingMode.FILTERED if top_k.any() or (top_p < 1).any() else SamplingMode.SAMPLED
 
 
-def choose(logits: Tensor, draws: Tensor, effort: Effort) -> Tensor:
+def choose(logits: Tensor, draws: Tensor, mode: SamplingMode) -> Tensor:
     """-1 for a row that holds NaN or +infinity."""
     highest, chosen = logits.max(1)
-    if effort is not Effort.GREEDY:
+    if mode is not SamplingMode.GREEDY:
         temperature, top_k, top_p, uniform = draws[..., None].unbind(1)
         weights = ((logits.double() - highest[:, None]) / temperature.where(temperature > 0, 1)).exp()
-        if effort is Effort.FILTERED:
+        if mode is SamplingMode.FILTERED:
             weights = weights.where(weights >= _lightest_kept(weights, top_k, top_p), 0)
         totals = weights.cumsum(1)
         sampled = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)

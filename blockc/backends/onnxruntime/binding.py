@@ -1,4 +1,4 @@
-"""Runs a step graph on ONNX Runtime, with each cache bound as an input and as an output."""
+"""Runs `decode` on ONNX Runtime, with each cache bound as an input and as an output."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,25 +7,20 @@ import numpy as np
 
 from blockc.backends.cuda.dlpack import address_of
 from blockc.backends.onnxruntime.library import run_binding
-from blockc.backends.runner import TOKENS, BoundCache, Step, Tensors
-
-_DTYPES = {"tensor(float)": "fp32", "tensor(float16)": "fp16", "tensor(bfloat16)": "bf16"}
-# ONNX's numbers for the types, since NumPy has no bf16.
-_ELEMENT_TYPES = {"fp32": 1, "fp16": 10, "bf16": 16}
-
-
-def input_dtypes(session: Any) -> dict[str, str]:
-    return {each.name: _DTYPES[each.type] for each in session.get_inputs() if each.type in _DTYPES}
+from blockc.backends.runner import BoundCache, Step, Tensors
+from blockc.bundle.signature import TOKENS
+from blockc.devices import CPU
+from blockc.dtypes import DType
 
 
-def bind_caches(session: Any, caches: Sequence[BoundCache], device: str) -> Step:
-    dtypes, binding = input_dtypes(session), session.io_binding()
+def bind_caches(session: Any, caches: Sequence[BoundCache], device: str, dtype: DType) -> Step:
+    binding = session.io_binding()
     presents = {cache.present for cache in caches}
     names = [output.name for output in session.get_outputs() if output.name not in presents]
     for name in names:  # first, so that they lead the binding's list
         binding.bind_output(name)
     for past, present, buffer in caches:
-        memory = device, 0, _ELEMENT_TYPES[dtypes[past]], buffer.shape, address_of(buffer)
+        memory = device, 0, dtype.onnx_type, buffer.shape, address_of(buffer)
         binding.bind_input(past, *memory)
         if present:
             binding.bind_output(present, *memory)
@@ -35,7 +30,7 @@ def bind_caches(session: Any, caches: Sequence[BoundCache], device: str) -> Step
 
     def step(inputs: Tensors, _kept_alive: object = caches) -> dict[str, np.ndarray]:
         # On a CPU the binding uses these very arrays, so a step of the same shapes binds nothing.
-        if device == "cpu" and results and all(held[name].shape == x.shape for name, x in inputs.items()):
+        if device == CPU and results and all(held[name].shape == x.shape for name, x in inputs.items()):
             for name, array in inputs.items():
                 held[name][...] = array
             run_binding(session, binding)
@@ -49,7 +44,7 @@ def bind_caches(session: Any, caches: Sequence[BoundCache], device: str) -> Step
         run_binding(session, binding)
         values = binding.get_outputs_as_ortvaluevector()
         found = {name: values[index].numpy() for index, name in enumerate(names)}
-        if device == "cpu" and inputs[TOKENS].shape[1] == 1:
+        if device == CPU and inputs[TOKENS].shape[1] == 1:
             results.update((name, array.copy()) for name, array in found.items())
             for name, array in results.items():
                 binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)

@@ -1,40 +1,47 @@
 """Rules for ONNX Runtime's own fused operators, the domain com.microsoft."""
 
 from blockc.ir import ops
+from blockc.ir.ops import Feature
+from blockc.onnx.attention.base import NEED_NO_MASK
 from blockc.onnx.attention.blocks import Overlapping
 from blockc.onnx.attention.heads import rotated
-from blockc.onnx.attention.kv_cache import DecodeLayout
-from blockc.onnx.attention.layouts import BatchLayout, TokenLayout, UnpaddedLayout
-from blockc.onnx.builder import Value
+from blockc.onnx.attention.layouts import PackedLayout, TokenLayout
+from blockc.onnx.builder import INT32, INT64, Value
 from blockc.onnx.conventions import MICROSOFT
 from blockc.onnx.quantized import format_of
 from blockc.onnx.rules import Lowering, rule
 from blockc.spec.model import Nonlinearity, NormKind, Pairs
 
+_GQA_FEATURES = NEED_NO_MASK | {Feature.CAUSAL, Feature.CACHED, Feature.WINDOW, Feature.SOFTCAP}
+
+
+def _has_gqa_heads(op: ops.Attention) -> str | None:
+    return f"needs a head size that is a multiple of 8, not {op.head_size}" if op.head_size % 8 else None
+
 
 @rule(
     "GroupQueryAttention",
-    lambda op: f"needs a head size that is a multiple of 8, not {op.head_size}" if op.head_size % 8 else None,
-    lambda op: "has no ALiBi" if op.slopes else None,
-    when=lambda op: op.causal and op.sees_its_row,
+    _has_gqa_heads,
+    supports=_GQA_FEATURES,
+    when=lambda op: op.causal and not op.pattern,
 )
 def group_query_attention(
-    to: Lowering, op: ops.Attention, rows: TokenLayout | Overlapping, *projections: Value
+    to: Lowering, op: ops.Attention, rows: TokenLayout | Overlapping, *qkv: Value
 ) -> Value:
-    """It appends to the cache itself, and rotates too where the sizes are multiples of 16."""
-    own = op.rotate if op.rotate and op.rotate.size % 16 == op.head_size % 16 == 0 else None
-    inputs = projections if own else rotated(to, op, rows, projections)
-    pasts = rows.open_caches(op) if isinstance(rows, DecodeLayout) else []
+    """The kernel appends to the cache itself, and applies RoPE too where the sizes are multiples of 16."""
+    rope = op.rope if op.rope and op.rope.size % 16 == op.head_size % 16 == 0 else None
+    inputs = qkv if rope else rotated(to, op, rows, qkv)
+    is_one_matrix = len(inputs) == 1
     mixed, *presents = to.emit.node(
         "GroupQueryAttention",
         *(
-            rows.projections_to_rows(inputs, op.widths)
-            if len(inputs) > 1
-            else (rows.to_rows(inputs[0], sum(op.widths)), None, None)
+            (rows.to_rows(inputs[0], sum(op.widths)), None, None)
+            if is_one_matrix
+            else rows.projections_to_rows(inputs, op.widths)
         ),
-        *(pasts or (None, None)),
+        *(to.past or (None, None)),
         *rows.last_keys_and_length,
-        *((own.cos, own.sin) if own else ()),
+        *((rope.cos, rope.sin) if rope else ()),
         domain=MICROSOFT,
         outputs=3,
         num_heads=op.heads,
@@ -42,41 +49,50 @@ def group_query_attention(
         scale=op.scale,
         local_window_size=op.window or -1,
         softcap=op.softcap or 0.0,
-        do_rotary=int(own is not None),
-        rotary_interleaved=int(own is not None and own.pairs is Pairs.INTERLEAVED),
+        do_rotary=int(rope is not None),
+        rotary_interleaved=int(rope is not None and rope.pairs is Pairs.INTERLEAVED),
     )
-    if isinstance(rows, DecodeLayout):
-        rows.close_caches(pasts, presents)
+    to.present = presents if op.cached else []
     return rows.from_rows(mixed, op.widths[0])
 
 
 @rule(
     "GroupQueryAttention",
-    *group_query_attention.guards,
-    when=lambda op: op.causal and op.sees_its_row and op.window and not op.cache,
+    _has_gqa_heads,
+    supports=_GQA_FEATURES,
+    when=lambda op: op.causal and op.window and not (op.pattern or op.cached),
     note="in blocks",
 )
 def group_query_attention_in_blocks(
-    to: Lowering, op: ops.Attention, rows: BatchLayout, *projections: Value
+    to: Lowering, op: ops.Attention, rows: PackedLayout, *qkv: Value
 ) -> Value:
-    """The CPU kernel's time grows with the square of the length, whatever the window.
+    """On whole rows, the CPU kernel's time grows with the square of the length, whatever the window.
 
-    Its rotation restarts in each block, which changes no distance.
+    The kernel's RoPE restarts in each block, which changes no distance.
     """
     blocks = rows.once((Overlapping, op.window), lambda: Overlapping(rows, op.window or 0))
-    mixed: Value = group_query_attention.emit(to, op, blocks, *projections)
+    mixed: Value = group_query_attention.emit(to, op, blocks, *qkv)
     return mixed
 
 
-@rule(
-    "PackedMultiHeadAttention",
-    lambda op: None if op.heads == op.kv_heads else "has no grouped heads",
-    when=lambda op: op.sees_its_row and not (op.causal or op.window or op.slopes or op.softcap),
-)
-def packed_attention(to: Lowering, op: ops.Attention, rows: UnpaddedLayout, *projections: Value) -> Value:
-    """Tokens stay packed. Separate query, key and value reach its flash kernel without a copy."""
-    inputs = *rotated(to, op, rows, projections), None, *rows.offsets_and_boundaries
-    return to.emit("PackedMultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=op.heads, scale=op.scale)
+@rule("PackedMultiHeadAttention", supports={Feature.ROPE}, when=lambda op: not (op.causal or op.pattern))
+def packed_attention(to: Lowering, op: ops.Attention, rows: PackedLayout, *qkv: Value) -> Value:
+    """Tokens stay packed. Separate query, key and value reach the flash kernel without a copy."""
+    inputs = *rotated(to, op, rows, qkv), None, *rows.once(_token_offsets, lambda: _token_offsets(rows))
+    return to.emit.PackedMultiHeadAttention(*inputs, domain=MICROSOFT, num_heads=op.heads, scale=op.scale)
+
+
+def _token_offsets(rows: PackedLayout) -> tuple[Value, Value]:
+    """In int32: the tokens' and then the gaps' places in the flattened rows, and the rows' boundaries."""
+    emit = rows.emit
+    occupied = emit.Less(rows.columns, rows.lengths)
+    flat = emit.Reshape(occupied, [-1])
+    places = emit.arange(emit.Size(flat))
+    seen = emit.CumSum(emit.Cast(flat, to=INT64), 0)
+    ranks = emit.Where(flat, emit.Sub(seen, 1), emit.Add(emit.Size(rows.owners), emit.Sub(places, seen)))
+    offsets = emit.Reshape(emit.ScatterElements(places, ranks, places), emit.Shape(occupied))
+    boundaries = emit.Concat([0], emit.CumSum(rows.flat_lengths, 0), axis=0)
+    return emit.Cast(offsets, to=INT32), emit.Cast(boundaries, to=INT32)
 
 
 def _skip_norm(to: Lowering, kernel: str, norm: ops.Norm, x: Value, y: Value) -> tuple[Value, Value]:
@@ -100,7 +116,7 @@ def skip_rms_norm(to: Lowering, op: ops.AddNorm, x: Value, y: Value) -> tuple[Va
 
 def _bias_in_activation(to: Lowering, kernel: str, linear: ops.Linear, x: Value) -> Value:
     product = to.lower(ops.Linear(linear.weight, None), x)
-    return to.emit(kernel, product, linear.bias, domain=MICROSOFT)
+    return to.emit.op(kernel, product, linear.bias, domain=MICROSOFT)
 
 
 @rule(
@@ -123,12 +139,12 @@ _GEMM_ACTIVATIONS = {Nonlinearity.RELU: "Relu", Nonlinearity.SIGMOID: "Sigmoid"}
 @rule("FusedGemm", when=lambda op: op.activate.kind in _GEMM_ACTIVATIONS and not format_of(op.linear.weight))
 def fused_gemm(to: Lowering, op: ops.LinearActivate, x: Value) -> Value:
     activation = _GEMM_ACTIVATIONS[op.activate.kind]
-    return to.emit(
-        "FusedGemm", x, op.linear.weight, op.linear.bias, domain=MICROSOFT, transB=1, activation=activation
+    return to.emit.FusedGemm(
+        x, op.linear.weight, op.linear.bias, domain=MICROSOFT, transB=1, activation=activation
     )
 
 
 @rule("QuickGelu", when=lambda op: op.kind is Nonlinearity.SILU)
 def silu(to: Lowering, op: ops.Activate, x: Value) -> Value:
     """QuickGelu is x * sigmoid(alpha * x)."""
-    return to.emit("QuickGelu", x, domain=MICROSOFT, alpha=1.0)
+    return to.emit.QuickGelu(x, domain=MICROSOFT, alpha=1.0)

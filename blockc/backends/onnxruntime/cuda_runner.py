@@ -5,12 +5,13 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from blockc.backends.cuda.dlpack import DeviceArray, narrowed
-from blockc.backends.onnxruntime.binding import bind_caches, input_dtypes
+from blockc.backends.cuda.dlpack import DeviceArray, as_bits
+from blockc.backends.cuda.driver import find_gpu
+from blockc.backends.onnxruntime.binding import bind_caches
 from blockc.backends.onnxruntime.library import (
     NAME,
     new_options,
@@ -19,12 +20,11 @@ from blockc.backends.onnxruntime.library import (
     run_binding,
     with_own_weights,
 )
-from blockc.backends.runner import BoundCache, Step, Tensors
+from blockc.backends.runner import BoundCache, EntryRunner, Step, Tensors
+from blockc.bundle.manifest import Manifest
+from blockc.devices import CUDA
 from blockc.errors import MachineError, listing
 from blockc.onnx.conventions import INDEX_NODES
-
-if TYPE_CHECKING:
-    from blockc.backends.cuda.driver import Gpu
 
 PROVIDER = "CUDAExecutionProvider"
 _INSTALL = "run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, with no `onnxruntime` installed beside it"
@@ -69,33 +69,32 @@ def require_placement(session: Any) -> None:
         )
 
 
-class Session:
-    groups_rows = samples = False
-
-    def __init__(self, graph: Path, tf32: bool, gpu: "Gpu", weights: Path | None = None) -> None:
+class CudaRunner(EntryRunner):
+    def __init__(self, graph: Path, manifest: Manifest, weights: Path | None = None) -> None:
         options = cuda_options()
         with with_own_weights(options, weights):
-            self._session = open_session(graph, options, PROVIDER, provider_settings(tf32), _INSTALL)
+            self._session = open_session(graph, options, PROVIDER, provider_settings(manifest.tf32), _INSTALL)
         require_placement(self._session)
-        self._dtypes = input_dtypes(self._session)
-        self._gpu, self.device = gpu, f"{gpu.name} ({NAME})"
+        self._dtype = manifest.dtype
+        self.device = f"{find_gpu().name} ({NAME})"
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        return run_bound(self._session, inputs, "cuda")
+        return run_bound(self._session, inputs, CUDA)
 
     def zeros(self, name: str, shape: tuple[int, ...]) -> DeviceArray:
-        return self._gpu.zeros(shape, half=self._dtypes[name] != "fp32")
+        return find_gpu().zeros(shape, self._dtype)
 
     def hold(self, name: str, values: np.ndarray) -> DeviceArray:
-        return self._gpu.upload(narrowed(values, self._dtypes[name]))
+        return find_gpu().upload(as_bits(values, self._dtype))
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
-        return bind_caches(self._session, caches, "cuda")
+        return bind_caches(self._session, caches, CUDA, self._dtype)
 
 
 def run_bound(session: Any, inputs: Tensors, device: str) -> dict[str, np.ndarray]:
     """Each call has a binding of its own, so threads share no buffer."""
-    binding, names = session.io_binding(), [output.name for output in session.get_outputs()]
+    binding = session.io_binding()
+    names = [output.name for output in session.get_outputs()]
     for name, array in inputs.items():
         binding.bind_cpu_input(name, array)
     for name in names:

@@ -19,15 +19,7 @@ try:
 except ImportError as error:
     raise MachineError(f"ONNX Runtime does not import: {error}", "run `pip install onnxruntime`") from error
 
-__all__ = [
-    "NAME",
-    "new_options",
-    "onnxruntime",
-    "open_session",
-    "run_binding",
-    "run_failure",
-    "with_own_weights",
-]
+__all__ = ["onnxruntime"]
 
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 _ERRORS_ONLY = 3

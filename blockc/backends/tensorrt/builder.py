@@ -9,15 +9,25 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from blockc.backends.plans import SYSTEM, PlanInfo, cache_folder
+from blockc.backends.buckets import MIN_LENGTH
+from blockc.backends.plans import SYSTEM, cache_folder
 from blockc.backends.tensorrt.library import Library, library
+from blockc.bundle.manifest import PlanInfo
+from blockc.bundle.signature import BATCH, MEMORY, READS, SEQUENCE, TOKENS, token_axis
 from blockc.errors import MachineError
 from blockc.progress import Progress
 
 # A TensorRT-RTX plan serves all of these. Turing needs one of its own.
 _PORTABLE = ("SM80", "SM86", "SM89", "SM120", "SM121")
-_TUNED = {"batch": 8, "sequence": 128, "memory": 128}
-_TUNED_FOR_STEPS = {"batch": 1, "sequence": 1, "reads": 1, "memory": 128}
+_TUNED = {
+    BATCH: 8,
+    SEQUENCE: 128,
+    MEMORY: 128,
+    token_axis(SEQUENCE): 1024,
+    token_axis(MEMORY): 1024,
+    READS: 8,
+}
+_TUNED_FOR_DECODING = {BATCH: 1, SEQUENCE: 1, MEMORY: 128, READS: 1}
 _REMEDY = "lower `limits` if it is out of memory, or compile with --no-fuse if a kernel is missing"
 
 
@@ -34,7 +44,7 @@ def build_plan(
     lib = library(target)
     trt = lib.trt
     with lib.building, _deferred_interruptions() as interruptions:
-        lib.messages()
+        lib.messages()  # discards those of earlier builds
         progress("Parsing the graph", 0, 1)
         builder = trt.Builder(lib.logger)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -65,16 +75,20 @@ def build_plan(
 
 
 def _profile(builder: Any, network: Any, limits: Mapping[str, int]) -> Any:
-    profile, tuned = builder.create_optimization_profile(), _TUNED_FOR_STEPS if "reads" in limits else _TUNED
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        ranges = []
-        for axis, size in enumerate(tensor.shape):
-            name = tensor.get_dimension_name(axis)
-            # An axis that can only be 1 is dropped, and attention then finds no kernel.
-            ranges.append(
-                (size,) * 3 if size > 0 else (1, min(tuned[name], limits[name]), max(limits[name], 2))
-            )
-        profile.set_shape(tensor.name, *zip(*ranges, strict=True))
+    profile = builder.create_optimization_profile()
+    inputs = list(map(network.get_input, range(network.num_inputs)))
+    tuned = _TUNED_FOR_DECODING if TOKENS in (tensor.name for tensor in inputs) else _TUNED
+
+    def bounds(name: str) -> tuple[int, int, int]:
+        # An axis that can only be 1 is dropped, and attention then finds no kernel.
+        return 1, min(tuned[name], limits[name]), max(limits[name], MIN_LENGTH)
+
+    for tensor in inputs:
+        axes = [
+            (size,) * 3 if size > 0 else bounds(tensor.get_dimension_name(at))
+            for at, size in enumerate(tensor.shape)
+        ]
+        profile.set_shape(tensor.name, *zip(*axes, strict=True))
     return profile
 
 
@@ -91,7 +105,8 @@ def _choose_architectures(lib: Library, config: Any, current: str | None) -> tup
 def _build_with_timing_cache(lib: Library, builder: Any, network: Any, config: Any, architecture: str) -> Any:
     """The cache only saves time, so one that cannot be read, used or written is no error."""
     folder = cache_folder()
-    path, stored = folder / f"{lib.name.replace(' ', '-')}-{architecture}.timing", b""
+    path = folder / f"{lib.name.replace(' ', '-')}-{architecture}.timing"
+    stored = b""
     with suppress(OSError):
         stored = path.read_bytes()
     cache = config.create_timing_cache(stored)

@@ -18,7 +18,8 @@ class Library:
             self.trt: Any = import_module(target.replace("-", "_"))
         except ImportError as error:
             raise MachineError(f"{target} does not import: {error}", f"run `pip install {target}`") from None
-        self.is_rtx, self.name = target == RTX, f"{target} {self.trt.__version__}"
+        self.is_rtx = target == RTX
+        self.name = f"{target} {self.trt.__version__}"
         if tuple(map(int, self.trt.__version__.split(".")[:2])) < _OLDEST[target]:
             oldest = ".".join(map(str, _OLDEST[target]))
             raise MachineError(f"{self.name} is older than {oldest}", f"run `pip install --upgrade {target}`")
@@ -39,7 +40,8 @@ class Library:
         return succeeded
 
     def _logger(self) -> Any:
-        trt, messages = self.trt, self._messages
+        trt = self.trt
+        messages = self._messages
 
         class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
             def log(self, severity: Any, message: str) -> None:
@@ -53,5 +55,5 @@ class Library:
 
 @cache
 def library(target: str) -> Library:
-    """One for each process, because TensorRT keeps the first logger that it is given."""
+    """A process has one of each, because TensorRT keeps the first logger that it is given."""
     return Library(target)

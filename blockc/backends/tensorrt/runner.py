@@ -2,17 +2,20 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blockc.backends.cuda.dlpack import DeviceArray, address_of, narrowed
-from blockc.backends.cuda.driver import CudaGraph, Memory, Stream, find_gpu
+from blockc.backends.cuda.dlpack import DeviceArray, address_of, as_bits
+from blockc.backends.cuda.driver import CudaGraph, Gpu, Memory, Stream, find_gpu
 from blockc.backends.cuda.graph_cache import GraphCache
-from blockc.backends.runner import READ, TOKENS, Arrays, BoundCache, Step, Tensors
-from blockc.backends.tensorrt.library import Library, library
+from blockc.backends.runner import Arrays, BoundCache, EntryRunner, Step, Tensors
+from blockc.backends.tensorrt.library import Library
+from blockc.bundle.signature import Entry
+from blockc.dtypes import DType
 from blockc.errors import MachineError
 
 _SCRATCH = ""
@@ -20,28 +23,22 @@ _ALIGNMENT = 256
 """In bytes: what TensorRT requires of every address."""
 
 
-class Session:
-    groups_rows = samples = False
+class TensorRTRunner(EntryRunner):
+    gpu: Gpu
 
-    def __init__(
-        self, target: str, plan: Path, remedy: str, mask_of: Callable[[Tensors], np.ndarray]
-    ) -> None:
-        """`mask_of` gives the mask that a whole graph's outputs are shaped like."""
+    def __init__(self, lib: Library, plan: Path, entry: Entry, dtype: DType, remedy: str) -> None:
         # First, because attributes are released in order, and contexts must go before what they use.
         self._idle: deque[ExecutionContext] = deque()
-        self._library, self._gpu, self._mask_of = library(target), find_gpu(), mask_of
-        self.device = f"{self._gpu.name} ({self._gpu.architecture}, {self._library.name})"
-        trt = self._library.trt
-        with self._gpu.current():
-            self._runtime = trt.Runtime(self._library.logger)  # it must outlive the engine
+        self._library = lib
+        self._entry = entry
+        self._dtype = dtype
+        self.gpu = find_gpu()
+        self.device = f"{self.gpu.name} ({self.gpu.architecture}, {lib.name})"
+        trt = lib.trt
+        with self.gpu.current():
+            self._runtime = trt.Runtime(lib.logger)  # it must outlive the engine
             engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
-        self._engine = self._library.require(engine, f"load {plan}", remedy)
-        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
-        self._outputs = {
-            name: tuple(engine.get_tensor_shape(name))
-            for name in names
-            if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT
-        }
+        self._engine = lib.require(engine, f"load {plan}", remedy)
         self._configuration = configuration = engine.create_runtime_config()
         configuration.set_execution_context_allocation_strategy(
             trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -51,58 +48,52 @@ class Session:
             self._kernels = configuration.create_runtime_cache()
             self._library.require(configuration.set_runtime_cache(self._kernels), "share its kernels")
             configuration.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        self.empty, self.borrow = self._gpu.empty, self._gpu.borrow
 
-    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        leading = self._mask_of(inputs).shape
-        shapes = {name: (*leading[: len(shape) - 1], shape[-1]) for name, shape in self._outputs.items()}
-        outputs = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
-        self.run_into(inputs, outputs)
+    def run(self, inputs: Tensors, caches: Sequence[BoundCache] = ()) -> dict[str, np.ndarray]:
+        outputs = {
+            name: np.empty(shape, np.float32) for name, shape in self._entry.output_shapes(inputs).items()
+        }
+        self._run_into(inputs, outputs, caches)
+        return outputs
+
+    def run_on_device(self, inputs: Arrays) -> dict[str, DeviceArray]:
+        outputs = {name: self.gpu.empty(shape) for name, shape in self._entry.output_shapes(inputs).items()}
+        self._run_into(inputs, outputs, ())
         return outputs
 
     def zeros(self, name: str, shape: tuple[int, ...]) -> DeviceArray:
-        return self._gpu.zeros(shape, half=self._dtype(name) != "fp32")
+        return self.gpu.zeros(shape, self._dtype)
 
     def hold(self, name: str, values: np.ndarray) -> DeviceArray:
-        return self._gpu.upload(narrowed(values, self._dtype(name)))
-
-    def _dtype(self, name: str) -> str:
-        return {"FLOAT": "fp32", "HALF": "fp16", "BF16": "bf16"}[self._engine.get_tensor_dtype(name).name]
+        return self.gpu.upload(as_bits(values, self._dtype))
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
-        presents = {cache.present for cache in caches}
-        shapes = {name: shape[1:] for name, shape in self._outputs.items() if name not in presents}
+        return partial(self.run, caches=caches)
 
-        def step(inputs: Tensors) -> dict[str, np.ndarray]:
-            outputs = {  # a state has a row for each of the batch, and a matrix one for each token read
-                name: np.empty((len(inputs[READ if len(shape) == 1 else TOKENS]), *shape), np.float32)
-                for name, shape in shapes.items()
-            }
-            self.run_into(inputs, outputs, caches)
-            return outputs
-
-        return step
-
-    def run_into(self, inputs: Arrays, outputs: Arrays, caches: Sequence[BoundCache] = ()) -> None:
-        with self._gpu.current():
+    def _run_into(self, inputs: Arrays, outputs: Arrays, caches: Sequence[BoundCache]) -> None:
+        """Each array is contiguous, and may be on the host or the GPU."""
+        with self.gpu.current():
             try:
-                lane = self._idle.pop()
+                context = self._idle.pop()
             except IndexError:
-                lane = ExecutionContext(self._library, self._engine, self._configuration)
-            lane.run(inputs, outputs, caches)
-            self._idle.append(lane)  # a lane that raised is dropped, with whatever state it was left in
+                context = ExecutionContext(self._library, self._engine, self._configuration)
+            context.run(inputs, outputs, caches)
+            self._idle.append(context)  # one that raised is dropped, with whatever state it was left in
 
 
 class ExecutionContext:
-    """What one call at a time needs: a stream, an execution context, and buffers that only grow."""
+    """What one call at a time needs: a stream, TensorRT's own context, and buffers that only grow."""
 
     def __init__(self, lib: Library, engine: Any, configuration: Any) -> None:
-        self._library, self._engine, self._stream = lib, engine, Stream(find_gpu())
+        self._library = lib
+        self._engine = engine
+        self._stream = Stream(find_gpu())
         self._configuration = configuration
-        self._context, self._captures = self._new_context(), not lib.is_rtx
+        self._context = self._new_context()
+        self._captures = not lib.is_rtx
         self._buffers: dict[str, Memory] = {}
         # A CUDA graph holds its context's state, so each one has a context that no other shape uses.
-        self._recorded = GraphCache[tuple[Any, CudaGraph]]()
+        self._graphs = GraphCache[tuple[Any, CudaGraph]]()
 
     def run(self, inputs: Arrays, outputs: Arrays, caches: Sequence[BoundCache]) -> None:
         # A cache that starts at a later row is misaligned if rows are of an odd size. It goes through a
@@ -137,17 +128,17 @@ class ExecutionContext:
 
     def _launch(self, shapes: dict[str, tuple[int, ...]], addresses: dict[str, int]) -> None:
         key = (*shapes.items(), *addresses.values())  # a CUDA graph holds both
-        if recorded := self._recorded.get(key):
-            recorded[1].launch()
+        if captured := self._graphs.get(key):
+            captured[1].launch()
             return
-        capture = self._captures and self._recorded.is_worth_keeping(key)
+        capture = self._captures and self._graphs.is_worth_keeping(key)
         context = self._new_context() if capture else self._context
         self._bind(context, shapes, addresses)
         self._enqueue(context)  # also what TensorRT requires between a change of shape and a capture
         if not capture:
             return
         try:
-            self._recorded.keep(key, (context, self._stream.capture(lambda: self._enqueue(context))))
+            self._graphs.keep(key, (context, self._stream.capture(lambda: self._enqueue(context))))
         except MachineError as error:  # this call's result is already on its way, and is right
             self._captures = False
             self._stream.wait()  # before its context is dropped
@@ -171,6 +162,6 @@ class ExecutionContext:
 
     def _reserve(self, name: str, size: int) -> None:
         if name not in self._buffers or self._buffers[name].size < size:
-            self._recorded.clear()  # they hold the old addresses
+            self._graphs.clear()  # they hold the old addresses
             self._buffers.pop(name, None)
             self._buffers[name] = Memory(find_gpu(), size + size // 4)

@@ -17,6 +17,7 @@ from blockc.frontend.weights.tensors import Stored
 # What DistributedDataParallel and torch.compile add to names.
 _WRAPPERS = {"module", "_orig_mod"}
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES = _FLOATS | {"I64": "int64", "U8": "uint8", "BOOL": "bool"}
 
 
 def unwrapped(name: str) -> str:
@@ -56,7 +57,7 @@ def _read_file(path: Path, key: str | None) -> dict[str, Stored]:
             stored = {}
             for name in reader.keys():  # noqa: SIM118
                 header = reader.get_slice(name)
-                dtype = _FLOATS.get(header.get_dtype(), header.get_dtype())
+                dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
                 read = partial(_read_tensor, path, name)
                 stored[name] = Stored(str(path), name, tuple(header.get_shape()), dtype, read)
             return stored

@@ -1,310 +1,184 @@
-"""The padding rule, inside the graph: index arithmetic done once and shared by all layers.
+"""Token layouts: the index arithmetic between the three views of a batch, done once for all layers.
 
-Three views of a batch appear here. The caller's is [batch, sequence] with padding anywhere.
-*Slots* are the rows of the matrix that per-token operators work on. *Rows* are [batch, length]
-with real tokens on the left, which is what attention kernels need.
+The caller's view is [batch, sequence], with padding anywhere. Per-token operators work on a matrix of
+*tokens*. Attention kernels need *rows*: [batch, length], with each row's real tokens on the left.
 
-Padding is never multiplied by zero: it is left behind by a gather, so NaN in it harms nothing.
-A row with no real token gets one blank slot, so that no kernel meets an empty row or batch.
+Padding is never multiplied by zero. A gather leaves it behind, so NaN in it harms nothing.
 """
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from blockc.frontend.weights import Weight
-from blockc.onnx.attention.pattern import AttentionPattern
+from blockc.onnx.attention.base import AttentionPattern
 from blockc.onnx.builder import BOOL, FLOAT, INT32, INT64, GraphBuilder, Value
 
 
 class TokenLayout(AttentionPattern):
-    """As a pairing, it has a group for each row."""
+    """As an attention pattern, it has a group for each row."""
+
+    owners: Value
+    """[tokens]: each token's row."""
+    positions: Value
+    """[tokens]: each token's position in its row."""
+    last_keys_and_length: tuple[Value, Value]
+    """In int32: each row's last position, and the length of the longest row."""
 
     @abstractmethod
     def pack(self, x: Value, width: int | None) -> Value:
-        """From the caller's view to slots. The width is None for ids."""
+        """From the caller's view to tokens. The width is None for ids."""
 
     @abstractmethod
-    def positions(self) -> Value:
-        """[slots]: each slot's place in its row."""
-
-    @abstractmethod
-    def owners(self) -> Value:
-        """[slots]: each slot's row."""
-
-    @property
-    @abstractmethod
-    def last_keys_and_length(self) -> tuple[Value, Value]:
-        """In int32: each row's last position, and the length of the longest."""
-
-    @abstractmethod
-    def _within(self, causal: bool) -> Value:
-        """`visible`, with no window."""
+    def _mask_without_window(self, causal: bool) -> Value: ...
 
     def attention_mask(self, causal: bool, window: int | None) -> Value:
-        emit, visible = self.emit, self.once(("visible", causal), lambda: self._within(causal))
+        emit = self.emit
+        mask = self.once(("mask", causal), lambda: self._mask_without_window(causal))
         if not window:
-            return visible
-        return self.once(
-            ("visible", causal, window), lambda: emit("And", visible, emit("Less", self.spans, window))
-        )
+            return mask
+        return self.once(("mask", causal, window), lambda: emit.And(mask, emit.Less(self.spans(), window)))
 
     def by_position(self, table: Weight) -> Value:
-        positions = self.once("positions", lambda: self.emit("Unsqueeze", self.positions(), [0]))
-        return self.once(table, lambda: self.emit("Gather", table, positions))
+        positions = self.once("positions", lambda: self.emit.Unsqueeze(self.positions, [0]))
+        return self.once(table, lambda: self.emit.Gather(table, positions))
 
 
 @dataclass(frozen=True)
 class Attached:
     rows: TokenLayout
     extra: Any
-    """A value, or a memory's arrangement."""
+    """A value, or a memory's layout."""
 
 
-class BatchLayout(TokenLayout):
-    """A whole batch, whose rows may differ in length."""
+class PackedLayout(TokenLayout):
+    """A batch whose rows may differ in length, from the tensors that `layout_inputs` describes.
 
-    row_length: Value
-    """Scalar: the second axis of what `to_rows` returns."""
-    starts: Value
-    """[batch, 1]: each row's first slot."""
+    An empty row reads the batch's first token, and its results are discarded.
+    """
 
-    def __init__(self, emit: GraphBuilder, counts: Value) -> None:
+    def __init__(self, emit: GraphBuilder, *tensors: Value) -> None:
         super().__init__(emit)
-        self.counts = counts
-        """[batch, 1]: the real tokens of each row."""
-        self.lengths = emit("Max", self.counts, 1)
-        """[batch, 1]: the same, but at least 1."""
-
-    @abstractmethod
-    def unpack(self, x: Value, width: int) -> Value:
-        """From slots to [batch, length, width], with zeros at the padding."""
-
-    def end_token(self, x: Value, last: bool) -> Value:
-        """[batch, width]: each row's first or last real token, or its blank slot."""
-        slot = self.emit("Add", self.starts, self.emit("Sub", self.lengths, 1)) if last else self.starts
-        return self.emit("Gather", x, self.emit("Reshape", slot, [-1]))
-
-    def _within(self, causal: bool) -> Value:
-        emit = self.emit
-        visible = emit("Or", self.real_keys, emit("GreaterOrEqual", self._queries, self._wide_lengths))
-        return emit("And", visible, emit("LessOrEqual", self.columns, self._queries)) if causal else visible
-
-    @cached_property
-    def real_keys(self) -> Value:
+        starts, counts, self.owners, self.positions, self._sources, self.columns = tensors
+        self.kernel_inputs = starts, counts, self.owners, self.positions, self.columns
+        self.row_length = emit.Size(self.columns)
+        self.flat_lengths = emit.Max(counts, 1)
+        """[batch]: the counts, but at least 1, so that no kernel meets an empty row."""
+        self.counts, self.lengths = emit.Unsqueeze(counts, [1]), emit.Unsqueeze(self.flat_lengths, [1])
+        self.starts = emit.Where(emit.Greater(self.counts, 0), emit.Unsqueeze(starts, [1]), 0)
+        last_keys = emit.Cast(emit.Sub(self.flat_lengths, 1), to=INT32)
+        self.last_keys_and_length = last_keys, emit.Cast(self.row_length, to=INT32)
+        self.slots = emit.Where(
+            emit.Less(self.columns, self.counts), emit.Add(emit.Add(self.starts, 1), self.columns), 0
+        )
+        """[batch, length]: the tokens that `unpack` gives, counted from 1, and 0 for padding."""
+        self._queries = emit.Unsqueeze(self.columns, [1])
+        self.distances = emit.Sub(self._queries, self.columns)
+        self._wide_lengths = emit.Unsqueeze(self.lengths, [2, 3])
+        self.real_keys = emit.Less(self.columns, self._wide_lengths)
         """bool [batch, 1, 1, keys]. Emitted twice in different ranks, it fails TensorRT-RTX 1.7's build."""
-        return self.emit("Less", self.columns, self._wide_lengths)
-
-    @cached_property
-    def _wide_lengths(self) -> Value:
-        return self.emit("Unsqueeze", self.lengths, [2, 3])
-
-    @cached_property
-    def distances(self) -> Value:
-        return self.emit("Sub", self._queries, self.columns)
-
-    @cached_property
-    def _queries(self) -> Value:
-        return self.emit("Unsqueeze", self.columns, [1])
-
-    @cached_property
-    def flat_lengths(self) -> Value:
-        """[batch]: `lengths` as attention kernels take them."""
-        return self.emit("Reshape", self.lengths, [-1])
-
-    @cached_property
-    def last_keys_and_length(self) -> tuple[Value, Value]:
-        last_keys = self.emit("Sub", self.flat_lengths, 1)
-        return self.emit("Cast", last_keys, to=INT32), self.emit("Cast", self.row_length, to=INT32)
-
-    @cached_property
-    def columns(self) -> Value:
-        return self.emit("Range", 0, self.row_length, 1)
-
-    @cached_property
-    def _row_slots(self) -> Value:
-        """A short row is filled up with its own last token, so that no other row can reach it."""
-        return self.emit(
-            "Add", self.starts, self.emit("Min", self.columns, self.emit("Sub", self.lengths, 1))
-        )
-
-
-class PackedLayout(BatchLayout):
-    """Packed by the caller. An empty row has no slot: it reads the first, and its results go unread."""
-
-    def __init__(
-        self,
-        emit: GraphBuilder,
-        starts: Value,
-        counts: Value,
-        owners: Value,
-        positions: Value,
-        sources: Value,
-        columns: Value,
-    ) -> None:
-        super().__init__(emit, emit("Unsqueeze", counts, [1]))
-        self.layout = starts, counts, owners, positions, columns
-        self._owners, self._positions, self._sources, self.columns = owners, positions, sources, columns
-        self.starts = emit("Where", emit("Greater", self.counts, 0), emit("Unsqueeze", starts, [1]), 0)
-        self.row_length = emit("Size", columns)
+        # A short row is filled up with its own last token, so that no other row can reach it.
+        self._row_tokens = emit.Add(self.starts, emit.Min(self.columns, emit.Sub(self.lengths, 1)))
+        self._places = self._coordinates(self.positions)
 
     def pack(self, x: Value, width: int | None) -> Value:
-        return self._pick(x, self._sources)
+        return self.emit.GatherND(x, self._coordinates(self._sources))
 
     def unpack(self, x: Value, width: int) -> Value:
-        is_real = self.emit("Unsqueeze", self.emit("Less", self.columns, self.counts), [2])
-        return self.emit("Where", is_real, self.to_rows(x, width), 0.0)
+        """From tokens to [batch, length, width], with zeros at the padding."""
+        return self._gather_or_zeros(x, self.slots, (width,))
 
     def to_rows(self, x: Value, width: int) -> Value:
-        return self.emit("Gather", x, self._row_slots)
+        return self.emit.Gather(x, self._row_tokens)
 
     def from_rows(self, x: Value, width: int) -> Value:
-        return self._pick(x, self._positions)
-
-    def positions(self) -> Value:
-        return self.emit("Reshape", self._positions, [-1])  # a value of its own, which the IR may name
-
-    def owners(self) -> Value:
-        return self._owners
-
-    def _pick(self, x: Value, columns: Value) -> Value:
-        pairs = (self.emit("Unsqueeze", each, [1]) for each in (self._owners, columns))
-        return self.emit("GatherND", x, self.emit("Concat", *pairs, axis=1))
-
-
-class MaskLayout(BatchLayout):
-    """Worked out in the graph, from the attention mask."""
-
-    def __init__(self, emit: GraphBuilder, real: Value, seen: Value, slots_name: str) -> None:
-        """`seen` counts, at each of the caller's positions, the row's real tokens so far."""
-        super().__init__(emit, emit("Gather", seen, [-1], axis=1))
-        self._real, self._seen, self._slots_name = real, seen, slots_name
-
-    def unpack(self, x: Value, width: int) -> Value:
-        return self._gather_or_blank(x, self.slots, (width,))
-
-    @cached_property
-    def slots(self) -> Value:
-        """[batch, sequence]: the slot of each of the caller's tokens counted from 1, and 0 for padding."""
-        slots = self.emit("Where", self._real, self.emit("Add", self.starts, self._seen), 0)
-        slots.name = self._slots_name
-        return slots
-
-    def _gather_or_blank(self, x: Value, index: Value, token_shape: tuple[int, ...]) -> Value:
-        """Rows of x, where index 0 is the blank and index n is row n - 1."""
-        return self.emit(
-            "Gather", self.emit("Concat", self.emit.zeros((1, *token_shape), like=x), x, axis=0), index
-        )
-
-
-class UnpaddedLayout(MaskLayout):
-    """Only real tokens have slots, and rows are as long as the longest real one."""
-
-    def __init__(self, emit: GraphBuilder, mask: Value, slots_name: str) -> None:
-        real = emit("Cast", mask, to=BOOL)
-        super().__init__(emit, real, emit("CumSum", emit("Cast", real, to=INT64), 1), slots_name)
-        self.row_length = emit("ReduceMax", self.lengths, keepdims=0)
-        self.starts = emit("CumSum", self.lengths, 0, exclusive=1)
-        # An empty row takes its blank from a column of zeros that `pack` appends.
-        self._sources = self._coordinates(emit("Concat", real, emit("Equal", self.counts, 0), axis=1))
-        self._occupied = emit("Less", self.columns, self.lengths)
-
-    def pack(self, x: Value, width: int | None) -> Value:
-        # The CUDA provider cannot Pad integers.
-        longer = (
-            self.emit("Pad", x, [0, 0, 0, 0, 1, 0])
-            if width
-            else self.emit("Concat", x, self._zero_column, axis=1)
-        )
-        return self.emit("GatherND", longer, self._sources)
-
-    def to_rows(self, x: Value, width: int) -> Value:
-        return self.emit("Gather", x, self._row_slots)
-
-    def from_rows(self, x: Value, width: int) -> Value:
-        return self.emit("GatherND", x, self._places)
-
-    def positions(self) -> Value:
-        return self.emit("Gather", self._places, 1, axis=1)
-
-    def owners(self) -> Value:
-        return self.emit("Gather", self._places, 0, axis=1)
+        return self.emit.GatherND(x, self._places)
 
     def projections_to_rows(self, projections: Sequence[Value], widths: Sequence[int]) -> list[Value]:
         if len(projections) > 1 or len(set(widths)) > 1:
             return super().projections_to_rows(projections, widths)
-        # One copy both parts the three and lays them out, so it costs no more than a Split.
-        interleaved = self.emit("Reshape", projections[0], [-1, widths[0]])
-        return [self.emit("Gather", interleaved, slots) for slots in self._interleaved_row_slots]
+        # One copy both splits the three and lays them out, so it costs no more than a Split.
+        emit = self.emit
+        first = self.once("query", lambda: emit.Mul(self._row_tokens, 3))
+        others = self.once("key and value", lambda: [emit.Add(first, 1), emit.Add(first, 2)])
+        interleaved = emit.Reshape(projections[0], [-1, widths[0]])
+        return [emit.Gather(interleaved, index) for index in (first, *others)]
 
-    @cached_property
-    def layout(self) -> tuple[Value, ...]:
-        """As `PackedLayout` has it."""
-        starts = self.emit("Reshape", self.starts, [-1])
-        return starts, self.flat_lengths, self.owners(), self.positions(), self.columns
+    def end_token(self, x: Value, last: bool) -> Value:
+        """[batch, width]: each row's first or last token."""
+        index = self.emit.Add(self.starts, self.emit.Sub(self.lengths, 1)) if last else self.starts
+        return self.emit.Gather(x, self.emit.Reshape(index, [-1]))
 
-    @cached_property
-    def offsets_and_boundaries(self) -> tuple[Value, Value]:
-        """In int32: each slot's and then each gap's place in flattened rows, and each row's start."""
-        emit, occupied = self.emit, self._occupied
-        both = emit("Reshape", emit("Concat", occupied, emit("Not", occupied), axis=0), [-1])
-        offsets = emit(
-            "Reshape", emit("Mod", emit("NonZero", both), emit("Size", occupied)), emit("Shape", occupied)
-        )
-        boundaries = emit("Concat", [0], emit("CumSum", self.flat_lengths, 0), axis=0)
-        return emit("Cast", offsets, to=INT32), emit("Cast", boundaries, to=INT32)
+    def _mask_without_window(self, causal: bool) -> Value:
+        emit = self.emit
+        mask = emit.Or(self.real_keys, emit.GreaterOrEqual(self._queries, self._wide_lengths))
+        return emit.And(mask, emit.LessOrEqual(self.columns, self._queries)) if causal else mask
 
-    @cached_property
-    def _places(self) -> Value:
-        return self._coordinates(self._occupied)
+    def _coordinates(self, columns: Value) -> Value:
+        return self.emit.Concat(*(self.emit.Unsqueeze(x, [1]) for x in (self.owners, columns)), axis=1)
 
-    @cached_property
-    def _zero_column(self) -> Value:
-        return self.emit("Min", self.counts, 0)
-
-    @cached_property
-    def _interleaved_row_slots(self) -> list[Value]:
-        first = self.emit("Mul", self._row_slots, 3)
-        return [first, self.emit("Add", first, 1), self.emit("Add", first, 2)]
-
-    def _coordinates(self, chosen: Value) -> Value:
-        return self.emit("Transpose", self.emit("NonZero", chosen))
+    def _gather_or_zeros(self, x: Value, index: Value, token_shape: tuple[int, ...]) -> Value:
+        """Rows of x, where index 0 gives zeros and index n gives row n - 1."""
+        assert x.dtype is not None
+        zeros = self.emit.constant(np.zeros((1, *token_shape), x.dtype.numpy()))
+        return self.emit.Gather(self.emit.Concat(zeros, x, axis=0), index)
 
 
-class PaddedLayout(MaskLayout):
-    """Every row keeps its length, so no shape depends on the mask's values."""
+class MaskLayout(PackedLayout):
+    """The same layout, worked out in the graph from an attention mask.
 
-    def __init__(self, emit: GraphBuilder, mask: Value, slots_name: str) -> None:
-        real = emit("Cast", mask, to=BOOL)
+    A token whose source lies past the mask's last column is a blank, which `pack` fills with zeros.
+    """
+
+    def __init__(self, emit: GraphBuilder, mask: Value) -> None:
+        self._real = emit.Cast(mask, to=BOOL)
+        self._width = emit.size(mask, 1)
         # Counted in fp32, because not every runtime has an integer CumSum.
-        seen = emit("Cast", emit("CumSum", emit("Cast", real, to=FLOAT), 1), to=INT64)
-        super().__init__(emit, real, seen, slots_name)
-        self._shape = emit("Shape", mask)
-        self.row_length = emit("Gather", self._shape, 1)
-        self.starts = emit("Unsqueeze", emit("Range", 0, emit("Size", mask), self.row_length), [1])
-        numbers = emit("Add", self.columns, 1)
-        tokens = emit("Where", real, emit("Add", self.starts, numbers), 0)
-        # Padding goes after the real tokens in its own order, so no two writes collide.
-        after = emit("Add", self.counts, emit("Sub", numbers, seen))
-        destinations = emit("Sub", emit("Where", real, seen, after), 1)
-        self._sources = emit("Reshape", emit("ScatterElements", tokens, destinations, tokens, axis=1), [-1])
+        self._seen = emit.Cast(emit.CumSum(emit.Cast(self._real, to=FLOAT), 1), to=INT64)
+        counts = emit.Gather(self._seen, -1, axis=1)
+        starts, *others = self._arrange(emit, counts)
+        super().__init__(emit, starts, counts, *others)
+        self.slots = emit.Where(self._real, emit.Add(self.starts, self._seen), 0)
 
     def pack(self, x: Value, width: int | None) -> Value:
+        emit = self.emit
         token_shape = () if width is None else (width,)
-        return self._gather_or_blank(self.emit("Reshape", x, [-1, *token_shape]), self._sources, token_shape)
+        flat = emit.Add(emit.Mul(self.owners, self._width), emit.Add(self._sources, 1))
+        index = emit.Where(emit.Less(self._sources, self._width), flat, 0)
+        return self._gather_or_zeros(emit.Reshape(x, [-1, *token_shape]), index, token_shape)
+
+    def _arrange(self, emit: GraphBuilder, counts: Value) -> list[Value]:
+        """The starts, owners, positions, sources and columns. An empty row gets one blank token."""
+        lengths = emit.Max(counts, 1)
+        starts = emit.CumSum(lengths, 0, exclusive=1)
+        found = emit.NonZero(emit.Concat(self._real, emit.Unsqueeze(emit.Equal(counts, 0), [1]), axis=1))
+        owners, sources = emit.Gather(found, 0), emit.Gather(found, 1)
+        positions = emit.Sub(emit.arange(emit.Size(owners)), emit.Gather(starts, owners))
+        return [starts, owners, positions, sources, emit.arange(emit.ReduceMax(lengths, keepdims=0))]
+
+
+class PaddedMaskLayout(MaskLayout):
+    """Padding stays, as blank tokens after each row's real ones, so no shape depends on the mask's values."""
+
+    def _arrange(self, emit: GraphBuilder, counts: Value) -> list[Value]:
+        self._shape = shape = emit.Shape(self._real)
+        columns = emit.arange(self._width)
+        rows = emit.arange(emit.Gather(shape, 0))
+        # Padding keeps its own order, so no two writes collide.
+        after = emit.Add(emit.Unsqueeze(counts, [1]), emit.Sub(columns, self._seen))
+        destinations = emit.Where(self._real, emit.Sub(self._seen, 1), after)
+        picked = emit.Where(self._real, columns, self._width)
+        sources = emit.ScatterElements(picked, destinations, picked, axis=1)
+        by_token = emit.Expand(emit.Unsqueeze(rows, [1]), shape), emit.Expand(columns, shape), sources
+        return [emit.Mul(rows, self._width), *(emit.Reshape(x, [-1]) for x in by_token), columns]
 
     def to_rows(self, x: Value, width: int) -> Value:
-        return self.emit("Reshape", x, self.emit("Concat", self._shape, [width], axis=0))
+        return self.emit.Reshape(x, self.emit.Concat(self._shape, [width], axis=0))
 
     def from_rows(self, x: Value, width: int) -> Value:
-        return self.emit("Reshape", x, [-1, width])
+        return self.emit.Reshape(x, [-1, width])
 
-    def positions(self) -> Value:
-        return self.emit("Reshape", self.emit("Expand", self.columns, self._shape), [-1])
-
-    def owners(self) -> Value:
-        return self.emit(
-            "Reshape", self.emit("Expand", self.emit("Div", self.starts, self.row_length), self._shape), [-1]
-        )
+    projections_to_rows = AttentionPattern.projections_to_rows

@@ -2,13 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from blockc.bundle.manifest import Fusion
 from blockc.ir import Graph, Node, ops
+from blockc.ir.graph import Scope
 
 # A table that all projections share. Drawing its wires would hide the flow.
-_SWITCHES = ".lora.switches"
+_ADAPTER_MASKS = ".lora.masks"
+_TRAITS = {ops.Feature.CAUSAL: "causal", ops.Feature.ROPE: "rotary", ops.Feature.ALIBI: "ALiBi"}
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Box:
     row: int
     column: int
     width: int
-    """Of the vector that it gives for each token."""
+    """The width of the vector that the box gives for each token."""
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,14 @@ class Flow:
     regions: list[Region]
 
 
-def flow_of(graph: Graph, optimised: Graph, fusions: Sequence[Fusion], scope: str) -> Flow:
+def flow_of(graph: Graph, optimised: Graph, fusions: Sequence[Fusion], layer: Scope) -> Flow:
     types = graph.verify()
-    own = [
-        node
-        for node in graph.nodes
-        if node.scope.startswith(f"{scope}.") and not node.scope.endswith(_SWITCHES)
-    ]
+    in_layer = (node for node in graph.nodes if replace(node.scope, path="") == layer)
+    own = [node for node in in_layer if not node.scope.path.endswith(_ADAPTER_MASKS)]
     drawn = {name for name, kind in types.items() if kind.element is ops.Element.FLOAT}
-    boxes, arrows, taken = dict[str, Box](), list[Arrow](), set[tuple[int, int]]()
+    boxes: dict[str, Box] = {}
+    arrows: list[Arrow] = []
+    taken: set[tuple[int, int]] = set()
 
     def place(name: str, title: str, detail: str, kind: str, sources: Sequence[Box], row: int) -> Box:
         first = min((each.column for each in sources if each.row == row - 1), default=0)
@@ -66,18 +67,18 @@ def flow_of(graph: Graph, optimised: Graph, fusions: Sequence[Fusion], scope: st
     stream = own[0].inputs[0]
     place(stream, "input", "", "end", [], 0)
     for node in own:
-        names = [name for name in node.inputs if name in drawn and not name.endswith(_SWITCHES)]
+        names = [name for name in node.inputs if name in drawn and not name.endswith(_ADAPTER_MASKS)]
         row = 1 + max((boxes[name].row for name in names if name in boxes), default=0)
         for name in names:
             if name not in boxes:
                 row = max(row, 1 + boxes[next(reversed(boxes))].row)
                 place(name, "memory", "", "end", [], row - 1)
         sources = [boxes[name] for name in names]
-        if node.scope.endswith(".skip"):  # DeepNorm's factor belongs to the residual path
+        if node.scope.path.endswith(".skip"):  # DeepNorm's factor belongs to the residual path
             boxes[node.outputs[0]] = sources[0]
             continue
-        is_sum = node.scope.endswith(".residual")
-        box = place(node.outputs[0], *_describe(node, scope, own), sources, row)
+        is_sum = node.scope.path.endswith(".residual")
+        box = place(node.outputs[0], *_describe(node, own), sources, row)
         for at, source in enumerate(sources):
             arrows.append(Arrow(source, box, is_residual=is_sum and at == 0))
             if not arrows[-1].is_residual:
@@ -88,8 +89,8 @@ def flow_of(graph: Graph, optimised: Graph, fusions: Sequence[Fusion], scope: st
     return Flow(every, arrows, _regions(own, optimised, fusions, boxes))
 
 
-def _describe(node: Node, scope: str, own: Sequence[Node]) -> tuple[str, str, str]:
-    name = node.scope.removeprefix(f"{scope}.").partition(".")[2].replace("_", " ").replace(".", " ")
+def _describe(node: Node, own: Sequence[Node]) -> tuple[str, str, str]:
+    name = node.scope.path.partition(".")[2].replace("_", " ").replace(".", " ")
     match op := node.op:
         case ops.Linear():
             rows, columns = op.weight.shape
@@ -102,31 +103,24 @@ def _describe(node: Node, scope: str, own: Sequence[Node]) -> tuple[str, str, st
             return title, f"eps {norm.eps:g}", "norm"
         case ops.TokenMixer():
             heads = f"{op.heads}" + (f"/{op.kv_heads}" if op.kv_heads != op.heads else "")
-            traits = ["causal"] * op.causal + ["rotary"] * bool(op.rotate)
+            traits = [word for feature, word in _TRAITS.items() if feature in op.features]
             title = "linear attention"
             if isinstance(op, ops.Attention):
-                title = "cross-attention" if op.keys is ops.Keys.MEMORY else "attention"
-                title += f", window {op.window}" if op.window else ", sparse" if op.sparse else ""
-                traits += ["ALiBi"] * bool(op.slopes)
+                title = "cross-attention" if isinstance(op.pattern, ops.Cross) else "attention"
+                title += f", window {op.window}" if op.window else ""
+                title += ", sparse" if isinstance(op.pattern, ops.BigBird) else ""
             return title, ", ".join([f"{heads} heads of {op.head_size}", *traits]), "mixer"
         case ops.MoE():
-            return (
-                "experts",
-                f"{op.top_k} of {len(op.networks)}, {op.networks[0].up.weight.shape[0]} wide",
-                "product",
-            )
+            detail = f"{op.top_k} of {len(op.experts)}, {op.experts[0].up.weight.shape[0]} wide"
+            return "experts", detail, "product"
         case ops.Activate():
             return str(op.kind), "", "pointwise"
         case ops.Scale():
             return f"scale by {op.factor:g}", "", "pointwise"
         case ops.Add():
-            skips = [
-                each.op for each in own if each.outputs[0] in node.inputs and each.scope.endswith(".skip")
-            ]
-            detail = (
-                f"residual scaled by {skips[0].factor:.3g}"
-                if skips and isinstance(skips[0], ops.Scale)
-                else ""
+            feeders = (x.op for x in own if x.outputs[0] in node.inputs and x.scope.path.endswith(".skip"))
+            detail = "".join(
+                f"residual scaled by {x.factor:.3g}" for x in feeders if isinstance(x, ops.Scale)
             )
             return "add", detail, "sum" if name == "residual" else "pointwise"
     return "the row's adapter only" if name.endswith("chosen") else "multiply", "", "pointwise"
@@ -136,21 +130,19 @@ def _regions(
     own: Sequence[Node], optimised: Graph, fusions: Sequence[Fusion], boxes: dict[str, Box]
 ) -> list[Region]:
     """A node of the optimised graph stands for those that made its results, and the ones they absorbed."""
-    producers, surviving = {node.outputs[0]: node for node in own}, optimised.verify()
-    by_scope, regions = {fusion.scope: fusion for fusion in fusions}, []
+    producers = {node.outputs[0]: node for node in own}
+    surviving = optimised.verify()
+    by_scope = {fusion.scope: fusion for fusion in fusions}
+    regions = []
     for node in optimised.nodes:
         names = [name for name in node.outputs if name in producers]
-        absorbed = [
-            each
-            for name in names
-            for each in producers[name].inputs
-            if each in producers and each not in surviving
-        ]
+        operands = (each for name in names for each in producers[name].inputs)
+        absorbed = [each for each in operands if each in producers and each not in surviving]
         if isinstance(node.op, ops.TokenMixer) and absorbed:
             regions.append(Region(tuple(boxes[name] for name in absorbed), "one product", "", True))
         elif absorbed:
             names = absorbed + names
-        if names and (fusion := by_scope.get(node.scope)):
+        if names and (fusion := by_scope.get(str(node.scope))):
             label = fusion.kernel or "not fused"
             if isinstance(node.op, ops.AddNorm) and len(names) == 1:
                 is_sum = boxes[names[0]].kind == "sum"

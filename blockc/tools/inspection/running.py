@@ -11,7 +11,7 @@ from blockc.progress import Progress
 from blockc.spec import SpecFile
 from blockc.verify import Reference, expect
 from blockc.verify.rows import Probe, rows_of
-from blockc.verify.runners import host_for
+from blockc.verify.runners import OnCpu
 from blockc.verify.sublayers import judge_sublayers
 
 FP16_LIMIT = 65504
@@ -21,9 +21,9 @@ FP16_LIMIT = 65504
 class Range:
     stage: str
     stream: float
-    """The largest magnitude in the residual stream after it."""
+    """The largest magnitude in the residual stream after the stage."""
     peak: float
-    """The largest that any of its projections and norms takes or gives."""
+    """The largest magnitude that any of its projections and norms takes or gives."""
     where: str
 
     @property
@@ -34,11 +34,13 @@ class Range:
 def stage_errors(
     bundle: Bundle, file: SpecFile, reference: Reference, probes: list[Probe], progress: Progress
 ) -> dict[str, Measure]:
-    """Each on the engine's own input to it."""
+    """Each stage's error, on the engine's own input to that stage."""
     manifest = bundle.manifest
     expected = expect(file, reference, probes, [manifest.graph_precision], progress)
     progress("Checking each sublayer", 0, 1)
-    judged = judge_sublayers(host_for(bundle, False), manifest, False, expected, manifest.graph_precision)
+    judged = judge_sublayers(
+        OnCpu(Bundle(bundle.path, manifest.as_exported())), expected, manifest.graph_precision
+    )
     return {each.stage: each.measure for each in judged}
 
 

@@ -9,22 +9,25 @@ from pathlib import Path
 
 import onnx_ir
 
-from blockc.backends.availability import best_target, device_for
-from blockc.backends.runner import PLAN_TARGETS
-from blockc.bundle.folder import Bundle, open_bundle
+from blockc.backends import backend_of, best_backend, get_backend
+from blockc.bundle.folder import PROGRAM, Bundle
+from blockc.bundle.opening import open_bundle
+from blockc.bundle.signature import FORWARD
 from blockc.bundle.summary import labelled
 from blockc.devices import CUDA
-from blockc.driver.compile import compile
-from blockc.driver.describe import signature_of
+from blockc.driver.compile import compile, optimized_program
+from blockc.driver.describe import Choices, signature_of
+from blockc.driver.machine import default_dtype, device_for
 from blockc.driver.pinned import pinned_spec, pinned_weights
 from blockc.driver.text import save_text
 from blockc.dtypes import DType
 from blockc.errors import CheckError, InputError, listing, one_line, printable
 from blockc.frontend.weights import Weights, load_weights
 from blockc.frontend.weights.seeded import seeded_weights
-from blockc.ir import build_graph, run_passes
+from blockc.ir import build_graph
+from blockc.ir.graph import Scope
+from blockc.ir.storage import read_program
 from blockc.onnx.lowering import lower
-from blockc.onnx.targets import TARGETS, default_dtype, require_supported
 from blockc.progress import Progress, silent
 from blockc.quantization.stage import stored_matrices
 from blockc.runtime.arguments import whole_number
@@ -70,21 +73,20 @@ def inspect(
                 "a bundle states its own target, dtype and settings", "remove them, or give its spec"
             )
         bundle = open_bundle(path)
-        return ModelInspection(
-            pinned_spec(bundle, weights), bundle, bundle.manifest.target, bundle.manifest.dtype, length
-        )
+        manifest = bundle.manifest
+        choices = Choices(backend_of(manifest.target), manifest.device, manifest.dtype, fuse=manifest.fuse)
+        return ModelInspection(pinned_spec(bundle, weights), bundle, choices, length)
     if path.suffix.lower() == ".onnx":
         if weights or set or dtype or length:
             raise InputError("of these options, a bare graph takes only --target", "remove the others")
         return GraphInspection(path, target)
-    file, target = read_spec(path, set, weights), target or best_target(False)
-    require_supported(target, dtype)
+    file = read_spec(path, set, weights)
+    backend = get_backend(target or best_backend().name, dtype)
+    device = device_for(backend, None)
     # As `compile` would choose, which takes a look at the checkpoint only where the target has a choice.
-    dtype = dtype or default_dtype(
-        device := device_for(target, None), device == CUDA and load_weights(file).is_bf16
-    )
-    build = partial(compile, path, weights=weights, set=file.settings, target=target, dtype=dtype)
-    return ModelInspection(file, build, target, DType(dtype), length)
+    dtype = DType(dtype or default_dtype(device, device == CUDA and load_weights(file).is_bf16))
+    build = partial(compile, path, weights=weights, set=file.settings, target=backend.name, dtype=dtype)
+    return ModelInspection(file, build, Choices(backend, device, dtype), length)
 
 
 class Inspection:
@@ -114,8 +116,9 @@ class Inspection:
 class GraphInspection(Inspection):
     def __init__(self, path: Path, target: str | None) -> None:
         if target is not None:
-            require_supported(target, None)
-        self._path, self._model = path, read_graph(path)
+            get_backend(target)
+        self._path = path
+        self._model = read_graph(path)
         self.findings = find(self._model, target)
 
     def summary(self) -> str:
@@ -140,9 +143,13 @@ class GraphInspection(Inspection):
 
 class ModelInspection(Inspection):
     def __init__(
-        self, file: SpecFile, engine: Bundle | Compile, target: str, dtype: DType, length: int | None
+        self, file: SpecFile, engine: Bundle | Compile, choices: Choices, length: int | None
     ) -> None:
-        self._file, self._engine, self.target, self.dtype, spec = file, engine, target, dtype, file.spec
+        self._file = file
+        self._engine = engine
+        self._backend = choices.backend
+        self.target, self.dtype = choices.backend.name, choices.dtype
+        spec = file.spec
         self.length = spec.limits.sequence if length is None else whole_number("length", length)
         if self.length > spec.limits.sequence or (spec.patches and self.length != spec.patches.tokens):
             takes = f"{'' if spec.patches else 'up to '}{spec.limits.sequence}"
@@ -150,27 +157,25 @@ class ModelInspection(Inspection):
             raise InputError(cause, "correct it")
         done = engine.manifest.quantization if isinstance(engine, Bundle) else None
         self._quantization = f" with {done.kind} weights" if done else ""
-        self.costs = costs(spec, dtype, self.length)
-        self.total = Cost(
-            "total",
-            *(
-                sum(getattr(each, name) for each in self.costs)
-                for name in ("parameters", "flops", "cache_bytes")
-            ),
+        self.costs = costs(spec, self.dtype, self.length)
+        totals = (
+            sum(getattr(x, name) for x in self.costs) for name in ("parameters", "flops", "cache_bytes")
         )
+        self.total = Cost("total", *totals)
         # Only shapes are read. A switchable adapter's are in its checkpoint.
-        self._graph = build_graph(
-            spec, self._weights().parameters if spec.adapters else seeded_weights(spec, 0)
-        )
-        backend = TARGETS[target][dtype]
-        backend = backend.unfused() if isinstance(engine, Bundle) and not engine.manifest.fuse else backend
-        self._optimised = run_passes(self._graph, backend.passes)
+        parameters = self._weights().parameters if spec.adapters else seeded_weights(spec, 0)
+        self._graph = build_graph(spec, parameters)
+        if isinstance(engine, Bundle) and PROGRAM in engine.manifest.files:
+            self._program = read_program(engine.path / PROGRAM)
+        else:
+            self._program = optimized_program(spec, parameters, choices.config)
         if isinstance(engine, Bundle):
-            models = [onnx_ir.load(engine.path / name) for name in engine.served_graphs]
+            models = [onnx_ir.load(engine.path / entry.graph) for entry in engine.manifest.entries.values()]
             self._fusions = list(engine.manifest.fusions)
         else:
-            lowered = lower(self._optimised, backend, dtype)
-            models, self._fusions = [lowered.model], lowered.fusions
+            lowered = [lower(graph, choices.config) for graph in self._program.entries.values()]
+            models = [each.model for each in lowered]
+            self._fusions = [fusion for each in lowered for fusion in each.fusions]
         self.became = what_became(models, self._fusions)
 
     def summary(self) -> str:
@@ -195,55 +200,43 @@ class ModelInspection(Inspection):
         return "\n".join(map(one_line, lines))
 
     def ir(self) -> str:
-        """After the target's passes."""
-        return printable(str(self._optimised))
+        """The entries that the engine runs."""
+        return printable(str(self._program))
 
     def svg(self, layer: int = 0) -> str:
         """The data flow through one layer."""
         count = len(self._file.spec.layers)
         if whole_number("layer", layer, least=0) >= count:
             raise InputError(f"there is no layer {layer}", f"layers run from 0 to {count - 1}")
-        flow = flow_of(self._graph, self._optimised, self._fusions, f"layers.{layer}")
+        flow = flow_of(self._graph, self._program.exports[FORWARD], self._fusions, Scope(layer=layer))
         return draw(flow, self._file.spec.name, f"layer {layer} of {count}, on {self.target} in {self.dtype}")
 
     def html(
         self, layer: int = 0, *, inputs: Iterable[str | os.PathLike[str]] = (), progress: Progress = silent
     ) -> str:
         """A self-contained page. It runs the `inputs`, or else the probes. A spec is compiled first."""
-        diagram, file, weights = self.svg(layer), self._file, self._weights()
+        diagram = self.svg(layer)
+        file = self._file
+        weights = self._weights()
         signature = signature_of(file.spec, self._graph)
         files = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
         with tempfile.TemporaryDirectory(prefix="blockc-") as scratch:
 
             def tokenizer() -> Tokenizer | None:
-                engine, folder = self._engine, Path(scratch)
-                folder, text = (
-                    (engine.path, engine.manifest.text)
-                    if isinstance(engine, Bundle)
-                    else (folder, save_text(folder, file, weights))
-                )
+                if isinstance(self._engine, Bundle):
+                    folder, text = self._engine.path, self._engine.manifest.text
+                else:
+                    folder, text = Path(scratch), save_text(Path(scratch), file, weights)
                 return Tokenizer(folder, text, signature) if text else None
 
-            probes = [
-                part
-                for each in files
-                for part in read_inputs(Path(each), file.spec, signature, tokenizer).batches()
-            ]
-            probes = probes or make_probes(file.spec, signature)
-            ranges, errors, failure = (
-                stage_ranges(Reference(file.spec, weights.parameters), probes, progress),
-                {},
-                "",
-            )
+            given = (read_inputs(Path(each), file.spec, signature, tokenizer) for each in files)
+            probes = [part for each in given for part in each.batches()] or make_probes(file.spec, signature)
+            ranges = stage_ranges(Reference(file.spec, weights.parameters), probes, progress)
+            errors, failure = {}, ""
             try:  # the ranges matter most when fp16 fails
                 bundle = self._bundle(Path(scratch, "bundle"), progress)
-                errors = stage_errors(
-                    bundle,
-                    file,
-                    Reference(file.spec, {**weights.rounded(self.dtype), **stored_matrices(bundle)}),
-                    probes,
-                    progress,
-                )
+                reference = Reference(file.spec, {**weights.rounded(self.dtype), **stored_matrices(bundle)})
+                errors = stage_errors(bundle, file, reference, probes, progress)
             except CheckError as error:
                 failure = error.render("The check fails: ")
         return page.render(
@@ -264,13 +257,11 @@ class ModelInspection(Inspection):
         )
 
     def _weights(self) -> Weights:
-        return (
-            pinned_weights(self._engine, self._file)
-            if isinstance(self._engine, Bundle)
-            else load_weights(self._file)
-        )
+        if isinstance(self._engine, Bundle):
+            return pinned_weights(self._engine, self._file)
+        return load_weights(self._file)
 
     def _bundle(self, folder: Path, progress: Progress) -> Bundle:
         if isinstance(self._engine, Bundle):
             return self._engine
-        return self._engine(folder, graph_only=self.target in PLAN_TARGETS, progress=progress)
+        return self._engine(folder, graph_only=self._backend.builds_plans, progress=progress)

@@ -11,8 +11,11 @@ from itertools import repeat
 import numpy as np
 import psutil
 
-from blockc.backends.runner import GPU_TARGETS, Tensors
+from blockc.backends import BACKENDS, backend_of
+from blockc.backends.runner import Tensors
 from blockc.bundle.folder import require_spec
+from blockc.devices import CPU
+from blockc.dtypes import DType
 from blockc.errors import InputError
 from blockc.runtime import Engine, load
 from blockc.runtime.arguments import whole_number
@@ -30,9 +33,9 @@ _STEPS, _FEWEST_CALLS = 64, 3
 class _Case:
     name: str
     calls: Callable[[Engine], Iterator[Call]]
-    """Endless. What it does between two is not timed."""
+    """An endless series of calls. Only the calls are timed."""
     tokens: int
-    """In each row of one call."""
+    """The tokens in each row of one call."""
     is_step: bool = False
 
 
@@ -58,18 +61,21 @@ def bench(
     if not (isinstance(seconds, int | float) and 0 < seconds <= 3600):
         raise InputError(f"`seconds` is {seconds!r}", "give a number above 0, and at most 3600")
     engine = load(bundle, threads=threads)
-    manifest, opened, device = engine.bundle.manifest, engine.bundle, engine.device
+    opened = engine.bundle
+    manifest = opened.manifest
+    device = engine.device
     require_spec(opened)
-    if profile and manifest.target in GPU_TARGETS:
+    if profile and not backend_of(manifest.target).can_trace:
+        names = " and ".join(f"`{name}`" for name, backend in BACKENDS.items() if backend.can_trace)
         raise InputError(
-            "--profile is for the targets `cpu` and `onnx`",
-            "use NVIDIA's Nsight Systems or PyTorch's profiler",
+            f"--profile is for the targets {names}", "use NVIDIA's Nsight Systems or PyTorch's profiler"
         )
-    inputs = sample_inputs(
-        manifest.signature, whole_number("batch", batch), length, manifest.decoding is not None
-    )
-    length, peak = manifest.signature.mask(inputs).shape[1], _resident()
-    cases, samples = _cases(engine, inputs), []
+    generates = manifest.decoding is not None
+    inputs = sample_inputs(manifest.signature, whole_number("batch", batch), length, generates)
+    length = manifest.signature.mask(inputs).shape[1]
+    peak = _resident()
+    cases = _cases(engine, inputs)
+    samples = []
     for case in cases:
         samples.append(_times(case.calls(engine), seconds))
         peak = max(peak, _resident())
@@ -83,7 +89,8 @@ def bench(
     spec = pinned_spec(opened).spec
     with reference_call(spec, inputs, threads) as call:
         baseline = statistics.median(_times(repeat(call), seconds / 3))
-    limits, workloads = None if manifest.target in GPU_TARGETS else measure_limits(threads), []
+    limits = measure_limits(threads) if manifest.device == CPU and manifest.dtype is DType.FP32 else None
+    workloads = []
     for case, times in zip(cases, samples, strict=True):
         median, mean = statistics.median(times), statistics.fmean(times)
         bound_by, least = (
@@ -116,13 +123,8 @@ def _cases(engine: Engine, inputs: Tensors) -> list[_Case]:
     signature = engine.signature
     batch, length = signature.mask(inputs).shape
     if not engine.bundle.manifest.decoding:
-        return [
-            _Case(
-                f"{batch} x {length} tokens",
-                lambda engine: repeat(partial(engine.run, outputs=None, **inputs)),
-                length,
-            )
-        ]
+        name = f"{batch} x {length} tokens"
+        return [_Case(name, lambda engine: repeat(partial(engine.run, outputs=None, **inputs)), length)]
     prompts = inputs[signature.mains["sequence"]].tolist()
     sources = inputs["input_ids"].tolist() if signature.decoder_start else None
     capacity = min(length + _STEPS, signature.max_sequence)
@@ -144,9 +146,11 @@ def _cases(engine: Engine, inputs: Tensors) -> list[_Case]:
 
 def _times(calls: Iterator[Call], seconds: float) -> list[float]:
     next(calls)()
-    times, end = list[float](), time.perf_counter() + seconds
+    times: list[float] = []
+    end = time.perf_counter() + seconds
     while len(times) < _FEWEST_CALLS or time.perf_counter() < end:
-        call, began = next(calls), time.perf_counter()
+        call = next(calls)
+        began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
     return times

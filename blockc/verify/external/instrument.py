@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from blockc.backends.onnxruntime.cpu_runner import Session
+from blockc.backends.onnxruntime.cpu_runner import CpuRunner
 from blockc.backends.onnxruntime.library import NAME, new_options, onnxruntime
+from blockc.backends.onnxruntime.support import NOT_ON_CPU
 from blockc.backends.runner import Runner, Tensors
 from blockc.errors import InputError, MachineError, listing
 from blockc.onnx.conventions import MIN_EXTERNAL_BYTES
@@ -22,7 +23,6 @@ from blockc.verify.comparison import RunFailure
 from blockc.verify.executor import Executor
 from blockc.verify.external.file import constants, nodes, read_graph, varying
 from blockc.verify.external.precision import widen
-from blockc.verify.external.support import LACKING
 
 SUM = ":sum"
 """After a fused norm's result, the name of the sum that it was made from."""
@@ -40,8 +40,10 @@ _LACKING = (
 class InstrumentedGraph:
     def __init__(self, path: Path, model: ir.Model, folder: Path) -> None:
         """`folder` is for the edited graphs, which share one copy of the weights."""
-        self._path, self._folder, self._numbers = path, folder, itertools.count()
-        self._gpu_only = sorted({node.op_type for node in nodes(model)} & LACKING["cpu"])
+        self._path = path
+        self._folder = folder
+        self._numbers = itertools.count()
+        self._gpu_only = sorted({node.op_type for node in nodes(model)} & NOT_ON_CPU)
 
     @property
     def halves(self) -> dict[str, ir.DataType]:
@@ -121,11 +123,8 @@ def expose(model: ir.Model, wanted: Collection[str] | None) -> None:
     live = varying(model)
     for value in (value for node in model.graph for value in node.outputs):
         name = value.name or ""
-        is_wanted = (
-            name in wanted
-            if wanted is not None
-            else value in live and not name.endswith((":wide", ":narrow"))
-        )
+        is_original = value in live and not name.endswith((":wide", ":narrow"))
+        is_wanted = is_original if wanted is None else name in wanted
         if name and is_wanted and not value.is_graph_output():
             model.graph.outputs.append(value)
 
@@ -134,7 +133,6 @@ def expose(model: ir.Model, wanted: Collection[str] | None) -> None:
 class _Interpreted:
     executor: Executor
     device = Executor.device
-    groups_rows = False
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         try:
@@ -144,7 +142,7 @@ class _Interpreted:
 
 
 class _Runtime:
-    device, groups_rows = Session.device, False
+    device = CpuRunner.device
 
     def __init__(self, path: Path, original: Path, is_optimised: bool) -> None:
         options = new_options()

@@ -26,8 +26,6 @@ Arrays = dict[str, np.ndarray]
 
 
 class IOAdapter:
-    groups_rows = False
-
     def __init__(
         self,
         graph: Runner,

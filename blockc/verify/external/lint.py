@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from blockc.bundle.signature import Record
+from blockc.backends import get_backend
+from blockc.bundle.signature import MEMORY, SEQUENCE, Record, token_axis
 from blockc.errors import listing
 from blockc.verify.external.file import fed_inputs, float32, float_constants, label, nodes, varying
 from blockc.verify.external.precision import half_values
-from blockc.verify.external.support import ignores, lacks
 from blockc.verify.external.weight_matching import fingerprint
 
 KINDS = {
@@ -26,20 +26,9 @@ KINDS = {
 NEED_A_TARGET = ("unsupported-operators", "ignored-operators")
 
 _PRODUCTS = {"MatMul", "FusedMatMul", "Einsum", "Gemm"}
-_BETWEEN = {
-    "Add",
-    "Cast",
-    "Clip",
-    "Div",
-    "Dropout",
-    "Identity",
-    "Max",
-    "Mul",
-    "Reshape",
-    "Sub",
-    "Tanh",
-    "Where",
-}
+_ARITHMETIC = {"Add", "Clip", "Div", "Max", "Mul", "Sub", "Tanh", "Where"}
+# What may stand between the scores and their softmax.
+_BETWEEN = {"Cast", "Dropout", "Identity", "Reshape"} | _ARITHMETIC
 _SUMS = {"CumSum", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 _SMALLEST_WEIGHT = 4096
 
@@ -63,10 +52,14 @@ def find(model: ir.Model, target: str | None) -> list[Finding]:
         found.append(
             Finding(kind="unused-inputs", message="the graph never reads these inputs", sites=tuple(unused))
         )
-    for kind, reason_for in zip(NEED_A_TARGET, (lacks, ignores), strict=True) if target else ():
+    if not target:
+        return found
+    backend = get_backend(target)
+    config = backend.lowering(backend.dtypes[0])
+    for kind, reason_for in zip(NEED_A_TARGET, (config.unsupported, config.ignored), strict=True):
         sites = defaultdict(list)
         for node in nodes(model):
-            if reason := reason_for(str(target), node):
+            if reason := reason_for(node):
                 sites[reason].append(label(node))
         found += [
             Finding(kind=kind, message=f"on `{target}`, {why}", sites=tuple(sites[why])) for why in sites
@@ -98,13 +91,10 @@ def _unfused(model: ir.Model) -> Iterator[Finding]:
 def _baked(model: ir.Model) -> Iterator[Finding]:
     def fixed(value: ir.Value) -> bool:
         shape: Sequence[object] = list(value.shape or ())
-        # An axis of 1 in a mask is there to broadcast.
-        axes = (
-            [shape[0], *(size for size in shape[1:2] if len(shape) == 2 or (len(shape) == 3 and size != 1))]
-            if shape[1:]
-            else []
-        )
-        return any(isinstance(size, int) for size in axes)
+        if len(shape) < 2 or str(shape[0]) in map(token_axis, (SEQUENCE, MEMORY)):
+            return False
+        has_length = len(shape) == 2 or (len(shape) == 3 and shape[1] != 1)  # a mask's axis of 1 broadcasts
+        return any(isinstance(size, int) for size in shape[: 2 if has_length else 1])
 
     if inputs := [f"{value.name} {value.shape}" for value in fed_inputs(model) if fixed(value)]:
         yield Finding(

@@ -10,7 +10,8 @@ from blockc.backends.runner import Runner, Tensors
 from blockc.bundle import signature
 from blockc.bundle.manifest import Measure, Router
 from blockc.runtime.budget import token_errors
-from blockc.verify.comparison import SHOWN, comparable, rows_found
+from blockc.verify.amplification import Rerun, note_amplification, stage_rerun
+from blockc.verify.comparison import SHOWN, comparable, compared_tokens, rows_found
 from blockc.verify.expectation import Expectation
 from blockc.verify.external.instrument import SUM
 from blockc.verify.reference_runner import MEMORY, Answers, Values, first_states, joined, marked, updated
@@ -86,7 +87,7 @@ def match_sublayers(
             return
         name = _nearest(candidates, answers.truth[stream])
         found = {stream: candidates[name]}
-        result = _measure(found, answers, expected, coarser(name) or precision)
+        result = _measure(found, answers, expected, coarser(name) or precision, stage_rerun(stage, exact))
         is_its_input = all(map(np.array_equal, found[stream], (row[stream] for row in exact)))
         judged = Judged(stage.name, result, None if is_its_input else name, exact, found, coarser(name))
         if result.passed:
@@ -102,6 +103,8 @@ def match_sublayers(
             exact = updated(exact, {stream: answers.truth[stream]})
             noisy = updated(noisy, {stream: answers.rounded[precision][stream]})
     answers = last.answer(exact, dict.fromkeys(precisions, noisy))
+    shown = compared_tokens(outputs, answers, None, expected.file)
+    note_amplification(outputs, answers, precision, stage_rerun(last, exact), shown)
     found, answers = comparable(outputs, answers, None, expected.file)
     for name in found:
         held_to = coarser(uncertain.outputs[name]) if uncertain else None
@@ -161,9 +164,10 @@ def _nearest(candidates: Values, truth: list[np.ndarray]) -> str:
     return min(errors, key=errors.__getitem__)
 
 
-def _measure(found: Values, answers: Answers, expected: Expectation, precision: str) -> Measure:
+def _measure(found: Values, answers: Answers, expected: Expectation, precision: str, rerun: Rerun) -> Measure:
     """Leaves out the tokens at which a router has a near-tie, unless every token has one."""
     clear = [~np.asarray(close.any(axis=1)) for close in near_ties(answers, precision)]
     kept = dict.fromkeys(found, clear) if any(row.any() for row in clear) else {}
+    note_amplification(found, answers, precision, rerun, kept)
     (result,) = measure(marked(found, kept), answers.of_tokens(kept), expected.rows, precision).values()
     return result

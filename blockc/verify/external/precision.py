@@ -3,11 +3,11 @@
 No CPU runtime computes in fp16 or bf16 faithfully. This works for any operator with an fp32 kernel.
 """
 
-from functools import cache, partial
+from functools import partial
 
 import onnx_ir as ir
 
-from blockc.backends.onnxruntime.library import onnxruntime
+from blockc.backends.onnxruntime.support import schemas
 from blockc.dtypes import DType
 from blockc.verify.external.file import constants, float32, label, nodes
 
@@ -20,16 +20,6 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _RESHAPES = {"Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 # These operators compute nothing, so their results need no rounding.
 _DATA_MOVEMENT = _RESHAPES | {"Concat", "Gather", "Slice", "Split"}
-
-
-@cache
-def schemas() -> dict[tuple[str, str], tuple[list[str], list[str]]]:
-    """For each operator that ONNX Runtime knows, the type variables of its inputs and outputs."""
-    known = onnxruntime.capi._pybind_state.get_all_operator_schema()
-    return {
-        (each.domain, each.name): ([x.typeStr for x in each.inputs], [x.typeStr for x in each.outputs])
-        for each in sorted(known, key=lambda each: each.since_version)
-    }
 
 
 def half_values(model: ir.Model) -> dict[ir.Value, ir.DataType]:

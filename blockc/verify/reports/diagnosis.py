@@ -66,7 +66,7 @@ def _worst_batch(setup: Setup, expected: Expectation, name: str) -> Probe:
     if len(own.probes) == 1 or not own.rows:
         return own.probes[0]
     parts = [replace(probe, name=str(at)) for at, probe in enumerate(own.probes)]
-    outcome = judge_outputs(setup, setup.started(), replace(own, probes=parts, rows=rows_of(parts)), silent)
+    outcome = judge_outputs(setup, setup.start().run, replace(own, probes=parts, rows=rows_of(parts)), silent)
     worst = max(outcome.by_probe, key=lambda at: outcome.by_probe[at].share, default="0")
     return own.probes[int(min(outcome.refused, default=worst))]
 
@@ -90,7 +90,7 @@ def _circumstances(
 def _mask_hint(subject: Subject, setup: Setup, outcome: Outcome) -> str | None:
     """A hint, if the graph passes with its mask in another form."""
     for hint, other in subject.other_masks(setup) if setup is subject.setups[0] else ():
-        retried = judge_outputs(replace(other, sublayers=None), other.started(), outcome.expected, silent)
+        retried = judge_outputs(replace(other, sublayers=None), other.start().run, outcome.expected, silent)
         if not retried.problems:
             return hint
     return None
@@ -105,7 +105,7 @@ def _rows_alone(subject: Subject, setup: Setup, outcome: Outcome) -> Iterator[st
     rows = [Row(str(at), expected.rows[at].inputs) for at in chosen]
     probes = [contract.batched(row.probe, [row], contract.sides[0])[0] for row in rows]
     by_row = replace(expected, probes=probes, rows=rows, answers=expected.answers.of_rows(chosen))
-    alone = judge_outputs(replace(setup, sublayers=None), setup.started(), by_row, silent)
+    alone = judge_outputs(replace(setup, sublayers=None), setup.start().run, by_row, silent)
     failing = [probe for probe in expected.probes if probe.name in outcome.faults]
     if not alone.faults:
         padded_fails = any(not probe.real.all() for probe in failing)

@@ -34,7 +34,7 @@ def measure_sensitivity(
 
 def _baseline(setup: Setup, expected: Expectation) -> tuple[Values, Expectation]:
     """The tokens that the real engine outputs, and the expectation with that engine's allowed noise."""
-    run = setup.started()
+    run = setup.start().run
     found = joined(rows_found(probe, run(probe.inputs)) for probe in expected.probes)
     shown = {name: rows for name, rows in found.items() if name.startswith(SHOWN)}
     return shown, replace(expected, answers=allowed_noise(setup, expected, found))

@@ -1,5 +1,1 @@
-"""Builds an `inductor` plan: a graph's pieces go through the executor, `torch.export` and AOTInductor."""
-
-from blockc.backends.inductor.aot.plan import build_plans
-
-__all__ = ["build_plans"]
+"""Builds a plan: a graph's pieces go through the interpreter, `torch.export` and AOTInductor."""

@@ -17,7 +17,8 @@ from torch._inductor import aoti_compile_and_package
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch.fx.experimental import _config as symbolic
 
-from blockc.backends.plans import PlanInfo, cache_folder
+from blockc.backends.plans import cache_folder
+from blockc.bundle.manifest import PlanInfo
 from blockc.devices import CPU
 from blockc.errors import MachineError
 
@@ -40,7 +41,8 @@ def for_all_sizes() -> Iterator[None]:
 def package(program: torch.export.ExportedProgram, machine: PlanInfo, folder: Path) -> str:
     """Write it into the folder, under a name that follows from all that goes into it."""
     name = f"kernels-{_digest(program, machine)}.pt2"
-    path, cached = folder / name, cache_folder() / "inductor" / name
+    path = folder / name
+    cached = cache_folder() / "inductor" / name
     if not (path.exists() or _restored(cached, path)):
         with nullcontext() if machine.architectures == (CPU,) else _linkable_driver():
             _compile(program, path)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from blockc.backends.buckets import SHORTEST
+from blockc.backends.buckets import MIN_LENGTH
 from blockc.backends.inductor.aot.kernels import reshaped
 from blockc.backends.inductor.aot.pieces import Piece
 from blockc.backends.inductor.aot.tracer import Tracer
@@ -28,9 +28,10 @@ def export(
 ) -> torch.export.ExportedProgram:
     """`in_place` names each output that is not returned, and the cache that it replaces."""
     layout = {x.name for x in piece.inputs}
-    usual, shapes = _USUAL_SIZES | _USUAL_TOKENS, [_axes(x) for x in piece.inputs]
+    usual = _USUAL_SIZES | _USUAL_TOKENS
+    shapes = [_axes(x) for x in piece.inputs]
     names = {axis for shape in shapes for axis in shape if isinstance(axis, str)}
-    least = {name: SHORTEST if f"{name}.columns" in layout else 1 for name in names}
+    least = {name: MIN_LENGTH if f"{name}.columns" in layout else 1 for name in names}
     dims = {
         name: torch.export.Dim(name, min=least[name], max=max(limits[name], 2 * usual[name]))
         for name in names

@@ -1,4 +1,4 @@
-"""The entries that an engine is compiled from, where the check's own are slow or read a tensor's values."""
+"""Operators to compile, in place of those of the interpreter that are slow or read a tensor's values."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from blockc.onnx.interpreter.table import Table, operator
 
 KERNELS: Table = {}
 FLASH: Table = {}
-"""Further ones, for half precision on a GPU from SM80 on."""
+"""Further operators, for half precision on a GPU from SM80 on."""
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:

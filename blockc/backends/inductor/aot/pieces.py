@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from blockc.onnx.conventions import LAYER, function_kind
 
@@ -14,24 +15,23 @@ from blockc.onnx.conventions import LAYER, function_kind
 class Piece:
     nodes: Sequence[ir.Node]
     inputs: Sequence[ir.Value]
-    """Weights among them, so that a package holds none."""
+    """The weights are among them, so that a package holds no weights."""
     outputs: Sequence[ir.Value]
     identity: object
-    """Pieces with the same one compute the same function."""
+    """Pieces with equal identities compute the same function."""
 
 
 def is_weight(value: ir.Value) -> bool:
     return isinstance(value.const_value, ir.ExternalTensor)
 
 
-def cut(graph: ir.Graph) -> list[Piece]:
-    needed: set[ir.Value | None] = set(graph.outputs)
-    for node in reversed(graph):
-        if needed.intersection(node.outputs):
-            needed.update(node.inputs)
-    nodes = [node for node in graph if needed.intersection(node.outputs)]
+def cut(model: ir.Model) -> list[Piece]:
+    RemoveUnusedNodesPass()(model)  # those that only the check reads
+    graph = model.graph
+    nodes = list(graph)
     calls = Counter(node.op_identifier() for node in nodes if function_kind(node.op_type) == LAYER)
     # Every call of a layer gives all that any of them must.
+    needed = {*graph.outputs, *(x for node in nodes for x in node.inputs)}
     given = {(node.op_identifier(), at) for node in nodes for at, x in enumerate(node.outputs) if x in needed}
 
     pieces = []

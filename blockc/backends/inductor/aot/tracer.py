@@ -27,7 +27,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, axes.tolist()),
 }
-# Their second input says a shape or an axis.
+# The second input of these is a shape or an axis.
 _SHAPED = {"CumSum", "Expand", "Pad", "Reshape", "Split", "TopK", "Unsqueeze"}
 
 
@@ -37,7 +37,8 @@ class Tracer(Interpreter):
         self._device = device
 
     def _apply(self, node: ir.Node, entry: Callable[..., Any], operands: list[Any], name: str) -> Any:
-        kind, are_sizes = node.op_type, [isinstance(x, np.ndarray) for x in operands]
+        kind = node.op_type
+        are_sizes = [isinstance(x, np.ndarray) for x in operands]
         if kind in ("Shape", "Size"):
             return _sizes(list(operands[0].shape) if kind == "Shape" else math.prod(operands[0].shape))
         if kind in _ON_SIZES and all(are_sizes):

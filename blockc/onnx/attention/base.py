@@ -1,57 +1,65 @@
-"""Which keys each query meets, laid out for a kernel as [groups, tokens, width].
+"""An attention pattern says which keys each query meets, laid out for a kernel as [groups, tokens, width].
 
-A group is a whole row, or one block of it. Every rule for attention works on any pairing.
+A group is a whole row, or one block of it. Every rule for attention works on any pattern.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from blockc.frontend.weights import Weight
 from blockc.ir import ops
+from blockc.ir.ops import Feature
 from blockc.onnx.builder import GraphBuilder, Value
 
 T = TypeVar("T")
 
+NEED_NO_MASK = frozenset({Feature.GROUPED_HEADS, Feature.ROPE})
+MASKABLE = NEED_NO_MASK | {Feature.CAUSAL, Feature.CACHED, Feature.WINDOW, Feature.ALIBI, Feature.PREPARED}
+"""What a rule supports if it uses `by_head`, and the pattern's attention mask and attention bias."""
+
 
 class AttentionPattern(ABC):
+    """Subclasses emit their index arithmetic up front. What no kernel reads is removed afterwards."""
+
+    distances: Value
+    """How far each key lies before each query. It broadcasts to [groups, 1, queries, keys]."""
+
     def __init__(self, emit: GraphBuilder) -> None:
         self.emit = emit
         self._shared: dict[object, Any] = {}
 
     @abstractmethod
     def to_rows(self, x: Value, width: int) -> Value:
-        """From slots to the queries' layout."""
+        """From [tokens, width] to the queries' groups."""
 
     def to_keys(self, x: Value, width: int) -> Value:
         return self.to_rows(x, width)
 
     @abstractmethod
     def from_rows(self, x: Value, width: int) -> Value:
-        """From the queries' layout to slots."""
+        """From the queries' groups to [tokens, width]."""
 
     @abstractmethod
     def attention_mask(self, causal: bool, window: int | None) -> Value:
-        """bool [groups, 1, queries, keys]: the keys that each query sees. Every query sees one."""
+        """bool [groups, 1, queries, keys]: the keys that each query sees. Every query sees at least one."""
 
     @abstractmethod
     def by_position(self, table: Weight) -> Value:
-        """[1, slots, width]: each slot's row of the table."""
-
-    @property
-    def distances(self) -> Value:
-        """How far each key lies before each query. It broadcasts to [groups, 1, queries, keys]."""
-        raise NotImplementedError
+        """[1, tokens, width]: the table's row at each token's position."""
 
     def attention_bias(self, op: ops.Attention) -> Value | None:
         """What is added to the scores, in fp32."""
-        if not (slopes := op.slopes):
+        if not (bias := op.bias):
             return None
-        return self.once(slopes, lambda: self.emit("Mul", self.emit.upcast(self.spans), slopes))
+        assert isinstance(bias, ops.Alibi)
+        return self.once(bias, lambda: self.emit.Mul(self.emit.upcast(self.spans()), bias.slopes))
+
+    def spans(self) -> Value:
+        return self.once("spans", lambda: self.emit.Abs(self.distances))
 
     def once(self, key: object, make: Callable[[], T]) -> T:
-        """Something that all layers share."""
+        """Emits something at its first use, for all layers to share."""
         if key not in self._shared:
             self._shared[key] = make()
         made: T = self._shared[key]
@@ -59,14 +67,8 @@ class AttentionPattern(ABC):
 
     def projections_to_rows(self, projections: Sequence[Value], widths: Sequence[int]) -> list[Value]:
         """Query, key and value, given as three matrices or side by side in one."""
-        if len(projections) == 1:
-            projections = self.emit.node("Split", projections[0], list(widths), axis=1, outputs=len(widths))
-        query, *others = projections
+        query, *others = self.emit.split(projections[0], widths) if len(projections) == 1 else projections
         return [self.to_rows(query, widths[0]), *map(self.to_keys, others, widths[1:])]
-
-    @cached_property
-    def spans(self) -> Value:
-        return self.emit("Abs", self.distances)
 
 
 R = TypeVar("R", bound=AttentionPattern)

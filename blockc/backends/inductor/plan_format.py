@@ -16,9 +16,9 @@ class Call(BaseModel):
     outputs: tuple[str, ...]
 
 
-class Program(BaseModel):
+class Plan(BaseModel):
     inputs: dict[str, str]
-    """Their types."""
+    """The dtype of each input."""
     growing: tuple[str, ...]
     """The caches, which the packages update in place. Their third axis may have any length."""
     states: tuple[str, ...]
@@ -27,4 +27,4 @@ class Program(BaseModel):
     calls: tuple[Call, ...]
     outputs: tuple[str, ...]
     waits_for_the_device: bool
-    """If so, no CUDA graph can hold it."""
+    """If so, no CUDA graph can hold a call."""

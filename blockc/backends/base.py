@@ -1,0 +1,94 @@
+"""What blockc asks of a backend.
+
+A backend's class imports neither torch nor onnx. Its methods import what they need, so that a service
+which only loads bundles never imports the compiler.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from blockc.backends.buckets import Buckets
+from blockc.backends.runner import EntryRunner, NodeTime
+from blockc.bundle.folder import Bundle
+from blockc.bundle.manifest import Manifest, PlanInfo
+from blockc.bundle.signature import Entry
+from blockc.devices import CPU
+from blockc.dtypes import DType
+from blockc.errors import InputError
+from blockc.progress import Progress
+from blockc.quantization.formats import Format
+
+if TYPE_CHECKING:
+    from blockc.onnx.config import LoweringConfig
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    devices: ClassVar[tuple[str, ...]] = (CPU,)
+    dtypes: ClassVar[tuple[DType, ...]] = (DType.FP32,)
+    formats: ClassVar[Mapping[str, Format]] = {}
+    """The format of each kind of quantisation that the backend has kernels for."""
+    decoding_formats: ClassVar[Mapping[str, Format]] = {}
+    """In their place for a decoder, whose steps are bound by memory and by the number of nodes."""
+    builds_plans: ClassVar[bool] = False
+    """Whether an entry must be built for one kind of machine before it runs. Implement `build`."""
+    can_trace: ClassVar[bool] = False
+    """Whether the engine can show any inner value on any machine. Implement `trace` and `profile`.
+
+    Otherwise the check runs the graphs on the interpreter first, and then the engine where it can run.
+    """
+
+    @abstractmethod
+    def lowering(self, dtype: DType) -> "LoweringConfig": ...
+
+    @abstractmethod
+    def load(self, bundle: Bundle, entry: Entry, threads: int | None, spin: bool) -> EntryRunner:
+        """Raises `MachineError` if the entry cannot run here. `threads` and `spin` are `blockc.load`'s."""
+
+    def build(self, bundle: Bundle, architecture: str | None, progress: Progress) -> PlanInfo:
+        """Write each entry's plan into the bundle's folder."""
+        raise NotImplementedError
+
+    def default_device(self, wants_gpu: bool) -> str:
+        return self.devices[0]
+
+    def require_device(self, device: str) -> str | None:
+        """Raise `MachineError` with all that running an engine lacks here. Returns any GPU's architecture."""
+        return None
+
+    def require_builder(self, device: str) -> str | None:
+        """Like `require_device`, for building an engine and then running it."""
+        return self.require_device(device)
+
+    def builds_without_device(self) -> bool:
+        return False
+
+    def require_dtype(self, dtype: DType, architecture: str | None) -> None:
+        """Raise `MachineError` if this machine's GPU cannot compute in the dtype."""
+        return
+
+    def buckets(self, device: str) -> Buckets | None:
+        """The sizes that a packed batch is rounded up to, if the engine gains from shapes that recur."""
+        return None
+
+    def trace(self, bundle: Bundle, entry: Entry, values: Sequence[str], exact: bool) -> EntryRunner:
+        """The entry with these inner values as further outputs. If `exact`, no product rounds its input."""
+        raise NotImplementedError
+
+    def profile(
+        self, bundle: Bundle, entry: Entry, threads: int, scratch: Path
+    ) -> tuple[EntryRunner, Callable[[], list[NodeTime]]]:
+        """A runner that times every node, and a function that ends the timing and gives the times."""
+        raise NotImplementedError
+
+    def triton_config(self, manifest: Manifest) -> dict[str, Any]:
+        """The fields of Triton's model configuration that make it run the export as it was checked."""
+        raise no_triton_backend(f"`{self.name}`")
+
+
+def no_triton_backend(what: str) -> InputError:
+    return InputError(
+        f"Triton has no backend for {what}", "use `blockc serve`, or compile with --target cuda"
+    )

@@ -1,0 +1,57 @@
+"""How one backend wants its graphs, as data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import onnx
+import onnx_ir as ir
+
+from blockc.dtypes import DType
+from blockc.ir.passes import Pass, fuse_add_norm, fuse_linear_activation, fuse_qkv
+from blockc.onnx import decompositions, experts
+from blockc.onnx.attention import linear, patterns
+from blockc.onnx.rules import Rule
+
+NodeCheck = Callable[[ir.Node], str | None]
+
+GROUPING_PASSES = (fuse_add_norm, fuse_linear_activation)
+"""They mark what could be one kernel. A rule then emits that kernel, or the report says why none did."""
+
+
+def is_not_standard(node: ir.Node) -> str | None:
+    is_standard = not node.domain and onnx.defs.has(node.op_type)
+    return None if is_standard else f"`{node.op_type}` is not a standard operator"
+
+
+@dataclass(frozen=True)
+class LoweringConfig:
+    dtype: DType
+    opset: int
+    passes: tuple[Pass, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    """Tried in order, before the decompositions that all backends share."""
+    why_unfused: str = "the backend has no such kernel"
+    """The report's reason where no rule objected, because none was a candidate."""
+    required_rules: tuple[Rule, ...] = ()
+    """Rules that keep the result right, and so apply even without fusion."""
+    gathers_experts: bool = True
+    """If not, the experts become one wide MLP, whose matrices are not quantised."""
+    static_cache: bool = False
+    """Whether a cache is updated in place only by TensorScatter, and only at a fixed length."""
+    outlines_layers: bool = False
+    """Whether each distinct layer becomes a function, for a compiler to compile once."""
+    step_tokens: int = 512
+    """The most tokens in one call of `decode`: enough for products at full speed, and a bound on memory."""
+    unsupported: NodeCheck = is_not_standard
+    """For `validate` on anyone's graph: why the runtime cannot take a node."""
+    ignored: NodeCheck = lambda _: None
+    """Likewise: what the runtime would take and then silently ignore."""
+
+    def all_rules(self) -> tuple[Rule, ...]:
+        shared = (*patterns.RULES, linear.linear_attention, experts.dense, *decompositions.RULES)
+        return self.rules + self.required_rules + shared
+
+    def unfused(self) -> "LoweringConfig":
+        """Opset 17, with no shape that depends on the data: what older runtimes load."""
+        kept = tuple(step for step in self.passes if step in (fuse_qkv, *GROUPING_PASSES))
+        return replace(self, opset=17, passes=kept, rules=(), why_unfused="fusion is turned off")
