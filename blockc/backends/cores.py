@@ -28,7 +28,8 @@ def _core_of(cpu: int) -> str:
 
 def _quotas() -> list[float]:
     """In cores, of the process's control group and of each above it, in either version of the interface."""
-    folders, quotas = list[Path](), []
+    folders = list[Path]()
+    quotas = []
     with suppress(OSError):
         for _, controllers, group in (line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()):
             if not controllers or "cpu" in controllers.split(","):

@@ -41,7 +41,10 @@ _FP16_ROUNDS_TO_INFINITY = 65520
 
 class GraphSubject(Subject):
     def __init__(self, path: Path, file: SpecFile, names: Names, target: str | None, scratch: Path) -> None:
-        self.graph, self.file, self.target, self._scratch = path, file, target, scratch
+        self.graph = path
+        self.file = file
+        self.target = target
+        self._scratch = scratch
         model = read_graph(path)
         if file.written.weights.source is None and not file.states("weights.seed"):
             raise InputError(

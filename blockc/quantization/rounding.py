@@ -56,7 +56,8 @@ def _nearest(values: Tensor, scales: Tensor, zero_points: Tensor, format: Format
 def _best_grid(
     matrix: Tensor, energy: Tensor, block: int, format: Format, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    blocks, weights = torch.unflatten(matrix, 1, (-1, block)), energy.reshape(-1, block) + _DAMPING
+    blocks = torch.unflatten(matrix, 1, (-1, block))
+    weights = energy.reshape(-1, block) + _DAMPING
     lowest, highest = format.qrange
     least, most = blocks.aminmax(dim=-1, keepdim=True)
     least, most = least.clamp(max=0), most.clamp(min=0)

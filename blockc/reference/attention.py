@@ -18,7 +18,8 @@ class Attention(Sublayer):
         self.spec = settings
         self.is_cross = is_cross
         self.drop_rate = spec.training.attention_dropout
-        width, size = spec.width, settings.head_size
+        width = spec.width
+        size = settings.head_size
         counts = settings.heads, settings.kv_heads, settings.kv_heads
         self.query, self.key, self.value = (nn.Linear(width, heads * size, settings.bias) for heads in counts)
         if settings.global_tokens and settings.global_tokens.separate:

@@ -90,7 +90,8 @@ class Engine:
             batch: The most rows. Default: `limits.batch`, or for a decoder 1.
             length: The most tokens in a row. Default: 128, or as many as fit.
         """
-        manifest, signature = self.bundle.manifest, self.signature
+        manifest = self.bundle.manifest
+        signature = self.signature
         default = 1 if manifest.decoding else signature.max_batch
         most = default if batch is None else whole_number("batch", batch)
         generates = manifest.decoding is not None and signature.max_sequence > 1

@@ -37,18 +37,18 @@ class Continuation:
     prompt: np.ndarray
     start: tuple[int, ...]
     """What a decoder begins with, if an encoder reads the prompt."""
-    most: int
+    max_new_tokens: int
     adapter: int
     sampling: Sampling
     stop_ids: set[int]
     is_text: bool
     detokenizer: Detokenizer | None
-    made: int = 0
+    generated: int = 0
 
     def __post_init__(self) -> None:
         self.unread: list[int] = list(self.start) or self.prompt.tolist()
         """What the decoder must read next. Empty once the row has ended."""
-        self.capacity = len(self.unread) + self.most - 1  # the last token is never read back
+        self.capacity = len(self.unread) + self.max_new_tokens - 1  # the last token is never read back
         self._generator = self.sampling.generator(self.index)
 
     def draw(self) -> Draw:
@@ -57,11 +57,14 @@ class Continuation:
     def advance(self, chosen: int) -> Token:
         if chosen < 0:
             raise overflow()
-        self.made += 1
-        stops, is_last, text = chosen in self.stop_ids, self.made == self.most, None
+        self.generated += 1
+        stops = chosen in self.stop_ids
+        is_last = self.generated == self.max_new_tokens
+        text = None
         if self.detokenizer:
-            spelt = self.detokenizer.add([] if stops else [chosen], stops or is_last)
-            stops, text = stops or self.detokenizer.has_stopped, spelt if self.is_text else None
+            piece = self.detokenizer.add([] if stops else [chosen], stops or is_last)
+            stops = stops or self.detokenizer.has_stopped
+            text = piece if self.is_text else None
         self.unread = [] if stops or is_last else [chosen]
         return Token(self.index, chosen, text, "stop" if stops else "length" if is_last else None)
 
@@ -73,8 +76,9 @@ def cache_for(decoder: Decoder, rows: Sequence[Continuation]) -> Cache:
 
 
 def source_ids(name: str, source: object, signature: Signature) -> np.ndarray:
-    """One row for an encoder."""
-    ids, limit = token_ids(name, source, signature.inputs["input_ids"].below or 0), signature.limit(MEMORY)
+    """One row of ids for an encoder, checked."""
+    ids = token_ids(name, source, signature.inputs["input_ids"].below or 0)
+    limit = signature.limit(MEMORY)
     if len(ids) > limit:
         cause = f"`{name}` has {len(ids)} tokens, and the encoder takes {limit}"
         raise InputError(cause, "shorten it, or compile with a higher `limits.memory`")
@@ -82,18 +86,18 @@ def source_ids(name: str, source: object, signature: Signature) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Front:
+class Interface:
     """What differs between `Engine.generate` and a server's request."""
 
     prompt_name: Callable[[int], str] = "prompts[{}]".format
     length_name: str = "max_new_tokens"
     as_text: bool = False
-    """Whether the answer to ids is spelt too."""
+    """Whether the answer to a prompt of ids is detokenized too."""
     truncate: bool = False
     """Whether what does not fit is cut: the answer, and the prompt only if that is too long by itself."""
 
 
-_PYTHON = Front()
+_PYTHON = Interface()
 
 
 class Generation:
@@ -109,13 +113,16 @@ class Generation:
         stop: Sequence[int | str],
         ignore_eos: bool,
         adapter: object,
-        front: Front = _PYTHON,
+        interface: Interface = _PYTHON,
     ) -> None:
         """With no `max_new_tokens`, a row may fill the model's limit."""
         assert manifest.decoding
-        self._manifest, self._tokenizer, self._sampling = manifest, tokenizer, sampling
+        self._manifest = manifest
+        self._tokenizer = tokenizer
+        self._sampling = sampling
         self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
-        self._most, self._front = max_new_tokens, front
+        self._max_new_tokens = max_new_tokens
+        self._interface = interface
         stop_ids, self._stop_strings = self._stops(stop)
         self._stop_ids = {*stop_ids, *(() if ignore_eos else manifest.decoding.stop)}
         given = each("prompts", prompts, '["Once upon"] or [[1, 5, 9], [7]]')
@@ -133,7 +140,7 @@ class Generation:
 
     def tokens(self, decoder: Decoder) -> Iterator[Token]:
         batch = self._manifest.signature.max_batch
-        for first in range(0, 0 if self._most == 0 else len(self.rows), batch):
+        for first in range(0, 0 if self._max_new_tokens == 0 else len(self.rows), batch):
             rows = self.rows[first : first + batch]
             cache = cache_for(decoder, rows)
             while any(row.unread for row in rows):
@@ -146,37 +153,44 @@ class Generation:
                         yield token
 
     def _row(self, index: int, prompt: Any, adapter: int) -> Continuation:
-        name, signature = self._front.prompt_name(index), self._manifest.signature
+        name = self._interface.prompt_name(index)
+        signature = self._manifest.signature
         if isinstance(prompt, Mapping):
             raise InputError(f"`{name}` is one message", "a conversation is a list of them: [[{...}, {...}]]")
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
         is_text = is_chat or isinstance(prompt, str)
-        messages, start, limit = prompt if is_chat else None, signature.decoder_start, signature.max_sequence
+        messages = prompt if is_chat else None
+        start = signature.decoder_start
+        limit = signature.max_sequence
         if is_text:
             tokenizer = require_tokenizer(self._tokenizer)
             prompt = tokenizer.chat_ids(name, prompt) if is_chat else tokenizer.ids(name, prompt)
-        prompt = self._cut(name, prompt, messages) if self._front.truncate else prompt
+        prompt = self._cut(name, prompt, messages) if self._interface.truncate else prompt
         ids = source_ids(name, prompt, signature) if start else token_ids(name, prompt, self._vocab)
         if not len(ids):
             raise InputError(f"`{name}` is empty", "give at least one token to continue from")
         held = len(start or ids)
         room = max(1, limit + 1 - held)
-        most = room if self._most is None else min(room, self._most) if self._front.truncate else self._most
-        if held + max(most - 1, 0) > limit:
+        count = room if self._max_new_tokens is None else self._max_new_tokens
+        count = min(count, room) if self._interface.truncate else count
+        if held + max(count - 1, 0) > limit:
             fix = (
-                f"lower `{self._front.length_name}` to {limit + 1 - held}" if held <= limit else "shorten it"
+                f"lower `{self._interface.length_name}` to {limit + 1 - held}"
+                if held <= limit
+                else "shorten it"
             )
             raise InputError(
                 f"the cache would be full: {'the decoder' if start else f'`{name}`'} has {held} tokens, "
-                f"{most} more are asked for, and this model holds {limit}",
+                f"{count} more are asked for, and this model holds {limit}",
                 f"{fix}, or compile with a higher `limits.sequence`",
             )
-        is_text, detokenizer = is_text or self._front.as_text, None
+        is_text = is_text or self._interface.as_text
+        detokenizer = None
         if is_text or self._stop_strings:
             context = [] if is_chat or start else ids.tolist()
             detokenizer = Detokenizer(require_tokenizer(self._tokenizer), context, self._stop_strings)
         return Continuation(
-            index, ids, start, most, adapter, self._sampling, self._stop_ids, is_text, detokenizer
+            index, ids, start, count, adapter, self._sampling, self._stop_ids, is_text, detokenizer
         )
 
     def _cut(self, name: str, ids: Any, messages: Sequence[Mapping[str, Any]] | None) -> Any:
@@ -185,13 +199,17 @@ class Generation:
         limit = signature.limit(MEMORY if signature.decoder_start else SEQUENCE)
         if len(ids) <= limit or (signature.decoder_start and messages is None):
             return ids[:limit]
-        room = limit if signature.decoder_start else limit + 1 - max(1, min(self._most or limit, limit // 2))
+        room = (
+            limit
+            if signature.decoder_start
+            else limit + 1 - max(1, min(self._max_new_tokens or limit, limit // 2))
+        )
         if messages is None:
             return ids[-room:]
         turns = [at for at, message in enumerate(messages) if message["role"] == "user"]
 
         def since(turn: int) -> list[int]:
-            """The oldest turns go whole, and what comes before the first stays."""
+            """The ids without the turns before this one. Any system message stays."""
             return require_tokenizer(self._tokenizer).chat_ids(
                 name, [*messages[: turns[0]], *messages[turn:]]
             )
@@ -200,7 +218,8 @@ class Generation:
         return since(turns[min(first, len(turns) - 1)]) if turns else ids
 
     def _stops(self, stop: object) -> tuple[list[int], list[str]]:
-        ids, strings = [], []
+        ids = []
+        strings = []
         for item in each("stop", stop, '[2] or ["\\n"]'):
             if not isinstance(item, str):
                 ids.append(item)

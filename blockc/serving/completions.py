@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 
 from blockc.runtime import Token
-from blockc.runtime.generation import Continuation, Front, Generation
+from blockc.runtime.generation import Continuation, Generation, Interface
 from blockc.runtime.sampling import Sampling
 from blockc.serving.failures import error_body, explain
 from blockc.serving.service import Body, Call, Refusal, json_response, parsed, require_at_most
@@ -130,7 +130,7 @@ def _rows(call: Call, request: _Request, prompts: Sequence[Any], limit: int | No
         [request.stop] if isinstance(request.stop, str) else request.stop or [],
         request.ignore_eos,
         call.service.adapter_for(request.model),
-        Front(name_of, "max_tokens", as_text=bool(engine.tokenizer), truncate=request.may_truncate(call)),
+        Interface(name_of, "max_tokens", as_text=bool(engine.tokenizer), truncate=request.may_truncate(call)),
     ).rows
 
 
@@ -160,7 +160,7 @@ class _Reply:
 
     def body(self, choices: list[dict[str, Any]], with_usage: bool) -> dict[str, Any]:
         prompt = sum(len(row.prompt) for row in self._rows[:: self._copies])
-        generated = sum(row.made for row in self._rows)
+        generated = sum(row.generated for row in self._rows)
         usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         return self._head | {"choices": choices} | ({"usage": usage} if with_usage else {})
 

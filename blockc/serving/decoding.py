@@ -43,7 +43,8 @@ class DecodeScheduler:
     """`_step` runs on the engine's thread, and everything else on the event loop, between steps."""
 
     def __init__(self, engine: Engine, thread: Executor, metrics: Metrics) -> None:
-        self._engine, self._manifest = engine, engine.bundle.manifest
+        self._engine = engine
+        self._manifest = engine.bundle.manifest
         self._thread = thread
         self._metrics = metrics
         self._waiting: list[_Row] = []

@@ -122,7 +122,9 @@ class _Reader:
     """Builds the tree from parser events, so that limits apply before anything is expanded."""
 
     def __init__(self, events: Iterator[yaml.Event], file: str, problems: list[Problem]) -> None:
-        self.events, self.file, self.problems = events, file, problems
+        self.events = events
+        self.file = file
+        self.problems = problems
         self.anchors: dict[str, Node] = {}
         self.lines: list[str] = []
         self.values = 0

@@ -23,7 +23,7 @@ _LONGEST_MASK = 2048
 RIGHT, LEFT, GAPS = "padded on the right", "padded on the left", "padding between tokens"
 LONG_ROWS = "padded, with long rows"
 STEPPED = RIGHT, "no padding", "longer than the window", "longest", "every adapter", "memories of every kind"
-"""The probes for a step graph on the CPU. That graph never sees padding, and each row costs several calls."""
+"""The probes for `decode` on the CPU. That entry never sees padding, and each row costs several calls."""
 
 
 def short_probes(spec: Spec, signature: Signature) -> list[Probe]:

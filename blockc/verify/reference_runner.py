@@ -126,7 +126,9 @@ class Reference:
 
 class Stage:
     def __init__(self, name: str, module: torch.nn.Module, reference: Reference) -> None:
-        self.name, self.module, self._reference = name, module, reference
+        self.name = name
+        self.module = module
+        self._reference = reference
         self._rounds_activations = False
         for scope, part in module.named_modules(prefix=name):
             weight = reference.parameters.get(f"{scope}.weight")

@@ -47,7 +47,8 @@ class OnCpu:
     def engine(self, taps: Sequence[str] = ()) -> Engine:
         """Its `model` also gives these taps, as padded batches."""
         manifest = self.bundle.manifest
-        entries, runners = dict(manifest.entries), {}
+        entries = dict(manifest.entries)
+        runners = {}
         for name, entry in manifest.entries.items():
             axes = {tap: MEMORY if tap.startswith("encoder.") else SEQUENCE for tap in taps}
             own = {

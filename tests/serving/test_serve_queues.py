@@ -144,7 +144,7 @@ def test_a_request_with_many_rows_leaves_room_for_others(build):
         with service.decoder.generating(large) as tokens:
             await anext(tokens)
             with service.decoder.generating(small) as others:
-                return [token async for token in others], max(row.made for row in large)
+                return [token async for token in others], max(row.generated for row in large)
 
     answer, meanwhile = asyncio.run(run())
     assert len(answer) == 2

@@ -38,7 +38,8 @@ class SharedPrecision:
                     self._changed.notify_all()
 
     def _set(self, tf32: bool) -> None:
-        self._is_tf32, self._to_restore = tf32, None
+        self._is_tf32 = tf32
+        self._to_restore = None
         if (theirs := self._products.fp32_precision) not in (["tf32"] if tf32 else ["ieee", "none"]):
             self._to_restore = theirs
             self._products.fp32_precision = "tf32" if tf32 else "ieee"

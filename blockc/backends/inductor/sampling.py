@@ -37,7 +37,8 @@ def choose(logits: Tensor, draws: Tensor, mode: SamplingMode) -> Tensor:
 
 
 def _lightest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    falling, last = weights.sort(1, descending=True).values, weights.shape[1] - 1
+    falling = weights.sort(1, descending=True).values
+    last = weights.shape[1] - 1
     by_count = falling.gather(1, (top_k - 1).where(top_k > 0, last).clamp(max=last).long())
     totals = falling.where(falling >= by_count, 0).cumsum(1)
     by_share = falling.gather(1, torch.searchsorted(totals, top_p * totals[:, -1:]).clamp(max=last))

@@ -24,7 +24,8 @@ class Upload:
         self._arrays: dict[str, np.ndarray] = {}
         self.tensors: dict[str, Tensor] = {}
         for (name, x), start in zip(arrays.items(), starts, strict=True):
-            own, dtype = slice(start, start + x.nbytes), getattr(torch, x.dtype.name)
+            own = slice(start, start + x.nbytes)
+            dtype = getattr(torch, x.dtype.name)
             self._arrays[name] = self._host[own].view(dtype).view(x.shape).numpy()
             self.tensors[name] = self._device[own].view(dtype).view(x.shape)
 

@@ -70,7 +70,9 @@ class HubModel(Repository):
     """Finding the first file pins `revision` to a commit, so that all files belong together."""
 
     def __init__(self, name: str, revision: str | None, tried: Path) -> None:
-        self.name, self.revision, self.tried = name, revision, tried
+        self.name = name
+        self.revision = revision
+        self.tried = tried
         self._is_pinned = False
 
     def file(self, name: str) -> Path | None:

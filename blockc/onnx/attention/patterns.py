@@ -49,7 +49,8 @@ def longformer(to: Lowering, op: ops.Attention, both: Attached, *qkv: Value) -> 
     rows = both.rows
     assert isinstance(rows, PackedLayout)
     assert isinstance(op.pattern, ops.Longformer)
-    size, limit = op.window or 0, op.pattern.max_global_tokens
+    size = op.window or 0
+    limit = op.pattern.max_global_tokens
     tokens = rows.once(op.pattern, lambda: blocks.GlobalTokens(rows, both.extra, limit))
     band = rows.once((tokens, size), lambda: blocks.BandAndGlobalTokens(rows, size, tokens, limit))
     local = _attend(to, op, band, *qkv[:3])

@@ -44,7 +44,8 @@ class Interpreter:
         wanted: Sequence[ir.Value],
         scope: str = "",
     ) -> list[Any]:
-        live, kept = dict(given), set(wanted)
+        live = dict(given)
+        kept = set(wanted)
         last_uses = {value: node for node in nodes for value in node.inputs}
         for node in nodes:
             operands = [None if value is None else self._fetch(value, live) for value in node.inputs]

@@ -30,10 +30,10 @@ DTYPES = {
 
 
 class Unmodelled(CompilerBug):
-    """The graph holds something whose meaning the executor would have to guess."""
+    """The graph holds something whose meaning the interpreter would have to guess."""
 
     def __str__(self) -> str:
-        return f"the executor does not model {self.args[0]}"
+        return f"the interpreter does not model {self.args[0]}"
 
 
 def operator(name: str, domain: str = "", table: Table = OPERATORS) -> Callable[[F], F]:

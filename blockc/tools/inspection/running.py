@@ -46,12 +46,14 @@ def stage_errors(
 
 def stage_ranges(reference: Reference, probes: Sequence[Probe], progress: Progress) -> list[Range]:
     """In the fp32 reference, which does not overflow."""
-    watched, ranges = dict[str, dict[str, float]](), []
+    watched = dict[str, dict[str, float]]()
+    ranges = []
     progress("Measuring the ranges", 0, 1)
     for stage, states, found in reference.walk(
         rows_of(probes), lambda stage: watched.setdefault(stage.name, _watch(stage.name, stage.module))
     ):
-        peaks, rows = watched[stage.name], found.get(stage.stream) or [row[stage.stream] for row in states]
+        peaks = watched[stage.name]
+        rows = found.get(stage.stream) or [row[stage.stream] for row in states]
         stream = max(float(abs(row).max(initial=0)) for row in rows)
         peaks["the residual stream"] = stream
         where = max(reversed(peaks), key=peaks.__getitem__)

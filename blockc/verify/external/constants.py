@@ -30,7 +30,8 @@ def restore_constants(
     for value in float_constants(model):
         if value.name in weights:
             continue
-        stored, dtype = float32(value.const_value), halves.get(str(value.name), usual)
+        stored = float32(value.const_value)
+        dtype = halves.get(str(value.name), usual)
         # An exporter folds the cast of a half-precision constant into an fp32 constant.
         if value.name not in halves and (stored != stored.astype(dtype.numpy()).astype(np.float32)).any():
             continue

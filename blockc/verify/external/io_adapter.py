@@ -35,7 +35,10 @@ class IOAdapter:
         on_call: Callable[[Tensors], None] | None = None,
     ) -> None:
         """With `in_pieces`, rows go through the graph's cache. `on_call` is shown what the graph is fed."""
-        self._graph, self._interface, self._spec, self._in_pieces = graph, interface, spec, in_pieces
+        self._graph = graph
+        self._interface = interface
+        self._spec = spec
+        self._in_pieces = in_pieces
         self._on_call = on_call
         self._signature = interface.signature
         self.device = graph.device

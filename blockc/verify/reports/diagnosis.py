@@ -28,7 +28,8 @@ def diagnose(
 ) -> tuple[Failure, Probe | None]:
     """Also returns the smallest probe that shows the failure."""
     progress("Looking for the cause", 0, 1)
-    first, culprit = outcome.problems[0], outcome.culprit
+    first = outcome.problems[0]
+    culprit = outcome.culprit
     if not outcome.faults:
         return Failure(cause=first.cause, suggests=(first.remedy,), place=first.place), None
     failing = [probe for probe in outcome.expected.probes if probe.name in outcome.faults]

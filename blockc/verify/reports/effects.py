@@ -21,7 +21,8 @@ def measure_effects(run: Run, expected: Expectation, score: str) -> Iterator[Eff
     outputs = expected.probes[0].signature.outputs
     truth = expected.answers.truth
     name = [name for name in outputs if name != EXPERT_IDS][-1]
-    per_token, width = outputs[name].per_token, int(outputs[name].shape[-1])
+    per_token = outputs[name].per_token
+    width = int(outputs[name].shape[-1])
     is_wide = name == "logits" and width > WIDEST_OUTPUT
     reference_ids = iter(truth.get(BEST_IDS, []))
     parts = []

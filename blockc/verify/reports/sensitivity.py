@@ -23,7 +23,8 @@ def measure_sensitivity(
     """`setups` holds one setup for each precision."""
     baselines = {setup.precision: _baseline(setup, expected) for setup in setups}
     for fault in track(list(faults_in(expected.reference)), "Planting faults", progress):
-        shares, caught_in = {}, []
+        shares = {}
+        caught_in = []
         for precision, baseline in baselines.items():
             results = _measure_fault(fault, expected, precision, *baseline)
             shares[precision] = max((each.share for each in results), default=0.0)

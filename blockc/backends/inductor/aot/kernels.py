@@ -62,7 +62,8 @@ def rotary_embedding(
     x: Tensor, cos: Tensor, sin: Tensor, /, *, num_heads: int, rotary_embedding_dim: int, interleaved: int = 0
 ) -> Tensor:
     """As one pointwise expression, which fuses with the write to a cache."""
-    heads, pairs = torch.unflatten(x, -1, (num_heads, -1)), rotary_embedding_dim // 2
+    heads = torch.unflatten(x, -1, (num_heads, -1))
+    pairs = rotary_embedding_dim // 2
     axis, shape = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
     turning = torch.unflatten(heads[..., : 2 * pairs].float(), -1, shape)
     signs = (2 * torch.arange(2, device=x.device) - 1).reshape([2] if interleaved else [2, 1])
@@ -128,7 +129,9 @@ def _efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, offsets: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
     """CUDA's kernel that takes a mask. It has no grouped heads, and reads heads and masks in steps of 8."""
-    size, group, keys = query.shape[-1], query.shape[1] // key.shape[1], key.shape[2]
+    size = query.shape[-1]
+    group = query.shape[1] // key.shape[1]
+    keys = key.shape[2]
     if group > 1:
         key, value = (
             reshaped(x[:, :, None].expand(-1, -1, group, -1, -1), (*query.shape[:2], keys, size))
@@ -192,7 +195,9 @@ def cached_attention(
     window: int,
 ) -> Tensor:
     """Each key head of each row goes as a sequence of its own, so that the cache is read where it lies."""
-    (batch, count, _), (capacity, size), group = query.shape, keys.shape[2:], heads // kv_heads
+    batch, count, _ = query.shape
+    capacity, size = keys.shape[2:]
+    group = heads // kv_heads
     by_head = reshaped(query, [batch, count, kv_heads, group * size]).transpose(1, 2)
     numbers = torch.arange(batch * kv_heads + 1, dtype=torch.int32, device=query.device)
     used = reshaped((past_lengths + count).int()[:, None].expand(batch, kv_heads), [-1])
