@@ -23,9 +23,11 @@ def get_backend(name: str, dtype: str | None = None, quantize: str | None = None
         others = listing(each.name for each in BACKENDS.values() if dtype in each.dtypes)
         remedy = f"use {listing(backend.dtypes)}" + (f", or one of the targets {others}" if others else "")
         raise InputError(f"the target `{name}` cannot compute in `{dtype}`", remedy)
-    if quantize is not None and not backend.formats:
-        others = listing(each.name for each in BACKENDS.values() if each.formats)
-        raise InputError(f"the target `{name}` has no kernels for quantised weights", f"use one of {others}")
+    # A kind that no backend has is a mistake of another sort, which the quantiser's options name.
+    others = listing(each.name for each in BACKENDS.values() if quantize in each.formats)
+    if others and quantize not in backend.formats:
+        cause = f"the target `{name}` has no kernels for quantised weights in {quantize}"
+        raise InputError(cause, f"use one of {others}")
     return backend
 
 
@@ -36,9 +38,9 @@ def backend_of(target: str) -> Backend:
     return BACKENDS[target]
 
 
-def best_backend(device: str | None = None, quantizes: bool = False) -> Backend:
+def best_backend(device: str | None = None, quantize: str | None = None) -> Backend:
     """The first that can build here. Unless `device` says which, one for a GPU comes before one for a CPU."""
-    candidates = [each for each in BACKENDS.values() if each.formats or not quantizes]
+    candidates = [each for each in BACKENDS.values() if quantize in each.formats] or list(BACKENDS.values())
     try:
         if device != CPU:
             return _first_for_the_gpu([each for each in candidates if CUDA in each.devices])

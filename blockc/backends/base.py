@@ -29,9 +29,9 @@ class Backend(ABC):
     devices: ClassVar[tuple[str, ...]] = (CPU,)
     dtypes: ClassVar[tuple[DType, ...]] = (DType.FP32,)
     formats: ClassVar[Mapping[str, Format]] = {}
-    """The format of each kind of quantisation that the backend has kernels for."""
+    """The format for each kind of quantisation. Products that no rule takes are dequantised."""
     decoding_formats: ClassVar[Mapping[str, Format]] = {}
-    """In their place for a decoder, whose steps are bound by memory and by the number of nodes."""
+    """Formats that a decoder takes instead, since its steps are bound by memory and by the number of nodes."""
     builds_plans: ClassVar[bool] = False
     """Whether an entry must be built for one kind of machine before it runs. Implement `build`."""
     can_trace: ClassVar[bool] = False

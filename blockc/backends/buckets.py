@@ -38,7 +38,7 @@ def axis_limits(manifest: Manifest, entry: Entry) -> dict[str, int]:
     lengths = {axis: signature.limit(axis) for axis in (SEQUENCE, MEMORY)}
     if entry.packed_axes:
         tokens = {token_axis(axis): COARSE.tokens(batch * length) for axis, length in lengths.items()}
-        # The spare tokens, a quarter at most or else under `MIN_TOKENS`, make rows of their own.
+        # Rounding up adds at most a quarter more tokens, or `MIN_TOKENS`. They go into rows of their own.
         spare_rows = max(-(-batch // 4), -(-MIN_TOKENS // min(lengths.values())))
         rows = COARSE.rows(batch + spare_rows)
         return lengths | tokens | {BATCH: rows, READS: max(rows, tokens[token_axis(SEQUENCE)])}

@@ -16,7 +16,7 @@ Arrays = Mapping[str, np.ndarray | DeviceArray]
 Step = Callable[[Tensors], dict[str, np.ndarray]]
 
 DRAWS, CHOSEN = "draws", "chosen"
-"""For a runner that `samples`: a step's further input, and the token ids that it then gives for logits."""
+"""A runner that `samples` takes the first as a further input, and gives the second in place of logits."""
 DEVICE_PASSES = 5
 """How often a check runs its probes on a GPU. A shape must recur before a CUDA graph replays it."""
 

@@ -70,7 +70,7 @@ def migrated(content: bytes) -> Manifest:
 
 
 def _packed_forward(signature: Signature) -> Entry:
-    """This graph took a layout, and yet its other inputs padded."""
+    """Format 3's `packed.onnx` takes a token layout, but takes its other inputs with their padding."""
     inputs = {name: spec for name, spec in signature.inputs.items() if name not in signature.masks.values()}
     for axis in {SEQUENCE, *signature.masks}:
         inputs |= _layout(axis)

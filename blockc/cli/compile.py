@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import Annotated
 
 import blockc
+from blockc.backends import BACKENDS
 from blockc.cli.display import showing_progress
 from blockc.cli.options import Against, Dtype, RequireDevice, Settings, Weights, argument, flag, option
 from blockc.spec import read_spec
+
+_TARGETS = ", ".join(BACKENDS)
 
 
 def command(
@@ -17,7 +20,7 @@ def command(
     weights: Weights = None,
     target: Annotated[
         str | None,
-        option("T", "cpu, onnx, cuda, tensorrt, tensorrt-rtx or inductor. Default: the best here."),
+        option("T", f"{_TARGETS}. Default: the best here."),
     ] = None,
     device: Annotated[
         str | None, option("DEVICE", "cpu or cuda. For inductor the default is a GPU, if any.")

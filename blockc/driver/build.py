@@ -13,8 +13,7 @@ from blockc.bundle.opening import open_bundle
 from blockc.bundle.publish import staged
 from blockc.errors import reporting_lack_of_memory
 from blockc.progress import Progress, silent
-from blockc.runtime.loading import probing, start_engine
-from blockc.runtime.replay import replay
+from blockc.runtime.loading import replay_probes, start_engine
 
 
 @reporting_lack_of_memory
@@ -55,7 +54,7 @@ def build_into(folder: Path, source: Bundle, progress: Progress) -> Manifest:
     progress("Running the probes", 0, 1)
     engine = start_engine(open_bundle(folder))
     for _ in range(DEVICE_PASSES if architecture else 1):
-        outputs = replay(probing(engine), engine.bundle, everything=True)
+        outputs = replay_probes(engine, everything=True)
     manifest = manifest.model_copy(update={"check": check.confirmed_on(engine.device, outputs)})
     write_manifest(folder, manifest)
     return manifest

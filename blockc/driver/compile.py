@@ -97,7 +97,7 @@ def compile(
     if require_device and device == CPU:
         raise InputError("--require-device asks for a GPU, and --device for the CPU", "remove one of the two")
     if target is None:
-        target = best_backend(CUDA if require_device else device, quantize is not None).name
+        target = best_backend(CUDA if require_device else device, quantize).name
     backend = get_backend(target, dtype, quantize)
     device = device_for(backend, device, wants_gpu=require_device or graph_only)
     destination = Path("build", file.spec.name) if output is None else Path(output)
@@ -116,7 +116,7 @@ def compile(
         loaded = load_weights(file)
         (folder / SPEC).write_bytes(file.content)
         text = save_text(folder, file, loaded)
-        dtype = DType(dtype or default_dtype(device, loaded.is_bf16))
+        dtype = DType(dtype or default_dtype(backend, device, loaded.is_bf16))
         backend.require_dtype(dtype, machine.architecture)
         choices = Choices(backend, device, dtype, tf32, fuse)
         signature = signature_for(file.spec, loaded.parameters)

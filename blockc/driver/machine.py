@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from blockc.backends import BACKENDS
 from blockc.backends.base import Backend
 from blockc.devices import CPU, CUDA
 from blockc.dtypes import DType
-from blockc.errors import InputError, MachineError, suggest
+from blockc.errors import InputError, MachineError, listing, suggest
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,19 @@ def device_for(backend: Backend, named: str | None, wants_gpu: bool = False) -> 
     return named or backend.default_device(wants_gpu)
 
 
-def default_dtype(device: str, checkpoint_is_bf16: bool) -> DType:
+def default_dtype(backend: Backend, device: str, checkpoint_is_bf16: bool) -> DType:
     """A bf16 model may hold values that fp16 cannot."""
-    return DType.FP32 if device == CPU else DType.BF16 if checkpoint_is_bf16 else DType.FP16
+    half = DType.BF16 if checkpoint_is_bf16 else DType.FP16
+    preferred = [DType.FP32] if device == CPU else [half, DType.FP32]
+    return next(dtype for dtype in (*preferred, *backend.dtypes) if dtype in backend.dtypes)
 
 
 def survey(backend: Backend, device: str, graph_only: bool, require_device: bool) -> Capabilities:
     if graph_only:
         if not backend.builds_plans:
             cause = f"the target `{backend.name}` has no plan for --graph-only to leave out"
-            raise InputError(cause, "name a TensorRT target or `inductor`, or remove it")
+            names = listing(name for name, each in BACKENDS.items() if each.builds_plans)
+            raise InputError(cause, f"name one of the targets {names}, or remove it")
         if require_device:
             cause = "with --graph-only there is no engine to run on a device"
             raise InputError(cause, "remove it or --require-device")

@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxscript
 
 from blockc.bundle.manifest import StoredMatrix
 from blockc.dtypes import DType
+from blockc.errors import CompilerBug
 from blockc.frontend.weights import Weight
 from blockc.frontend.weights.tensors import torch_dtype
 
@@ -65,6 +67,8 @@ class GraphBuilder(onnxscript.BuilderBase):
     def node(
         self, op_type: str, *inputs: Operand, domain: str = "", outputs: int = 1, **attributes: Any
     ) -> list[Value]:
+        if not (domain or onnx.defs.has(op_type, self.opset)):
+            raise CompilerBug(f"{self.scope}: opset {self.opset} has no operator {op_type}")
         floats = next((x.dtype for x in inputs if isinstance(x, Value) and is_float(x)), None) or self.dtype
         values = [None if operand is None else self._value(operand, floats) for operand in inputs]
         typed_like = values[1 if op_type == "Where" else 0]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from blockc.dtypes import DType
 from blockc.ir.passes import Pass, fuse_add_norm, fuse_linear_activation, fuse_qkv
-from blockc.onnx import decompositions, experts
+from blockc.onnx import decompositions, experts, quantized
 from blockc.onnx.attention import linear, patterns
 from blockc.onnx.rules import Rule
 
@@ -48,7 +48,14 @@ class LoweringConfig:
     """Likewise: what the runtime would take and then silently ignore."""
 
     def all_rules(self) -> tuple[Rule, ...]:
-        shared = (*patterns.RULES, linear.linear_attention, experts.dense, *decompositions.RULES)
+        shared = (
+            *patterns.RULES,
+            linear.linear_attention,
+            experts.dense,
+            quantized.dequantizing,
+            quantized.embedding_dequantizing,
+            *decompositions.RULES,
+        )
         return self.rules + self.required_rules + shared
 
     def unfused(self) -> "LoweringConfig":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -22,8 +23,6 @@ from blockc.onnx.rules import Choice, Lowering
 from blockc.progress import Progress
 from blockc.version import __version__
 
-# The oldest IR version that each opset allows, so that the oldest runtimes load the file.
-_IR_VERSIONS = {17: 8, 23: 11, 24: 12}
 _TENSOR_SCATTER_OPSET = 24
 _FUSIBLE: dict[type[ops.Op], str] = {
     ops.Attention: "attention",
@@ -68,9 +67,9 @@ def lower(graph: Graph, config: LoweringConfig) -> Lowered:
     # The check reads these inner values, so they count as outputs until the graph is final.
     inner = [*(values[name] for name in graph.taps.values()), *lowering.for_the_check.values()]
     emit.graph.outputs.extend(inner)
-    model = ir.Model(
-        emit.graph, ir_version=_IR_VERSIONS[opset], producer_name="blockc", producer_version=__version__
-    )
+    # The oldest IR version that the opset allows, so that the oldest runtimes load the file.
+    version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model = ir.Model(emit.graph, ir_version=version, producer_name="blockc", producer_version=__version__)
     RemoveUnusedNodesPass()(model)
     index_nodes = (str(node.name) for node in emit.graph if not is_float(node.outputs[0]))
     model.metadata_props[INDEX_NODES] = "\n".join(index_nodes)
@@ -141,9 +140,8 @@ def _fusions(choices: list[Choice], config: LoweringConfig) -> list[Fusion]:
             sites.setdefault((choice.scope, pattern), []).append(choice)
     fusions = []
     for (scope, pattern), own in sites.items():
-        kernel = own[
-            -1
-        ].rule.kernel  # a rule that lays out blocks comes before the one that picks their kernel
+        # A rule that lays out blocks comes before the rule that picks their kernel.
+        kernel = own[-1].rule.kernel
         reasons = tuple(dict.fromkeys(reason for choice in own for reason in choice.reasons))
         reasons = reasons or (() if kernel else (config.why_unfused,))
         notes = [choice.rule.note for choice in own if choice.rule.note]

@@ -7,7 +7,7 @@ from pathlib import Path
 from blockc.backends import backend_of
 from blockc.backends.runner import Tensors
 from blockc.bundle.folder import MANIFEST, Bundle
-from blockc.bundle.manifest import Ownership
+from blockc.bundle.manifest import Measure, Ownership
 from blockc.bundle.opening import open_bundle
 from blockc.devices import CUDA
 from blockc.errors import BlockcError, reporting_lack_of_memory
@@ -62,7 +62,7 @@ def _load(folder: Path, threads: int | None, spin: bool) -> Engine:
     check = bundle.passed_check()
     engine = start_engine(bundle, threads, spin)
     is_new_here = bundle.manifest.device == CUDA and engine.device != check.device
-    replay(probing(engine), bundle, everything=is_new_here)
+    replay_probes(engine, everything=is_new_here)
     return engine
 
 
@@ -75,8 +75,21 @@ def start_engine(bundle: Bundle, threads: int | None = None, spin: bool = True) 
     )
 
 
-def probing(engine: Engine) -> Callable[..., Tensors]:
-    """Like `engine.run`, but a decoder takes each row in pieces, so that its cache is tested too."""
-    if not engine.bundle.manifest.decoding:
-        return engine.run
-    return lambda **inputs: engine.decoder.run(inputs, in_pieces=True)
+def replay_probes(engine: Engine, everything: bool) -> dict[str, Measure]:
+    """The bundle's stored probes, in each way that a service can call the engine."""
+    if engine.bundle.manifest.head_alone:
+        replay(probing(engine, head_alone=True), engine.bundle, everything)
+    return replay(probing(engine), engine.bundle, everything)
+
+
+def probing(engine: Engine, head_alone: bool = False) -> Callable[..., Tensors]:
+    """Like `engine.run`, but a decoder takes each row in pieces, so that its cache is tested too.
+
+    With `head_alone`, the head's output comes from a call that reads only the tokens that it pools.
+    """
+    manifest = engine.bundle.manifest
+    if manifest.decoding:
+        return lambda **inputs: engine.decoder.run(inputs, in_pieces=True)
+    if head_alone and (head := manifest.head_alone):
+        return lambda **inputs: engine.run(**inputs) | engine.run(outputs=[head], **inputs)
+    return engine.run

@@ -27,8 +27,8 @@ from blockc.bundle.signature import (
 )
 
 _MEMORY_TOKENS = token_axis(MEMORY)
-_SHORT_CALL = 256
-"""In tokens. It also bounds the number of layouts that are kept."""
+_SHORT_CALL_TOKENS = 256
+_MAX_KEPT_LAYOUTS = 256
 
 Rows = slice | np.ndarray
 """The rows of a batch that one call takes."""
@@ -140,11 +140,11 @@ class Packer:
     def _layout(self, inputs: Mapping[str, Any]) -> _Layout:
         """A layout costs a short call a few percent of its time, so unpadded calls' layouts are kept."""
         masks = {axis: self._signature.mask(inputs, axis) for axis in self._keeps_columns}
-        if not all(mask.size <= _SHORT_CALL and mask.all() for mask in masks.values()):
+        if not all(mask.size <= _SHORT_CALL_TOKENS and mask.all() for mask in masks.values()):
             return self._new_layout(masks)
         key = tuple(mask.shape for mask in masks.values())
         if (layout := self._short_layouts.get(key)) is None:
-            if len(self._short_layouts) >= _SHORT_CALL:
+            if len(self._short_layouts) >= _MAX_KEPT_LAYOUTS:
                 self._short_layouts.clear()
             layout = self._short_layouts[key] = self._new_layout(masks)
         return layout

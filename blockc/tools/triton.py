@@ -41,6 +41,9 @@ def export_triton(
     name = _model_name(source.manifest.name if name is None else name)
     config = "".join(_text(_config(source.manifest, name)))
     destination = Path(repository, name)
+    if backend_of(source.manifest.target).builds_plans and os.path.lexists(destination):
+        cause = f"{destination} exists, and no two builds of a plan are alike, so it may hold another model"
+        raise InputError(cause, "delete it, or give a --name")
     with writing(f"the model {destination}"):
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".blockc-", dir=destination.parent) as work:

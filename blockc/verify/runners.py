@@ -45,7 +45,7 @@ class OnCpu:
         return Executor(model, values)
 
     def engine(self, taps: Sequence[str] = ()) -> Engine:
-        """Its `model` also gives these taps, as padded batches."""
+        """An engine whose `model.run` also returns the named taps, as padded batches."""
         manifest = self.bundle.manifest
         entries = dict(manifest.entries)
         runners = {}

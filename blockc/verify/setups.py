@@ -37,7 +37,7 @@ def cpu_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> Iterator[S
         exported = replace(on_cpu, bundle=Bundle(bundle.path, manifest.as_exported()))
         yield _setup(exported, precision, partial(on_cpu.runner, manifest.exports[FORWARD]))
 
-        is_engine = backend_of(manifest.target).can_trace and precision == manifest.graph_precision
+        is_engine = _runs_its_graphs(bundle) and precision == manifest.graph_precision
         start = partial(start_engine, bundle) if is_engine else on_cpu.engine
         served = replace(_setup(on_cpu, precision, partial(_Served, start)), is_engine=is_engine)
         yield (
@@ -59,7 +59,7 @@ def cpu_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> Iterator[S
 def device_setups(bundle: Bundle) -> Iterator[Setup]:
     """The real engine, unless `cpu_setups` has run it already."""
     manifest = bundle.manifest
-    if backend_of(manifest.target).can_trace:
+    if _runs_its_graphs(bundle):
         return
     start = partial(start_engine, bundle)
     setup = Setup(
@@ -75,6 +75,12 @@ def device_setups(bundle: Bundle) -> Iterator[Setup]:
     yield setup
     if manifest.head_alone:
         yield _head_alone(setup, start)
+
+
+def _runs_its_graphs(bundle: Bundle) -> bool:
+    """Whether the engine is the very runner that traces the saved graphs, with no plan to wait for."""
+    backend = backend_of(bundle.manifest.target)
+    return backend.can_trace and not backend.builds_plans
 
 
 def _setup(on_cpu: OnCpu, precision: str, start: Callable[[], Runner]) -> Setup:
@@ -95,13 +101,12 @@ class _Served:
     """An engine, called as a service calls it."""
 
     def __init__(self, start: Callable[[], Engine], head_alone: bool = False) -> None:
-        self._engine = start()
-        self._head = self._engine.bundle.manifest.head_alone if head_alone else None
-        self.device = self._engine.device
+        engine = start()
+        self.device = engine.device
+        self._run = probing(engine, head_alone)
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         try:
-            head = self._engine.run(outputs=[self._head], **inputs) if self._head else {}
-            return {**probing(self._engine)(**inputs), **head}
+            return dict(self._run(**inputs))
         except CheckError as error:  # a result that is not finite
             raise RunFailure(error.problems[0].cause) from None

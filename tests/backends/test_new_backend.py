@@ -10,6 +10,7 @@ import pytest
 import blockc
 from blockc import CheckError, InputError, MachineError
 from blockc.backends import BACKENDS
+from blockc.quantization.formats import Format
 from tests.support import DECODER, MASK, ROOT, TOKENS, assert_close
 from tests.support.toy_backend import Toy, ToyRunner
 
@@ -42,6 +43,28 @@ def test_an_engine_that_computes_wrongly_fails_the_compile(write_spec, toy, monk
     monkeypatch.setattr(ToyRunner, "run", lambda *args: {name: x * 1.001 for name, x in run(*args).items()})
     with pytest.raises(CheckError, match="the graph passes on the CPU, and fails on the CPU, on ONNX's"):
         blockc.compile(write_spec(layers=1), target="toy")
+
+
+def test_build_and_load_catch_an_engine_that_is_wrong_only_for_the_head_alone(write_spec, toy, monkeypatch):
+    def wrong_for_few_reads(self, inputs):
+        found, reads_all = run(self, inputs), len(inputs["read_tokens"]) == len(inputs["hidden_states"])
+        return found if reads_all else found | {"sentence_embedding": found["sentence_embedding"] * 1.001}
+
+    bundle = blockc.compile(write_spec(layers=1, head={"kind": "pooling", "pool": "first"}), target="toy")
+    run = ToyRunner.run
+    monkeypatch.setattr(ToyRunner, "run", wrong_for_few_reads)
+    for start in (blockc.build, blockc.load):
+        with pytest.raises(CheckError, match="a wrong `sentence_embedding`"):
+            start(bundle)
+
+
+def test_it_gets_only_the_dtypes_and_formats_that_it_declares(write_spec, toy, monkeypatch):
+    monkeypatch.setattr(Toy, "devices", ("cuda",))
+    monkeypatch.setattr(Toy, "formats", {"int8": Format(8, None)})
+    manifest = blockc.compile(write_spec(layers=1), target="toy", quantize="int8").manifest
+    assert (manifest.dtype, manifest.quantization.kind) == ("fp32", "int8")
+    with pytest.raises(InputError, match="no kernels for quantised weights in int4"):
+        blockc.compile(write_spec(layers=1), target="toy", quantize="int4")
 
 
 def test_an_engine_that_cannot_run_here_is_not_recorded_as_run(write_spec, toy, monkeypatch):

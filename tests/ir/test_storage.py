@@ -1,6 +1,8 @@
 """A stored program is the program, and a damaged one is refused."""
 
 import json
+from dataclasses import fields, is_dataclass
+from pathlib import Path
 
 import pytest
 import yaml
@@ -11,6 +13,7 @@ from blockc.backends import BACKENDS
 from blockc.bundle.folder import sha256
 from blockc.driver.compile import optimized_program
 from blockc.frontend.weights import load_weights
+from blockc.ir import storage
 from blockc.ir.storage import read_program, write_program
 from blockc.spec import read_spec
 from tests.support import edit_json
@@ -48,3 +51,15 @@ def test_a_damaged_program_is_refused_with_the_cause(write_spec, old, new, words
     edit_json(folder / "manifest.json", files=files | {path.name: sha256(path)})
     with pytest.raises(InputError, match=f"the IR in .* is damaged: .*{words}"):
         blockc.inspect(folder)
+
+
+def test_the_stored_names_are_as_recorded(request):
+    """Bundles hold these names. One may be added with a default, but any other change needs a migration."""
+    lines = [
+        f"{name}: {' '.join(x.name for x in fields(kind)) if is_dataclass(kind) else ' '.join(kind)}".rstrip()
+        for name, kind in sorted(storage._TYPES.items())
+    ]
+    golden = Path(__file__).with_name("golden") / "stored-names.txt"
+    if request.config.getoption("update_golden"):
+        golden.write_text("\n".join(lines) + "\n")
+    assert lines == golden.read_text().splitlines()

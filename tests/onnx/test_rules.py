@@ -63,3 +63,5 @@ def test_no_operator_has_two_decompositions():
 def test_a_node_is_held_to_its_schema():
     with pytest.raises(TypeError, match="axes"):
         GraphBuilder("graph", 24, DType.FP32).Gather([1], 0, axes=1)
+    with pytest.raises(CompilerBug, match="opset 17 has no operator Gelu"):
+        GraphBuilder("graph", 17, DType.FP32).Gelu(1.0)

@@ -291,6 +291,8 @@ def test_triton_gets_a_plan_of_the_masked_graph(write_spec, gpu):
     assert 'backend: "tensorrt"' in (folder / "config.pbtxt").read_text()
     with driver.find_gpu().current():
         plan = tensorrt.Runtime(None).deserialize_cuda_engine((folder / "1/model.plan").read_bytes())
+    with pytest.raises(InputError, match="no two builds of a plan are alike"):
+        blockc.export_triton(bundle, "repo")
     signature = bundle.manifest.signature
     assert set(map(plan.get_tensor_name, range(plan.num_io_tensors))) == {
         *signature.inputs,

@@ -174,7 +174,7 @@ def test_a_repository_loses_nothing(embedder, write_spec, monkeypatch):
             blockc.export_triton(bundle, "repo", **options)
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     with pytest.raises(blockc.MachineError, match="pip install tensorrt"):
-        blockc.export_triton(unbuilt, "repo")
+        blockc.export_triton(unbuilt, "repo", name="unbuilt")
     assert contents("repo") == before
     with pytest.raises(InputError, match="cannot write"):
         blockc.export_triton(embedder, folder / "config.pbtxt")

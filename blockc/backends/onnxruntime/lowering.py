@@ -56,7 +56,7 @@ STANDARD_CONFIG = LoweringConfig(
     DType.FP32,
     opset=23,
     passes=(passes.drop_padding, passes.fuse_qkv, *GROUPING_PASSES),
-    rules=(*standard_ops.RULES, quantized.dequantizing, quantized.embedding_dequantizing, experts.gathered),
+    rules=(*standard_ops.RULES, experts.gathered),
     why_unfused="standard ONNX has no such operator",
 )
 

@@ -5,7 +5,7 @@ from functools import partial
 from blockc.backends.tensorrt import support
 from blockc.dtypes import DType
 from blockc.ir import ops, passes
-from blockc.onnx import decompositions, quantized, standard_ops
+from blockc.onnx import decompositions, standard_ops
 from blockc.onnx.attention import patterns
 from blockc.onnx.builder import Value
 from blockc.onnx.config import GROUPING_PASSES, LoweringConfig
@@ -38,15 +38,13 @@ def rms_norm_in_fp32(to: Lowering, op: ops.Norm, x: Value) -> Value:
 def config(dtype: DType, is_rtx: bool) -> LoweringConfig:
     """The masked export keeps its padding, because TensorRT-RTX has no NonZero."""
     is_half = dtype is not DType.FP32
-    # It is never marked decomposable, so a plan that builds has a fused kernel.
+    # The Attention node is never marked decomposable, so a plan that builds has a fused kernel.
     attention = standard_ops.attention_by_head.unless(_has_kernel)
     return LoweringConfig(
         dtype,
         opset=23,
         passes=(passes.pad_heads(_MIN_HEAD, _MAX_HEAD), *GROUPING_PASSES) if is_half else GROUPING_PASSES,
         rules=(
-            quantized.dequantizing,
-            quantized.embedding_dequantizing,
             *patterns.RULES,
             attention if is_half else attention.never("TensorRT has no fused kernel in fp32"),
             rms_norm_in_fp32,

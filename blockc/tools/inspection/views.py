@@ -84,7 +84,7 @@ def inspect(
     backend = get_backend(target or best_backend().name, dtype)
     device = device_for(backend, None)
     # As `compile` would choose, which takes a look at the checkpoint only where the target has a choice.
-    dtype = DType(dtype or default_dtype(device, device == CUDA and load_weights(file).is_bf16))
+    dtype = DType(dtype or default_dtype(backend, device, device == CUDA and load_weights(file).is_bf16))
     build = partial(compile, path, weights=weights, set=file.settings, target=backend.name, dtype=dtype)
     return ModelInspection(file, build, Choices(backend, device, dtype), length)
 
