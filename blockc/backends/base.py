@@ -31,7 +31,7 @@ class Backend(ABC):
     formats: ClassVar[Mapping[str, Format]] = {}
     """The format for each kind of quantisation. Products that no rule takes are dequantised."""
     decoding_formats: ClassVar[Mapping[str, Format]] = {}
-    """Formats that a decoder takes instead, since its steps are bound by memory and by the number of nodes."""
+    """Formats that a decoder takes instead: its steps are bound by memory and by the number of nodes."""
     builds_plans: ClassVar[bool] = False
     """Whether an entry must be built for one kind of machine before it runs. Implement `build`."""
     can_trace: ClassVar[bool] = False

@@ -62,7 +62,10 @@ def test_many_more_random_specs(write_spec, seed, dtype, target):
 @every_dtype
 @pytest.mark.parametrize(
     "spec",
-    [ROOT / f"specs/{name}.yaml" for name in ("classic", "llama-block", "minilm")],
+    [
+        ROOT / "specs/classic.yaml",
+        *(pytest.param(ROOT / f"specs/{x}.yaml", marks=pytest.mark.slow) for x in ("llama-block", "minilm")),
+    ],
     ids=lambda path: path.stem,
 )
 def test_shipped_specs_build_into_plans(spec, dtype):
@@ -74,7 +77,7 @@ def test_shipped_specs_build_into_plans(spec, dtype):
     assert all(set(node.attributes) == {"scale", "is_causal"} for node in attentions)  # none is decomposable
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("dtype", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_minilm_for_cuda(dtype):
     bundle = blockc.compile(ROOT / "specs/minilm.yaml", target="cuda", dtype=dtype, require_fused=True)
     assert_checked(bundle, dtype)

@@ -154,7 +154,7 @@ def test_searching_scales_and_compensating_each_lower_the_error():
     assert compensated < 0.6 * searched < 0.6 * 0.93 * plain
 
 
-@pytest.mark.parametrize("kind", [None, pytest.param("int8", marks=pytest.mark.slow), "int4"])
+@pytest.mark.parametrize("kind", [None, *(pytest.param(x, marks=pytest.mark.slow) for x in ("int8", "int4"))])
 @pytest.mark.parametrize(
     "model", [pytest.param(TOKENS, marks=pytest.mark.slow), TIED], ids=["encoder", "decoder"]
 )

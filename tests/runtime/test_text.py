@@ -288,7 +288,7 @@ def test_run_embeds():
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
-@pytest.mark.parametrize("limit", [12, 33])
+@pytest.mark.parametrize("limit", [pytest.param(12, marks=pytest.mark.slow), 33])
 def test_a_long_text_is_shortened_without_changing_its_tokens(embedder, chatter, side, limit):
     draw = random.Random(0)
 

@@ -27,7 +27,7 @@ def test_random_specs_pass(write_spec, options, seed):
     compile_random(write_spec, random_spec(seed), options)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_deep_random_specs_pass(write_spec, options, seed):
     compile_random(write_spec, random_spec(seed, layers=24), options)
 
