@@ -54,10 +54,11 @@ class Tracer(Interpreter):
     def _constant(self, tensor: ir.TensorProtocol) -> Any:
         if tensor.dtype is ir.DataType.INT64:
             return _sizes(tensor.numpy().tolist())
-        if tensor.size > 1:
+        values = np.unique(tensor.numpy().astype(float))
+        if len(values) > 1:
             return read(tensor).to(self._device)
-        value = tensor.numpy().astype(float).item()
-        return torch.full(tensor.shape.numpy(), value, dtype=DTYPES[tensor.dtype], device=self._device)
+        # Inductor inlines a fill, whereas it would store a tensor in the package and read it from memory.
+        return torch.full(tensor.shape.numpy(), values[0], dtype=DTYPES[tensor.dtype], device=self._device)
 
     def _tensor(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
