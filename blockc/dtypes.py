@@ -18,3 +18,8 @@ class DType(StrEnum):
         member._value_ = name
         member.torch_name, member.onnx_type, member.itemsize = torch_name, onnx_type, itemsize
         return member
+
+
+FP8 = "fp8"
+"""E4M3, which only quantised products use."""
+FP8_MAX = 448

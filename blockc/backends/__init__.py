@@ -41,13 +41,22 @@ def backend_of(target: str) -> Backend:
 def best_backend(device: str | None = None, quantize: str | None = None) -> Backend:
     """The first that can build here. Unless `device` says which, one for a GPU comes before one for a CPU."""
     candidates = [each for each in BACKENDS.values() if quantize in each.formats] or list(BACKENDS.values())
+    on_cpu = [each for each in candidates if CPU in each.devices]
+    if not on_cpu and device == CPU:
+        raise InputError(f"no target for the CPU has kernels for {quantize}", "use --quantize int8")
     try:
         if device != CPU:
             return _first_for_the_gpu([each for each in candidates if CUDA in each.devices])
-    except MachineError:
+    except MachineError as error:
+        if not on_cpu:
+            names = listing(each.name for each in candidates)
+            needs = Problem(
+                f"only the targets {names} have {quantize}", "to compile for one here, give --target"
+            )
+            raise MachineError([*error.problems, needs]) from None
         if device == CUDA:
             raise
-    return next(each for each in candidates if CPU in each.devices)
+    return on_cpu[0]
 
 
 def _first_for_the_gpu(candidates: list[Backend]) -> Backend:

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from blockc.backends.buckets import Buckets
+from blockc.backends.plans import rebuild
 from blockc.backends.runner import EntryRunner, NodeTime
-from blockc.bundle.folder import Bundle
+from blockc.bundle.folder import KERNELS, Bundle
+from blockc.bundle.kernels import KernelList, read_kernels
 from blockc.bundle.manifest import Manifest, PlanInfo
 from blockc.bundle.signature import Entry
 from blockc.devices import CPU
@@ -34,6 +36,8 @@ class Backend(ABC):
     """Formats that a decoder takes instead: its steps are bound by memory and by the number of nodes."""
     builds_plans: ClassVar[bool] = False
     """Whether an entry must be built for one kind of machine before it runs. Implement `build`."""
+    architectures: ClassVar[tuple[str, ...]] = ()
+    """Those that a user may name for a plan. Without any, a plan is for the GPU that builds it."""
     can_trace: ClassVar[bool] = False
     """Whether the engine can show any inner value on any machine. Implement `trace` and `profile`.
 
@@ -48,8 +52,14 @@ class Backend(ABC):
         """Raises `MachineError` if the entry cannot run here. `threads` and `spin` are `blockc.load`'s."""
 
     def build(self, bundle: Bundle, architecture: str | None, progress: Progress) -> PlanInfo:
-        """Write each entry's plan into the bundle's folder."""
+        """Write each entry's plan into the bundle's folder, and their kernels with `write_kernels`."""
         raise NotImplementedError
+
+    def kernels(self, bundle: Bundle) -> list[KernelList]:
+        """What each entry launches."""
+        if KERNELS not in bundle.manifest.files:
+            raise InputError(f"{bundle.path} has no record of a plan's kernels", rebuild(bundle))
+        return read_kernels(bundle)
 
     def default_device(self, wants_gpu: bool) -> str:
         return self.devices[0]
@@ -69,7 +79,7 @@ class Backend(ABC):
         """Raise `MachineError` if this machine's GPU cannot compute in the dtype."""
         return
 
-    def buckets(self, device: str) -> Buckets | None:
+    def buckets(self, manifest: Manifest) -> Buckets | None:
         """The sizes that a packed batch is rounded up to, if the engine gains from shapes that recur."""
         return None
 

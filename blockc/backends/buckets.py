@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from blockc.bundle.manifest import Manifest
-from blockc.bundle.signature import BATCH, MEMORY, READS, SEQUENCE, TOKENS, Entry, token_axis
+from blockc.bundle.signature import BATCH, MEMORY, READS, SEQUENCE, TOKENS, Entry, Signature, token_axis
 
 MIN_TOKENS = 16
 MIN_LENGTH = 2
@@ -28,6 +28,8 @@ class Buckets(NamedTuple):
 
 COARSE = Buckets(4, 2)
 """For a GPU, where a launch costs more than spare tokens do."""
+FEW = Buckets(4, 1)
+"""For a GPU whose attention skips spare rows and columns, so that they cost next to nothing."""
 FINE = Buckets(16, 16)
 
 
@@ -38,15 +40,23 @@ def axis_limits(manifest: Manifest, entry: Entry) -> dict[str, int]:
     lengths = {axis: signature.limit(axis) for axis in (SEQUENCE, MEMORY)}
     if entry.packed_axes:
         tokens = {token_axis(axis): COARSE.tokens(batch * length) for axis, length in lengths.items()}
-        # Rounding up adds at most a quarter more tokens, or `MIN_TOKENS`. They go into rows of their own.
-        spare_rows = max(-(-batch // 4), -(-MIN_TOKENS // min(lengths.values())))
-        rows = COARSE.rows(batch + spare_rows)
+        rows = max_rows(signature)
         return lengths | tokens | {BATCH: rows, READS: max(rows, tokens[token_axis(SEQUENCE)])}
     if manifest.decoding and TOKENS in entry.inputs:
         chunk = manifest.decoding.most_tokens
         step = {SEQUENCE: min(lengths[SEQUENCE], chunk), READS: max(batch, chunk)}
         return lengths | step | {BATCH: batch, "capacity": COARSE.length(lengths[SEQUENCE])}
     return lengths | {BATCH: batch}
+
+
+def max_rows(signature: Signature) -> int:
+    """The most rows in a packed batch.
+
+    Rounding up adds at most a quarter more tokens, or `MIN_TOKENS`. They go into rows of their own.
+    """
+    shortest = min(signature.limit(axis) for axis in (SEQUENCE, MEMORY))
+    spare_rows = max(-(-signature.max_batch // 4), -(-MIN_TOKENS // shortest))
+    return COARSE.rows(signature.max_batch + spare_rows)
 
 
 def _rounded_up(count: int, per_doubling: int) -> int:

@@ -48,3 +48,12 @@ def rebuild(bundle: Bundle) -> str:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "blockc")
+
+
+def capability(architecture: str) -> int:
+    """89 for `SM89`."""
+    return int(architecture.removeprefix("SM"))
+
+
+def has_fp8(architecture: str) -> bool:
+    return capability(architecture) >= 89

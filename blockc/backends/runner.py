@@ -16,7 +16,7 @@ Arrays = Mapping[str, np.ndarray | DeviceArray]
 Step = Callable[[Tensors], dict[str, np.ndarray]]
 
 DRAWS, CHOSEN = "draws", "chosen"
-"""A runner that `samples` takes the first as a further input, and gives the second in place of logits."""
+"""A runner with a `sampler` takes the first as a further input, and gives the second in place of logits."""
 DEVICE_PASSES = 5
 """How often a check runs its probes on a GPU. A shape must recur before a CUDA graph replays it."""
 
@@ -40,13 +40,19 @@ class Runner(Protocol):
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]: ...
 
 
+class Sampler(ABC):
+    @abstractmethod
+    def choose(self, logits: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """The tokens that a step would choose from these logits. The check holds them to the host's."""
+
+
 class EntryRunner(ABC):
     """One entry on one runtime. Only `run` is required: the other methods are for speed."""
 
     device: str
     """The device and the library, for the check's record."""
-    samples = False
-    """Whether a step takes `DRAWS`, so that its logits need not leave the device."""
+    sampler: Sampler | None = None
+    """Set if a step takes `DRAWS`, so that its logits need not leave the device."""
     gpu: "Gpu | None" = None
     """Set if inputs and outputs may stay on that GPU. Implement `run_on_device`."""
 

@@ -10,6 +10,7 @@ from blockc.bundle.summary import summarize
 from blockc.errors import InputError
 
 MANIFEST, SPEC, PROGRAM, PROBES = "manifest.json", "spec.yaml", "program.json", "probes.npz"
+KERNELS = "kernels.json"
 TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
 GRAPH, WEIGHTS = "model.onnx", "model.onnx.data"
 EXPORT_GRAPHS = {FORWARD: GRAPH, ENCODE: "encoder.onnx"}
@@ -48,7 +49,7 @@ def require_spec(bundle: Bundle) -> None:
 
 def is_built(name: str) -> bool:
     """Whether the file is part of a plan, which `build` can make again from the rest."""
-    return name.endswith((".plan", ".pt2"))
+    return name == KERNELS or name.endswith((".plan", ".pt2"))
 
 
 def sha256(path: Path) -> str:

@@ -9,9 +9,11 @@ from pydantic import Field, model_validator
 
 from blockc.bundle.signature import DECODE, ENCODE, FORWARD, Entry, FileName, Record, Signature
 from blockc.devices import CPU, CUDA
-from blockc.dtypes import DType
+from blockc.dtypes import FP8, DType
 
 FORMAT_VERSION = 4
+SAMPLER = "sampler.json"
+"""The file of the kernels that choose tokens on a GPU."""
 
 
 def stage_of(node: str) -> str | None:
@@ -144,6 +146,11 @@ class Quantization(Record):
     wide: dict[str, str]
     """The projections that are not quantised, and why."""
 
+    @property
+    def activations(self) -> str:
+        """The type of the products' inputs, if they are rounded."""
+        return FP8 if self.kind == FP8 else "int8"
+
 
 class Loss(Record):
     """The engine's distance from the unquantised reference."""
@@ -152,6 +159,25 @@ class Loss(Record):
     measure: str
     value: float
     bound: float
+
+
+class Agreement(Record):
+    """A language model's predictions against those of its own weights in fp32."""
+
+    inputs: str
+    tokens: int
+    top_1: float
+    """The share of the tokens after which both find the same token likeliest."""
+    divergence: float
+    """The mean KL divergence, in nats."""
+    on_device: bool
+
+
+class FullLength(Record):
+    """The engine on one row that only a reference on the GPU can afford."""
+
+    tokens: int
+    outputs: dict[str, Measure]
 
 
 class CheckResult(Record):
@@ -172,8 +198,10 @@ class CheckResult(Record):
     unreached_experts: tuple[str, ...] = ()
     """The experts that no token of any probe was routed to. Their weights are unchecked."""
     kernels: int = 0
-    """The quantised products that matched integer arithmetic on their own input."""
+    """The quantised products that matched exact arithmetic on their own input."""
     losses: tuple[Loss, ...] = ()
+    agreement: Agreement | None = None
+    full_length: FullLength | None = None
 
     def confirmed_on(self, device: str, outputs: dict[str, Measure]) -> "CheckResult":
         return self.model_copy(
@@ -206,6 +234,14 @@ class PlanInfo:
     instructions: tuple[str, ...] = ()
     """The instruction sets that the CPU must have."""
     notes: tuple[str, ...] = ()
+
+
+class PlanOptions(Record):
+    """What the user asked of the plan. A later `build` follows it too."""
+
+    architectures: tuple[str, ...] = ()
+    optimize_for: tuple[int, int] | None = None
+    """The rows, and the tokens in each."""
 
 
 class Ownership(Record):
@@ -244,6 +280,7 @@ class Manifest(Ownership):
     settings: tuple[str, ...] = ()
     """What `--set` changed in the bundle's copy of the spec."""
     fuse: bool = True
+    plan_options: PlanOptions = PlanOptions()
     decoding: Decoding | None = None
     text: Text | None = None
     routers: tuple[Router, ...] = ()
@@ -267,17 +304,28 @@ class Manifest(Ownership):
         return self.model_copy(update=changes)
 
     @property
+    def lacks_sampler(self) -> bool:
+        return self.device == CUDA and self.decoding is not None and SAMPLER not in self.files
+
+    @property
     def graphs(self) -> list[str]:
         return list(dict.fromkeys(entry.graph for entry in (*self.exports.values(), *self.entries.values())))
 
     @property
     def precision(self) -> str:
         """The coarsest rounding that the real engine may use."""
-        return "tf32" if self.tf32 else self.graph_precision
+        return self._with_activations("tf32" if self.tf32 else self.dtype.value)
 
     @property
     def graph_precision(self) -> str:
-        return "int8" if self.rounds_activations else self.dtype.value
+        return self._with_activations(self.dtype.value)
+
+    def _with_activations(self, floats: str) -> str:
+        """Such as `fp16+int8`, or in fp32 just `int8`."""
+        if not (self.quantization and self.quantization.rounds_activations):
+            return floats
+        narrow = self.quantization.activations
+        return narrow if floats == DType.FP32 else f"{floats}+{narrow}"
 
     @property
     def rounds_activations(self) -> bool:

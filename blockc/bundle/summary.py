@@ -9,18 +9,26 @@ from blockc.bundle.manifest import CheckResult, Fusion, Loss, Manifest, Measure,
 from blockc.devices import CUDA
 from blockc.errors import listing, one_line
 
+SAMPLES_ON_THE_HOST = (
+    "tokens are chosen on the host, which is slower; to choose them on the GPU, "
+    "run `blockc build` where the package `triton` is installed"
+)
+
 
 def summarize(manifest: Manifest, path: Path) -> str:
     target = manifest.target + (f" on {manifest.device}" if manifest.device != manifest.target else "")
     plan = manifest.plan
+    shape = manifest.plan_options.optimize_for
+    tuned = f", tuned for {shape[0]}x{shape[1]}" if shape else ""
     rows = {
         "target": [f"{target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
-        "plan": [f"{plan.library}, for {', '.join(plan.architectures)}", *plan.notes] if plan else [],
+        "plan": [f"{plan.library}, for {', '.join(plan.architectures)}{tuned}", *plan.notes] if plan else [],
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
         "IGNORED": list(manifest.weights.ignored),
         "quantised": list(_quantization(manifest)),
         "lora": [f"{name}, {_origin(origin)}" for name, origin in manifest.weights.lora.items()],
         "text": [f"the tokenizer of {manifest.text.source}"] if manifest.text else [],
+        "sampling": [SAMPLES_ON_THE_HOST] if manifest.lacks_sampler else [],
         "fused": list(fusion_lines(manifest.fusions)),
         "check": list(_check(manifest, manifest.check, path)) if manifest.check else ["not run"],
         "experts": list(_coverage(manifest)),
@@ -40,7 +48,7 @@ def labelled(title: str, rows: Mapping[str, Sequence[str]]) -> str:
 
 def _quantization(manifest: Manifest) -> Iterator[str]:
     if done := manifest.quantization:
-        what = "weights, and int8 activations" if done.rounds_activations else "weights only"
+        what = f"weights, and {done.activations} activations" if done.rounds_activations else "weights only"
         yield f"{len(done.matrices)} matrices: {done.kind} {what}; calibrated on {done.calibration}"
         for reason in dict.fromkeys(done.wide.values()):
             names = (name for name, why in done.wide.items() if why == reason)
@@ -49,7 +57,7 @@ def _quantization(manifest: Manifest) -> Iterator[str]:
 
 def quantization_lines(kernels: int, losses: Sequence[Loss]) -> Iterator[str]:
     if kernels:
-        yield f"kernels: {kernels} products match integer arithmetic on their own input"
+        yield f"kernels: {kernels} products match exact arithmetic on their own input"
     yield from (
         f"loss on {each.inputs}: {each.measure} {each.value:.3g}, bound {each.bound:g}" for each in losses
     )
@@ -81,10 +89,19 @@ def _check(manifest: Manifest, check: CheckResult, path: Path) -> Iterator[str]:
     yield from _measures(check.outputs)
     if "logits" in check.steps:
         yield f"logits, decoded on a cache: {describe(check.steps['logits'])}"
+    if full := check.full_length:
+        for name, measure in full.outputs.items():
+            yield f"{name}, at the end of a row of {full.tokens:,} tokens: {describe(measure)}"
     for name, measure in check.structure.items():
         how = "structure, with no activation rounded" if check.kernels else "with the same nodes in fp32"
         yield f"{name}, {how}: {describe(measure)}"
     yield from quantization_lines(check.kernels, check.losses)
+    if agreement := check.agreement:
+        what = "the engine" if agreement.on_device else "the graph on the CPU"
+        yield (
+            f"{what} against fp32, on {agreement.tokens:,} tokens of {agreement.inputs}: "
+            f"top-1 agreement {agreement.top_1:.1%}, KL divergence {agreement.divergence:.1e}"
+        )
     if check.sublayers:
         yield "this model amplifies rounding, so each sublayer was also judged on its own input, on the CPU"
     if manifest.tf32 and not check.engine_has_run:

@@ -10,7 +10,7 @@ import typer
 import blockc
 from blockc.cli import bench, compile, import_, inspect, run, serve, validate
 from blockc.cli.display import showing_progress
-from blockc.cli.options import BundlePath, Name, option
+from blockc.cli.options import Arch, BundlePath, Name, OptimizeFor, option
 from blockc.errors import printable
 from blockc.spec import json_schema
 
@@ -53,10 +53,12 @@ def build(
     output: Annotated[
         Path | None, option("DIR", "Write here. Default: replace BUNDLE.", "--output", "-o")
     ] = None,
+    arch: Arch = None,
+    optimize_for: OptimizeFor = None,
 ) -> None:
     """On the serving machine: build the bundle's plan, and run all its probes."""
     with showing_progress() as progress:
-        finished = blockc.build(bundle, output, progress=progress)
+        finished = blockc.build(bundle, output, arch=arch or (), optimize_for=optimize_for, progress=progress)
     print(finished.summary())
 
 

@@ -6,7 +6,18 @@ from typing import Annotated
 import blockc
 from blockc.backends import BACKENDS
 from blockc.cli.display import showing_progress
-from blockc.cli.options import Against, Dtype, RequireDevice, Settings, Weights, argument, flag, option
+from blockc.cli.options import (
+    Against,
+    Arch,
+    Dtype,
+    OptimizeFor,
+    RequireDevice,
+    Settings,
+    Weights,
+    argument,
+    flag,
+    option,
+)
 from blockc.spec import read_spec
 
 _TARGETS = ", ".join(BACKENDS)
@@ -26,7 +37,7 @@ def command(
         str | None, option("DEVICE", "cpu or cuda. For inductor the default is a GPU, if any.")
     ] = None,
     dtype: Dtype = None,
-    quantize: Annotated[str | None, option("Q", "int8 or int4.")] = None,
+    quantize: Annotated[str | None, option("Q", "int8, int4 or fp8.")] = None,
     calibration: Annotated[
         Path | None, option("FILE", "Text or tensors like the quantised engine's inputs.")
     ] = None,
@@ -39,6 +50,8 @@ def command(
     ] = False,
     require_fused: Annotated[bool, flag("--require-fused", "Make any unfused attention an error.")] = False,
     tf32: Annotated[bool, flag("--tf32", "Let an fp32 engine on a GPU use TF32 products.")] = False,
+    arch: Arch = None,
+    optimize_for: OptimizeFor = None,
     graph_only: Annotated[bool, flag("--graph-only", "Leave the target's plan to `blockc build`.")] = False,
     require_device: RequireDevice = False,
 ) -> None:
@@ -62,6 +75,8 @@ def command(
             fuse=not no_fuse,
             require_fused=require_fused,
             tf32=tf32,
+            arch=arch or (),
+            optimize_for=optimize_for,
             graph_only=graph_only,
             require_device=require_device,
             progress=progress,

@@ -18,6 +18,7 @@ def command(
     length: Annotated[int | None, option("N", "The tokens in a row, for FLOPs. Default: the limit.")] = None,
     layer: Annotated[int, option("N", "The layer to draw.")] = 0,
     ir: Annotated[bool, flag("--ir", "Also print the IR.")] = False,
+    kernels: Annotated[bool, flag("--kernels", "Also list a bundle's kernels and scratch memory.")] = False,
     inputs: Inputs = None,
     html: Annotated[
         Path | None, option("FILE", "Run the model, and write a page with its errors and ranges.")
@@ -34,6 +35,7 @@ def command(
             subject, weights=weights, set=settings or (), target=target, dtype=dtype, length=length
         )
         text = inspection.summary() + (f"\n\n{inspection.ir()}" if ir else "")
+        text += f"\n\n{inspection.kernels()}" if kernels else ""
         if svg:
             write(svg, inspection.svg(layer))
         if html:

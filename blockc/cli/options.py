@@ -30,3 +30,7 @@ Inputs = Annotated[
 Name = Annotated[str | None, option("NAME", "The model's name. Default: the spec's.", "--name")]
 RequireDevice = Annotated[bool, flag("--require-device", "Exit 3 if a GPU engine cannot be run here.")]
 Truncate = Annotated[bool, flag("--truncate", "Cut long texts. Without it, they are refused.")]
+Arch = Annotated[
+    list[str] | None, option("SM", "A GPU architecture of a tensorrt-rtx plan, such as 89. May be repeated.")
+]
+OptimizeFor = Annotated[str | None, option("8x128", "The rows and the length that a plan is tuned for.")]

@@ -1,6 +1,7 @@
 """A bundle as a subject: its saved graphs, and this machine's engine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir
 
@@ -8,6 +9,7 @@ from blockc.backends import backend_of
 from blockc.bundle.folder import GRAPH, Bundle
 from blockc.bundle.manifest import Loss
 from blockc.bundle.summary import not_run
+from blockc.devices import CUDA
 from blockc.driver.describe import signature_for
 from blockc.driver.pinned import pinned_weights
 from blockc.dtypes import DType
@@ -15,6 +17,7 @@ from blockc.errors import InputError, MachineError
 from blockc.progress import Progress
 from blockc.quantization.calibration import calibration_for
 from blockc.quantization.stage import check_quantization, stored_matrices
+from blockc.runtime.loading import start_engine
 from blockc.runtime.text import Tokenizer
 from blockc.spec import SpecFile
 from blockc.verify import Reference, make_probes
@@ -23,9 +26,11 @@ from blockc.verify.external.file import read_graph
 from blockc.verify.external.input_contract import InputContract
 from blockc.verify.external.lint import find
 from blockc.verify.external.precision import widen
+from blockc.verify.full_length import check_full_length, full_length_probe
+from blockc.verify.reference_gpu import reference_device
 from blockc.verify.reports.subject import Subject
 from blockc.verify.rows import Probe
-from blockc.verify.setups import cpu_setups, device_setups
+from blockc.verify.setups import best_engine, cpu_setups, device_setups
 
 
 class BundleSubject(Subject):
@@ -39,13 +44,14 @@ class BundleSubject(Subject):
         self.score = manifest.score
         self.limits = []
         why_not_run = self._why_not_run(require_device)
+        self._can_run = not why_not_run
         self.weights = pinned_weights(bundle, file)
         if signature_for(file.spec, self.weights.parameters) != manifest.signature:
             cause = f"{file.path} has other inputs, outputs or limits than {bundle.path}"
             raise InputError(cause, "give the spec and the --set that it was compiled with")
-        self.reference = Reference(
-            file.spec, {**self.weights.rounded(manifest.dtype), **stored_matrices(bundle)}
-        )
+        self._device = reference_device(file.spec, self._can_run and manifest.device == CUDA)
+        parameters = {**self.weights.rounded(manifest.dtype), **stored_matrices(bundle)}
+        self.reference = Reference(file.spec, parameters, device=self._device.name)
         self.contract = InputContract(file.spec, manifest.signature)
         self.probes = make_probes(file.spec, manifest.signature)
         self.cover_tables(read_graph(self.graph), manifest.dtype)
@@ -69,14 +75,22 @@ class BundleSubject(Subject):
     def accept(self, probe: Probe) -> list[Probe]:
         return probe.batches()
 
+    def check_full_length(self, longest: int, progress: Progress) -> int:
+        probe = full_length_probe(self._bundle.manifest, self.file.spec, self._device.spare_bytes, longest)
+        if not probe:
+            return longest
+        return check_full_length(start_engine(self._bundle), self.reference, probe, progress).tokens
+
     def check_quantization(self, own: Sequence[Probe], progress: Progress) -> tuple[int, tuple[Loss, ...]]:
         if not self._bundle.manifest.quantization:
             return 0, ()
         held_out = calibration_for(self.file.spec, self.contract.signature, self.tokenizer(), None).held_out
         for probe in own:
             held_out.setdefault(probe.name, []).append(probe)
+        engine = best_engine(self._bundle, self._can_run)
+        original = replace(self.reference, parameters=self.weights.parameters)
         return check_quantization(
-            self._bundle, self.file, self.weights.parameters, self.reference, self.probes, held_out, progress
+            engine, self.file, original, self.reference, self.probes, held_out, progress
         )
 
     def _widened(self, name: str) -> onnx_ir.Model:

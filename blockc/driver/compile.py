@@ -10,21 +10,21 @@ from blockc.bundle.folder import (
     ENTRY_GRAPHS,
     EXPORT_GRAPHS,
     GRAPH,
-    PROBES,
     PROGRAM,
     SPEC,
     WEIGHTS,
     Bundle,
-    sha256,
     write_manifest,
 )
-from blockc.bundle.manifest import Fusion, Loss
+from blockc.bundle.manifest import Fusion
 from blockc.bundle.publish import staged
 from blockc.devices import CPU, CUDA
-from blockc.driver.build import add_plan
+from blockc.driver.build import add_sampler
 from blockc.driver.capacity import require_capacity
+from blockc.driver.checking import Evidence, build_and_check
 from blockc.driver.describe import Choices, draft_manifest, signature_for
 from blockc.driver.machine import default_dtype, device_for, survey
+from blockc.driver.plan_options import Architectures, Shape, read_plan_options, require_format
 from blockc.driver.text import save_text
 from blockc.dtypes import DType
 from blockc.errors import InputError, Problem, listing, reporting_lack_of_memory
@@ -35,13 +35,10 @@ from blockc.ir.storage import write_program
 from blockc.onnx.config import LoweringConfig
 from blockc.onnx.lowering import Lowered, lower, save
 from blockc.progress import Progress, silent
-from blockc.quantization.stage import check_quantization, options_for, run_quantizer
-from blockc.runtime.replay import save_probes
+from blockc.quantization.stage import options_for, run_quantizer
 from blockc.runtime.text import Tokenizer
 from blockc.spec import Settings, Spec, SpecFile, read_spec
-from blockc.verify import Reference, Subject, compare, expect, make_probes
-from blockc.verify.setups import cpu_setups, device_setups
-from blockc.verify.verdict import check_result, require_checkable_on_device, require_passing
+from blockc.verify import Reference, Subject, compare
 
 
 @reporting_lack_of_memory
@@ -62,6 +59,8 @@ def compile(
     fuse: bool = True,
     require_fused: bool = False,
     tf32: bool = False,
+    arch: Architectures = (),
+    optimize_for: Shape = None,
     graph_only: bool = False,
     require_device: bool = False,
     progress: Progress = silent,
@@ -75,7 +74,7 @@ def compile(
         target: `cpu`, `onnx`, `cuda`, `tensorrt`, `tensorrt-rtx` or `inductor`. Default: the best here.
         device: `cpu` or `cuda`. Default: the target's; for `inductor`, a GPU if there is one.
         dtype: `fp32`, `fp16` or `bf16`. Default: fp32 on a CPU; else bf16 for a bf16 checkpoint, or fp16.
-        quantize: `int8` or `int4`, for the large matrices.
+        quantize: `int8`, `int4` or `fp8`, for the large matrices.
         calibration: Inputs like those that the quantised engine will get: text, `.npz` or `.safetensors`.
         keep_wide: Projections or stages not to quantise, such as `layers.0.ffn` or `*.down`.
         max_loss: The bound on the quantisation's loss, in place of the default.
@@ -84,6 +83,8 @@ def compile(
         fuse: If False, emit only plain operators that older runtimes load.
         require_fused: Make any unfused attention an error.
         tf32: Let an fp32 engine on a GPU use TF32 products, which are faster and coarser.
+        arch: For `tensorrt-rtx`, the GPU architectures of the plan, such as `[89, 120]`.
+        optimize_for: The rows and the tokens in each that a plan is tuned for, such as `"8x128"`.
         graph_only: Leave the target's plan for `build` to make on the serving machine.
         require_device: Fail if a GPU engine cannot be run here, rather than check its graph on the CPU.
         progress: Called with the stage's name, the steps done and the steps in all.
@@ -109,7 +110,11 @@ def compile(
         raise InputError("the spec has random weights, so it cannot match your model", remedy)
     options = options_for(quantize, calibration, keep_wide, max_loss, fuse)
     require_capacity(file, destination)
-    machine = survey(backend, device, graph_only, require_device)
+    limits = file.spec.limits
+    plan_options = read_plan_options(backend, arch, optimize_for, (limits.batch, limits.sequence))
+    require_format(quantize, plan_options, None)
+    machine = survey(backend, device, graph_only, require_device, plan_options)
+    require_format(quantize, plan_options, machine.architecture)
 
     with staged(destination) as folder:
         progress("Reading the weights", 0, 1)
@@ -118,7 +123,7 @@ def compile(
         text = save_text(folder, file, loaded)
         dtype = DType(dtype or default_dtype(backend, device, loaded.is_bf16))
         backend.require_dtype(dtype, machine.architecture)
-        choices = Choices(backend, device, dtype, tf32, fuse)
+        choices = Choices(backend, device, dtype, tf32, fuse, plan_options)
         signature = signature_for(file.spec, loaded.parameters)
         reference = Reference(file.spec, loaded.rounded(dtype))
         quantized = None
@@ -136,39 +141,22 @@ def compile(
         )
         save(lowered, folder, WEIGHTS, progress)
         quantization = quantized.record(file, lowered[GRAPH]) if quantized else None
+        write_program(folder / PROGRAM, program, reference.parameters)
         progress("Hashing the files", 0, 1)
         manifest = draft_manifest(
             folder, file, loaded, program, lowered, choices, text, comparison, quantization
         )
-        bundle = Bundle(folder, manifest)
-
-        probes = make_probes(file.spec, signature)
-        expected = expect(file, reference, probes, [manifest.precision], progress)
-        if not backend.can_trace:
-            require_checkable_on_device(expected, manifest.precision)
-        twins = (
-            {} if dtype is DType.FP32 else lower_program(program, replace(choices.config, dtype=DType.FP32))
+        manifest = add_sampler(Bundle(folder, manifest))
+        in_fp32 = replace(choices.config, dtype=DType.FP32)
+        twins = {} if dtype is DType.FP32 else lower_program(program, in_fp32)
+        evidence = Evidence(
+            file,
+            loaded.parameters,
+            reference.parameters,
+            {name: x.model for name, x in twins.items()},
+            quantized.calibration if quantized else None,
         )
-        outcomes = require_passing(
-            cpu_setups(bundle, {name: x.model for name, x in twins.items()}), expected, progress
-        )
-        kernels, losses = 0, tuple[Loss, ...]()
-        if quantized:
-            held_out = quantized.calibration.held_out
-            kernels, losses = check_quantization(
-                bundle, file, loaded.parameters, reference, probes, held_out, progress
-            )
-        if machine.builds_plan:
-            manifest = add_plan(bundle, machine.architecture, progress)
-        if not machine.why_not_run:
-            outcomes += require_passing(device_setups(Bundle(folder, manifest)), expected, progress)
-
-        check, expected = check_result(manifest, outcomes, machine.why_not_run)
-        save_probes(folder / PROBES, expected.stored(signature, manifest.precision))
-        write_program(folder / PROGRAM, program, reference.parameters)
-        check = check.model_copy(update={"kernels": kernels, "losses": losses})
-        files = manifest.files | {name: sha256(folder / name) for name in (PROBES, PROGRAM)}
-        manifest = manifest.model_copy(update={"check": check, "files": files})
+        manifest = build_and_check(Bundle(folder, manifest), evidence, machine, progress)
         write_manifest(folder, manifest)
         for source in filter(None, (loaded.source, *loaded.adapters.values())):
             source.require_unchanged()

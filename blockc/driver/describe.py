@@ -1,7 +1,7 @@
 """Fills in the manifest from what the stages produced."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from importlib.metadata import version
 from itertools import zip_longest
@@ -15,6 +15,7 @@ from blockc.bundle.manifest import (
     Comparison,
     Decoding,
     Manifest,
+    PlanOptions,
     Proof,
     Provenance,
     Quantization,
@@ -53,6 +54,7 @@ class Choices:
     dtype: DType
     tf32: bool = False
     fuse: bool = True
+    plan_options: PlanOptions = field(default_factory=PlanOptions)
 
     @cached_property
     def config(self) -> LoweringConfig:
@@ -116,6 +118,7 @@ def draft_manifest(
         dtype=choices.dtype,
         tf32=choices.tf32,
         fuse=choices.fuse,
+        plan_options=choices.plan_options,
         quantization=quantization,
         plan=None,
         parameters=parameter_count(file.spec),

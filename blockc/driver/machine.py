@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from blockc.backends import BACKENDS
 from blockc.backends.base import Backend
+from blockc.bundle.manifest import PlanOptions
 from blockc.devices import CPU, CUDA
 from blockc.dtypes import DType
 from blockc.errors import InputError, MachineError, listing, suggest
@@ -35,7 +36,15 @@ def default_dtype(backend: Backend, device: str, checkpoint_is_bf16: bool) -> DT
     return next(dtype for dtype in (*preferred, *backend.dtypes) if dtype in backend.dtypes)
 
 
-def survey(backend: Backend, device: str, graph_only: bool, require_device: bool) -> Capabilities:
+def require_among(options: PlanOptions, architecture: str | None) -> None:
+    if options.architectures and architecture not in options.architectures:
+        cause = f"--arch names {listing(options.architectures)}, and this GPU is {architecture}"
+        raise MachineError(cause, "add it, or remove --arch")
+
+
+def survey(
+    backend: Backend, device: str, graph_only: bool, require_device: bool, options: PlanOptions
+) -> Capabilities:
     if graph_only:
         if not backend.builds_plans:
             cause = f"the target `{backend.name}` has no plan for --graph-only to leave out"
@@ -46,7 +55,9 @@ def survey(backend: Backend, device: str, graph_only: bool, require_device: bool
             raise InputError(cause, "remove it or --require-device")
         return Capabilities(why_not_run="its plan is not built")
     try:
-        return Capabilities(backend.builds_plans, backend.require_builder(device))
+        architecture = backend.require_builder(device)
+        require_among(options, architecture)
+        return Capabilities(backend.builds_plans, architecture)
     except MachineError as error:
         if require_device:
             raise

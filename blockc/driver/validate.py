@@ -16,7 +16,7 @@ from blockc.driver.capacity import require_capacity
 from blockc.driver.describe import signature_for
 from blockc.driver.graph_subject import GraphSubject
 from blockc.driver.pinned import pinned_spec
-from blockc.dtypes import DType
+from blockc.dtypes import FP8, DType
 from blockc.errors import CheckError, InputError, listing, reporting_lack_of_memory, suggest
 from blockc.progress import Progress, silent
 from blockc.quantization.matrix import Quantized
@@ -35,7 +35,7 @@ from blockc.verify.routing import unreached_experts
 from blockc.verify.rows import Probe
 from blockc.verify.verdict import run_setups
 
-_DTYPES = (*DType, "int8")
+_DTYPES = (*DType, "int8", FP8)
 
 
 @reporting_lack_of_memory
@@ -97,7 +97,7 @@ def validate(
         report = _examine(opened, own, sensitivity, Path(failures), progress)
         if against is not None:
             report = _compare(report, opened, against, progress)
-    if dtype not in (None, report.precision) and not report.failure:
+    if dtype not in (None, *report.precision.split("+")) and not report.failure:
         failure = Failure(cause=f"it computes in {report.precision}, at least in part, and should in {dtype}")
         report = report.model_copy(update={"failure": failure})
     if report.target is None and failing.issuperset(NEED_A_TARGET):
@@ -178,8 +178,11 @@ def _examine(
         failure = with_reproducer(failure, subject, last.setup, probe, failures) if probe else failure
     effects: list[Effect] = []
     kernels, losses = 0, tuple[Loss, ...]()
+    longest = max(probe.real.shape[1] for probe in expected.probes)
     try:
-        kernels, losses = (kernels, losses) if failure else subject.check_quantization(own, progress)
+        if not failure:
+            longest = subject.check_full_length(longest, progress)
+            kernels, losses = subject.check_quantization(own, progress)
     except CheckError as error:
         first = error.problems[0]
         failure = Failure(cause=first.cause, suggests=(first.remedy,), place=first.place)
@@ -201,7 +204,7 @@ def _examine(
         spec=str(subject.file.path),
         precision=subject.precision,
         target=subject.target,
-        longest=max(probe.real.shape[1] for probe in expected.probes),
+        longest=longest,
         runs=tuple(map(_run, outcomes)),
         kernels=kernels,
         losses=losses,

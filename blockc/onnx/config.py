@@ -34,8 +34,8 @@ class LoweringConfig:
     """The report's reason where no rule objected, because none was a candidate."""
     required_rules: tuple[Rule, ...] = ()
     """Rules that keep the result right, and so apply even without fusion."""
-    gathers_experts: bool = True
-    """If not, the experts become one wide MLP, whose matrices are not quantised."""
+    quantizes_experts: bool = True
+    """Whether the backend's rule for experts takes quantised matrices."""
     static_cache: bool = False
     """Whether a cache is updated in place only by TensorScatter, and only at a fixed length."""
     outlines_layers: bool = False

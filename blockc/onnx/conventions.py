@@ -1,10 +1,14 @@
 """What readers of blockc's graphs may rely on. The slim install imports this, so it needs no library."""
 
+import re
+
 MICROSOFT = "com.microsoft"
 """The domain of ONNX Runtime's contrib operators."""
 FUNCTIONS = "blockc"
 """The domain of a graph's local functions."""
 LAYER = "Layer"
+TRT_ATTENTION = "TRT_Attention"
+"""A function that TensorRT's parser knows by this name. A parser too old for that reads its body."""
 INDEX_NODES = "blockc.index_nodes"
 """The metadata key that lists, a line each, the nodes that compute only integers and masks."""
 TOKEN_SLOTS, MEMORY_SLOTS = "token_slots", "memory_slots"
@@ -15,4 +19,4 @@ MIN_EXTERNAL_BYTES = 1024
 
 def function_kind(name: str) -> str:
     """Functions of one kind with different bodies are `Layer`, `Layer_2` and so on."""
-    return name.partition("_")[0]
+    return re.sub(r"_\d+$", "", name)

@@ -11,7 +11,7 @@ from blockc.onnx.conventions import FUNCTIONS, LAYER, function_kind
 
 
 def call(
-    emit: GraphBuilder, name: str, inputs: Sequence[Value], body: Callable[[], Value], **settings: Any
+    emit: GraphBuilder, name: str, inputs: Sequence[Value | None], body: Callable[[], Value], **settings: Any
 ) -> Value:
     """A kernel as a function. Its body, in standard operators, says what it computes from the `inputs`."""
     first = len(emit.graph)
@@ -41,7 +41,7 @@ def outline_layer(emit: GraphBuilder, layer: str, nodes: Sequence[ir.Node]) -> N
 def _outline(
     emit: GraphBuilder, nodes: Sequence[ir.Node], caller: ir.Node, outputs: Sequence[Value], scope: str
 ) -> None:
-    inputs = [x for x in caller.inputs if x]
+    inputs = [x or Value() for x in caller.inputs]  # an omitted input keeps its place
     body = _body(nodes, inputs, outputs, scope, emit.opset)
     key = caller.op_type, _settings(caller.attributes), _content(body)
     if key not in emit.functions:

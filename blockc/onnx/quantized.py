@@ -1,5 +1,6 @@
 """Rules for products and tables whose matrix is quantised."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from itertools import accumulate
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from blockc.bundle.manifest import StoredMatrix
 from blockc.frontend.weights import Weight
 from blockc.ir import ops
-from blockc.onnx.builder import FLOAT, INT32, GraphBuilder, Value
+from blockc.onnx.builder import FLOAT, INT64, GraphBuilder, Value
 from blockc.onnx.conventions import MICROSOFT
 from blockc.onnx.rules import Lowering, rule
 from blockc.quantization.encoding import Layout, encode
@@ -19,11 +20,19 @@ from blockc.quantization.formats import Format
 from blockc.quantization.matrix import MIN_SCALE, Quantized, quantized_parts
 
 _INT8_COMPUTE = 4
+_CODE_SCALE = 2.0**-8
+"""Both operands of a signed product get this scale, so that its result fits fp16. The real ones follow."""
 
 
 def format_of(weight: Weight) -> Format | None:
     parts = quantized_parts(weight)
     return parts[0].format if parts else None
+
+
+def _code_type(format: Format) -> ir.DataType:
+    if format.is_float:
+        return ir.DataType.FLOAT8E4M3FN
+    return ir.DataType.INT8 if format.bits == 8 else ir.DataType.INT4
 
 
 def _tensors(
@@ -41,7 +50,8 @@ def _tensors(
     ) -> Value:
         return emit.stored(key, dtype, shape, lambda: load().astype(dtype.numpy(), copy=False).reshape(shape))
 
-    signed = ir.DataType.INT8 if bits == 8 else ir.DataType.INT4
+    signed = _code_type(first.format)
+    scale_type = FLOAT if first.format.activations == "token" else emit.dtype
     dtype, shape = {
         "blocks": (ir.DataType.UINT8, (rows, blocks, first.block * bits // 8)),
         "columns": (signed, (columns, rows)),
@@ -51,7 +61,7 @@ def _tensors(
     tensors = {
         "qweight": store((weight, "qweight"), dtype, shape, lambda: encode(parts, "qweight", layout)),
         "scales": store(
-            (weight, "scales"), emit.dtype, by_block, lambda: np.vstack([x.scales.numpy() for x in parts])
+            (weight, "scales"), scale_type, by_block, lambda: np.vstack([x.scales.numpy() for x in parts])
         ),
     }
     if first.format.has_zero_points:
@@ -67,7 +77,7 @@ def _tensors(
 
         thin_shape = rows, len(first.outliers) + bool(bias)
         tensors["outliers"] = emit.constant(first.outliers.numpy())
-        tensors["outlier_weights"] = store((weight, bias), FLOAT, thin_shape, outlier_weights)
+        tensors["outlier_weights"] = store((weight, bias), emit.dtype, thin_shape, outlier_weights)
         tensors["smoothing"] = store(id(first.smoothing), FLOAT, (columns,), first.smoothing.numpy)
     for part, end in zip(parts, accumulate(part.shape[0] for part in parts), strict=True):
         emit.matrices[part] = StoredMatrix(
@@ -80,9 +90,7 @@ def _tensors(
     return first, tensors
 
 
-@rule(
-    "MatMulIntegerToFloat", when=lambda op: (format := format_of(op.weight)) and format.activations == "token"
-)
+@rule("MatMulIntegerToFloat", when=lambda op: (format := format_of(op.weight)) and format.has_unsigned_inputs)
 def by_token(to: Lowering, op: ops.Linear, x: Value) -> Value:
     """Each token has its own scale, so that no other row can change its result."""
     emit = to.emit
@@ -108,6 +116,42 @@ def by_token(to: Lowering, op: ops.Linear, x: Value) -> Value:
     outliers = emit.Gather(x, tensors["outliers"], axis=1)
     outliers = emit.Pad(outliers, [0, 0, 0, 1], 1.0) if op.bias else outliers
     return emit.Gemm(outliers, tensors["outlier_weights"], result, transB=1)
+
+
+def _has_signed_inputs(weight: Weight) -> bool:
+    return (format := format_of(weight)) is not None and format.has_signed_inputs
+
+
+def _from_codes(emit: GraphBuilder, codes: Value) -> Value:
+    values = emit.DequantizeLinear(codes, _CODE_SCALE)
+    values.dtype = emit.dtype
+    return values
+
+
+@rule("QuantizeLinear", when=lambda op: _has_signed_inputs(op.weight))
+def by_signed_token(to: Lowering, op: ops.Linear, x: Value) -> Value:
+    """The pattern that TensorRT turns into a product in INT8 or FP8. Each token has its own scale."""
+    emit = to.emit
+    matrix, tensors = _tensors(emit, op.weight, "rows")
+    key = x, id(matrix.smoothing)  # products of one input round it once
+    if key not in to.shared:
+        even = emit.Mul(emit.upcast(x), tensors["smoothing"]) if "smoothing" in tensors else emit.upcast(x)
+        # A GPU's maximum may pass over NaN, and no integer can hold it. An infinite scale keeps it visible.
+        sizes = emit.Where(emit.Equal(even, even), emit.Abs(even), math.inf)
+        largest = emit.reduce("ReduceMax", sizes, 1, keepdims=True)
+        scales = emit.Max(emit.Mul(largest, 1 / (matrix.format.qrange[1] * _CODE_SCALE)), MIN_SCALE)
+        code_type = _code_type(matrix.format)
+        zero = emit.constant(np.zeros((), code_type.numpy()))
+        codes = emit.QuantizeLinear(emit.Div(even, scales), _CODE_SCALE, zero)
+        codes.dtype = code_type
+        to.shared[key] = _from_codes(emit, codes), emit.Mul(scales, 1 / _CODE_SCALE)
+    rounded, scales = to.shared[key]
+    product = emit.Gemm(rounded, _from_codes(emit, tensors["qweight"]), transB=1)
+    result = emit.downcast(emit.Mul(emit.Mul(emit.upcast(product), tensors["scales"]), scales))
+    if "outliers" in tensors:
+        outliers = emit.Gather(emit.downcast(x), tensors["outliers"], axis=1)
+        return emit.Add(result, emit.Gemm(outliers, tensors["outlier_weights"], op.bias, transB=1))
+    return emit.Add(result, op.bias) if op.bias else result
 
 
 @rule("MatMulNBits", when=lambda op: format_of(op.weight))
@@ -141,12 +185,14 @@ def embedding_by_block(to: Lowering, op: ops.Embedding, ids: Value) -> Value:
     matrix, tensors = _tensors(emit, op.table, "blocks")
     bits = matrix.format.bits
     blocks = matrix.shape[1] // matrix.block
-    numbers = np.arange(256)[:, None]
-    integers = (np.hstack([numbers & 15, numbers >> 4]) if bits == 4 else numbers) - 2 ** (bits - 1)
 
     def unpacked(field: str) -> Value:
-        packed = emit.Cast(emit.Gather(tensors[field], ids), to=INT32)
-        return emit.Gather(emit.constant(integers.astype(np.float32)), packed)
+        codes = emit.Cast(emit.Gather(tensors[field], ids), to=INT64)
+        if bits == 4:
+            both = emit.Unsqueeze(codes, [-1])
+            upper = emit.Div(both, 16)
+            codes = emit.Concat(emit.Sub(both, emit.Mul(upper, 16)), upper, axis=-1)
+        return emit.Sub(emit.Cast(codes, to=FLOAT), 2.0 ** (bits - 1))
 
     codes = emit.Reshape(unpacked("qweight"), [-1, blocks, matrix.block])
     if "zero_points" in tensors:
@@ -172,4 +218,11 @@ def dequantizing(to: Lowering, op: ops.Linear, x: Value) -> Value:
 
 @rule(when=lambda op: format_of(op.table))
 def embedding_dequantizing(to: Lowering, op: ops.Embedding, ids: Value) -> Value:
-    return to.emit.Gather(_dequantized(to.emit, op.table), ids)
+    emit = to.emit
+    if not _has_signed_inputs(op.table):
+        return emit.Gather(_dequantized(emit, op.table), ids)
+    _, tensors = _tensors(emit, op.table, "rows")
+    scales = emit.Unsqueeze(emit.Mul(emit.Gather(tensors["scales"], ids), 1 / _CODE_SCALE), [1])
+    return emit.downcast(
+        emit.Mul(emit.upcast(emit.Gather(_from_codes(emit, tensors["qweight"]), ids)), scales)
+    )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from blockc.quantization.formats import Format
-from blockc.quantization.matrix import Quantized
+from blockc.quantization.matrix import Quantized, code_type
 
 Layout = Literal["blocks", "columns", "rows"]
 """`MatMulNBits` takes unsigned integers packed by block. Other operators take signed, transposed or not."""
@@ -15,7 +15,8 @@ Layout = Literal["blocks", "columns", "rows"]
 
 def encode(parts: Sequence[Quantized], field: str, layout: Layout) -> np.ndarray:
     """The `qweight` or `zero_points` of the stacked parts."""
-    values = np.concatenate([getattr(part, field).numpy() for part in parts])
+    codes = torch.cat([getattr(part, field) for part in parts])
+    values = (codes.half() if codes.is_floating_point() else codes).numpy()  # NumPy has no FP8
     bits = parts[0].format.bits
     if layout != "blocks":
         return np.ascontiguousarray(values.T) if layout == "columns" else values
@@ -38,7 +39,8 @@ def decode(
         if layout == "blocks":
             values = np.stack([values & 15, values >> 4], axis=-1) if format.bits == 4 else values
             values = values.reshape(len(values), -1) - np.uint8(2 ** (format.bits - 1))
-        return torch.from_numpy(values.astype(np.int8, order="C"))
+        exact = values.astype(np.float16 if format.is_float else np.int8, order="C")
+        return torch.from_numpy(exact).to(code_type(format))
 
     qweight = signed(arrays["qweight"])
     scales = torch.from_numpy(arrays["scales"][rows].astype(np.float32).reshape(len(qweight), -1))
@@ -48,5 +50,5 @@ def decode(
     if "smoothing" not in arrays:
         return Quantized(format, qweight, scales, zero_points)
     smoothing, outliers = torch.tensor(arrays["smoothing"]), torch.tensor(arrays["outliers"])
-    outlier_weights = torch.tensor(arrays["outlier_weights"])[rows, : len(outliers)]
+    outlier_weights = torch.tensor(arrays["outlier_weights"].astype(np.float32))[rows, : len(outliers)]
     return Quantized(format, qweight, scales, zero_points, smoothing, input_zero, outliers, outlier_weights)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from blockc.dtypes import FP8_MAX
 from blockc.frontend.weights.tensors import Stacked, Weight
 from blockc.quantization.formats import Format
 
 MIN_SCALE = 1e-30
 MAX_IN_A_PAIR = 128
-"""With a scale for each token, the bound on `qweight[:, 2 * i] + qweight[:, 2 * i + 1]`.
+"""With unsigned inputs, the bound on `qweight[:, 2 * i] + qweight[:, 2 * i + 1]`.
 
 Without VNNI, x86 adds those two products in 16 bits and saturates: 255 * 128 just fits.
 """
@@ -22,7 +23,7 @@ class Quantized:
 
     format: Format
     qweight: torch.Tensor
-    """int8 [outputs, inputs]"""
+    """[outputs, inputs], in int8 or FP8."""
     scales: torch.Tensor
     """[outputs, blocks]"""
     zero_points: torch.Tensor
@@ -32,7 +33,7 @@ class Quantized:
     input_zero: int = 128
     """With a scale for each token, the inputs' zero point. A low value suits mostly positive inputs."""
     outliers: torch.Tensor | None = None
-    """The input channels with the largest values. Their `smoothing` is 0: they are multiplied in fp32."""
+    """The input channels with the largest values. Their `smoothing` is 0: they are multiplied unrounded."""
     outlier_weights: torch.Tensor | None = None
     """[outputs, outliers]"""
 
@@ -65,10 +66,23 @@ class Quantized:
         """The input as the engine's kernel rounds it."""
         if not self.format.activations:
             return x
+        if self.format.is_float:
+            scales = (x.abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=MIN_SCALE)
+            return nearest_fp8(x / scales) * scales
         if self.smoothing is None:
             return round_activations(x, self.block, self.input_zero)
-        rounded = round_activations(x * self.smoothing, self.block, self.input_zero)
-        return torch.where(self.smoothing > 0, rounded / self.smoothing, x)
+        smoothing = self.smoothing.to(x.device)
+        rounded = round_activations(x * smoothing, self.block, self.input_zero)
+        return torch.where(smoothing > 0, rounded / smoothing, x)
+
+
+def code_type(format: Format) -> torch.dtype:
+    return torch.float8_e4m3fn if format.is_float else torch.int8
+
+
+def nearest_fp8(x: torch.Tensor) -> torch.Tensor:
+    """It saturates, as a GPU's conversion does."""
+    return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(x.dtype)
 
 
 def round_activations(x: torch.Tensor, block: int, zero: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from blockc.dtypes import DType
+from blockc.dtypes import FP8, DType
 from blockc.errors import InputError, suggest
 from blockc.frontend.weights import Parameters
 from blockc.frontend.weights.tensors import torch_dtype
@@ -23,10 +23,12 @@ from blockc.spec.parameters import ties
 from blockc.verify.reference_runner import Reference, Stage
 from blockc.verify.rows import Row
 
-KINDS = ("int8", "int4")
+KINDS = ("int8", "int4", FP8)
 
 # A projection whose result moves by more than this, relative to its size, stays unquantised.
 _MAX_ERROR = {8: 0.05, 4: 0.35}
+_MAX_FP8_ERROR = 0.1
+"""Rounding both operands to three bits of mantissa moves any product by about 4%."""
 _MAX_OUTLIERS = 16
 _INPUT_ZEROS = (128, 96, 64, 48, 32, 24, 16)
 _SAMPLED_TOKENS = 512
@@ -110,27 +112,28 @@ def _quantize_together(
     matrix = torch.cat(list(matrices.values()))
     dtype = torch_dtype(request.dtype)
     if not request.takes_experts and ".experts." in next(iter(matrices)):
-        return "since this target computes all experts as one network"
+        return "since this target's experts take no quantised weights"
     if not (format := request.format.fitted(matrix.shape[1])):
         return f"since their inputs are no multiple of {request.format.smallest_block}"
+    scale_type = torch.float32 if format.activations == "token" else dtype
     if x is None or not len(x):  # an expert that no token reached
-        whole = quantize_matrix(matrix, None, format, dtype)
+        whole = quantize_matrix(matrix, None, format, scale_type)
     else:
         sample = x[:: 1 + len(x) // _SAMPLED_TOKENS]
-        if format.activations == "token":
-            whole = _quantize_per_token(matrix, x, format)
+        if format.activations == "token" and not format.is_float:
+            whole = _quantize_per_token(matrix, x, format, dtype)
         else:  # with 8 bits and a scale for each block, there is almost no error to compensate
             moments = x.t() @ x / len(x) if format.bits < 8 or not format.block else None
-            whole = quantize_matrix(matrix, moments, format, dtype)
+            whole = quantize_matrix(matrix, moments, format, scale_type)
         error = _error(whole.rounded_input(sample) @ whole.load().t(), sample @ matrix.t())
-        if not error <= _MAX_ERROR[format.bits]:
+        if not error <= (_MAX_FP8_ERROR if format.is_float else _MAX_ERROR[format.bits]):
             return "since they are sensitive"
     bounds = pairwise(accumulate(map(len, matrices.values()), initial=0))
     return {name: whole.rows(*rows) for name, rows in zip(matrices, bounds, strict=True)}
 
 
-def _quantize_per_token(matrix: Tensor, x: Tensor, format: Format) -> Quantized:
-    """One scale must serve a whole token, so outlier channels stay in fp32 (LLM.int8, arXiv 2208.07339).
+def _quantize_per_token(matrix: Tensor, x: Tensor, format: Format, dtype: torch.dtype) -> Quantized:
+    """One scale must serve a whole token, so outlier channels stay in `dtype` (LLM.int8, arXiv 2208.07339).
 
     Smoothing moves part of each other channel's range into its weights (SmoothQuant, arXiv 2211.10438).
     """
@@ -145,12 +148,13 @@ def _quantize_per_token(matrix: Tensor, x: Tensor, format: Format) -> Quantized:
     balance = (size(rest) / size(x)).sqrt()
     smoothing = (balance / balance.median()).clamp(2**-10, 2**10)
     sample = x[:: 1 + len(x) // _SAMPLED_TOKENS] * smoothing
+    zeros = _INPUT_ZEROS if format.has_unsigned_inputs else _INPUT_ZEROS[:1]
     return replace(
         quantize_matrix(rest, x.t() @ x / len(x), format, torch.float32, smoothing),
         smoothing=smoothing.index_fill(0, outliers, 0),
-        input_zero=min(_INPUT_ZEROS, key=lambda zero: _error(round_activations(sample, width, zero), sample)),
+        input_zero=min(zeros, key=lambda zero: _error(round_activations(sample, width, zero), sample)),
         outliers=outliers,
-        outlier_weights=matrix[:, outliers],
+        outlier_weights=matrix[:, outliers].to(dtype).float(),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from blockc.quantization.formats import Format
-from blockc.quantization.matrix import MAX_IN_A_PAIR, Quantized
+from blockc.quantization.matrix import MAX_IN_A_PAIR, Quantized, code_type, nearest_fp8
 
 # A few thousand tokens say little about how a thousand inputs vary together.
 _SHRINKAGE = 0.1
@@ -39,17 +39,19 @@ def quantize_matrix(
     chunks = torch.split(matrix, max(1, _CACHED_ELEMENTS // matrix.shape[1]))
     grids = [_best_grid(rows, energy, block, format, dtype) for rows in chunks]
     scales, zero_points = (torch.cat(each) for each in zip(*grids, strict=True))
-    if moments is None and format.activations == "token":
+    if moments is None and format.has_unsigned_inputs:
         moments = torch.eye(matrix.shape[1])
     if moments is None:
         blocks = torch.unflatten(matrix, 1, (-1, block))
         qweight = _nearest(blocks, scales[..., None], zero_points[..., None], format).flatten(1)
     else:
         qweight = _gptq(matrix, moments, scales, zero_points, block, format)
-    return Quantized(format, qweight.to(torch.int8), scales, zero_points.to(torch.int8), smoothing)
+    return Quantized(format, qweight.to(code_type(format)), scales, zero_points.to(torch.int8), smoothing)
 
 
 def _nearest(values: Tensor, scales: Tensor, zero_points: Tensor, format: Format) -> Tensor:
+    if format.is_float:
+        return nearest_fp8(values / scales)
     return (values / scales).round_().add_(zero_points).clamp_(*format.qrange)
 
 
@@ -67,7 +69,7 @@ def _best_grid(
             scales = (most - least) / (highest - lowest)
         else:
             scales = torch.maximum(most / highest, least / lowest)
-        if format.activations == "token":
+        if format.has_unsigned_inputs:
             pairs = torch.unflatten(torch.nn.functional.pad(blocks, (0, block % 2)), -1, (-1, 2)).sum(-1)
             scales = torch.maximum(scales, pairs.abs().amax(-1, keepdim=True) / MAX_IN_A_PAIR)
         scales = (scales * clipping).clamp(min=torch.finfo(dtype).tiny * 2**-8)
@@ -95,7 +97,7 @@ def _gptq(
     spread = torch.linalg.cholesky(damped[backwards][:, backwards]).flip(0, 1)
     spread = spread / spread.diagonal()
     columns = matrix.t()[order].contiguous()
-    qweight = torch.zeros(matrix.shape[1] + 1, len(matrix), dtype=torch.int8)
+    qweight = torch.zeros(matrix.shape[1] + 1, len(matrix), dtype=code_type(format))
     by_block = list(zip(scales.t().contiguous(), zero_points.t().contiguous(), strict=True))
     for start in range(0, len(order), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(order))
@@ -104,7 +106,7 @@ def _gptq(
             scale, zero_point = by_block[original // block]
             target = torch.addmv(targets[at - start], columns[start:at].t(), spread[start:at, at])
             rounded = _nearest(target, scale, zero_point, format)
-            if format.activations == "token":
+            if format.has_unsigned_inputs:
                 partner = qweight[original ^ 1].float()
                 rounded.clamp_(-MAX_IN_A_PAIR - partner, MAX_IN_A_PAIR - partner)
             qweight[original] = rounded

@@ -25,6 +25,7 @@ from blockc.quantization.kernel_check import check_kernels
 from blockc.quantization.loss_check import check_loss, default_bound
 from blockc.quantization.matrix import Quantized
 from blockc.quantization.quantizer import KINDS, Request, quantize
+from blockc.runtime.engine import Engine
 from blockc.runtime.text import Tokenizer
 from blockc.spec import SpecFile
 from blockc.verify import Reference
@@ -95,7 +96,7 @@ def run_quantizer(
     calibration = calibration_for(reference.spec, signature, tokenizer, options.calibration)
     formats = {**backend.formats, **(backend.decoding_formats if reference.spec.generates else {})}
     request = Request(
-        formats[options.kind], dtype, options.keep_wide, backend.lowering(dtype).gathers_experts
+        formats[options.kind], dtype, options.keep_wide, backend.lowering(dtype).quantizes_experts
     )
     parameters, wide = quantize(reference, calibration.rows, request, progress)
     if not any(isinstance(each, Quantized) for each in parameters.values()):
@@ -123,16 +124,16 @@ def stored_matrices(bundle: Bundle) -> Parameters:
 
 
 def check_quantization(
-    bundle: Bundle,
+    engine: Engine,
     file: SpecFile,
-    original: Parameters,
+    original: Reference,
     quantized: Reference,
     probes: Sequence[Probe],
     held_out: Mapping[str, Sequence[Probe]],
     progress: Progress,
 ) -> tuple[int, tuple[Loss, ...]]:
-    """The kernels and the loss. The structure is checked as that of any engine is."""
+    """The kernels on the CPU, and the loss on this engine. The structure is checked as in any engine."""
     progress("Checking the kernels", 0, 1)
-    kernels = check_kernels(bundle, file, probes)
+    kernels = check_kernels(engine.bundle, file, probes)
     progress("Measuring the loss", 0, 1)
-    return kernels, tuple(check_loss(bundle, file, Reference(file.spec, original), quantized, held_out))
+    return kernels, tuple(check_loss(engine, file, original, quantized, held_out))

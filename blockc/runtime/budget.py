@@ -6,10 +6,24 @@ import numpy as np
 
 from blockc.bundle.manifest import Bound, Measure
 
-MANTISSA_BITS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7, "int8": 6}
+_FLOATS = {"fp32": 23, "tf32": 10, "fp16": 10, "bf16": 7}
+_ACTIVATIONS = {"int8": 6, "fp8": 3}
+MANTISSA_BITS = (
+    _FLOATS | _ACTIVATIONS | {f"{x}+{narrow}": bits for x in _FLOATS for narrow, bits in _ACTIVATIONS.items()}
+)
+"""By precision: a float type, a type that products round their inputs to in an fp32 engine, or both."""
 MULTIPLE = 4.0
 FLOOR = 4 * 2.0**-23
 WIDEST_OUTPUT = 2048
+
+
+def float_type(precision: str) -> str:
+    """The type of all that a precision does not round to 8 bits."""
+    return "fp32" if precision in _ACTIVATIONS else precision.partition("+")[0]
+
+
+def rounds_activations(precision: str) -> bool:
+    return precision not in _FLOATS
 
 
 def folded(tokens: np.ndarray, width: int = WIDEST_OUTPUT) -> np.ndarray:

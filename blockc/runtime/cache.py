@@ -5,6 +5,7 @@ rows if they get one token each or start together, and otherwise one row, a chun
 all that `GroupQueryAttention` allows, and so one protocol serves every backend.
 """
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,8 +22,10 @@ from blockc.bundle.signature import (
     TOKENS,
     sized,
 )
+from blockc.devices import CUDA
 from blockc.errors import InputError, reporting_lack_of_memory
 from blockc.runtime.arguments import each, require_finite, token_ids, whole_number
+from blockc.runtime.cache_pool import CachePool
 from blockc.runtime.sampling import Draw
 
 Results = dict[str, np.ndarray]
@@ -43,6 +46,7 @@ class Cache:
     def __init__(
         self,
         runner: EntryRunner,
+        pool: CachePool,
         manifest: Manifest,
         capacity: int,
         adapters: np.ndarray,
@@ -58,11 +62,10 @@ class Cache:
         """The most tokens that a row can hold."""
         self._lengths = np.zeros(len(adapters), np.int64)
         self._adapters = adapters
-        sizes = {"batch": len(adapters), "capacity": capacity}
-        self._caches = [
-            BoundCache(each.past, each.present, runner.zeros(each.past, sized(each.shape, sizes)))
-            for each in self._decoding.caches
-        ] + (memory.caches if memory else [])
+        buffers = pool.take(len(adapters), capacity)
+        self._release = weakref.finalize(self, pool.give_back, buffers)
+        self._caches = buffers.caches + (memory.caches if memory else [])
+        sizes = {"batch": len(adapters)}
         self._states = self._decoding.states
         by_row: Results = {PAST_LENGTHS: self._lengths, ADAPTER_IDS: adapters}
         by_row |= {each.past: np.zeros(sized(each.shape, sizes), np.float32) for each in self._states}
@@ -91,7 +94,7 @@ class Cache:
     @reporting_lack_of_memory
     def choose(self, tokens: list[list[int]], draws: Sequence[Draw]) -> list[int]:
         """Like `extend`, but gives each row's next token, or -1 if its logits overflow."""
-        if self._runner.samples:
+        if self._runner.sampler:
             chosen: list[int] = self._read(tokens, CHOSEN, {DRAWS: np.array(draws, np.float64)}).tolist()
             return chosen
         rows = zip(draws, self._read(tokens, "logits", {}), tokens, strict=True)
@@ -196,6 +199,16 @@ class Cache:
             self._bound = rows, self._runner.bind(caches)
         stride = 1 if everywhere else tokens.shape[1]
         read = np.arange(stride - 1, tokens.size, stride)
-        return self._bound[1](
+        results = self._bound[1](
             {TOKENS: tokens, READ: read} | {name: x[rows] for name, x in {**self._by_row, **by_row}.items()}
         )
+        if self._manifest.device == CUDA and _has_overflowed(results):
+            self._release.detach()  # a weight of zero would not hide NaN from the buffers' next user
+        return results
+
+
+def _has_overflowed(results: Results) -> bool:
+    """NaN in a cache reaches all the logits of a token, so one column tells."""
+    if CHOSEN in results:
+        return bool(results[CHOSEN].min() < 0)
+    return not np.isfinite(results["logits"][:, 0]).all()

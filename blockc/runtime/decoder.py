@@ -8,6 +8,7 @@ from blockc.backends.runner import BoundCache, EntryRunner, Tensors
 from blockc.bundle.manifest import Manifest
 from blockc.bundle.signature import ADAPTER_IDS, MEMORY, SEQUENCE
 from blockc.runtime.cache import Cache, Memory, Results
+from blockc.runtime.cache_pool import CachePool
 from blockc.runtime.inputs import right_padded
 from blockc.runtime.packing import ALL_ROWS, Packer, Rows, in_order, select
 
@@ -17,10 +18,13 @@ class Decoder:
         self.runner = runner
         self.encoder = encoder
         self.manifest = manifest
+        self._pool = CachePool(runner, manifest)
 
     def new_cache(self, capacity: int, adapters: np.ndarray, sources: Sequence[np.ndarray] = ()) -> Cache:
         """A row for each of the adapter ids. Any encoder reads its `sources` now."""
-        return Cache(self.runner, self.manifest, capacity, adapters, self._encode(sources, adapters))
+        return Cache(
+            self.runner, self._pool, self.manifest, capacity, adapters, self._encode(sources, adapters)
+        )
 
     def run(
         self,
@@ -45,7 +49,7 @@ class Decoder:
             adapters = own.get(ADAPTER_IDS, np.zeros(len(rows), np.int64))
             memory = self._encode(self._unpadded(own, MEMORY)[1], adapters) if self.encoder else None
             found |= memory.inner_values if memory else {}
-            cache = Cache(self.runner, self.manifest, max(1, *map(len, rows)), adapters, memory)
+            cache = Cache(self.runner, self._pool, self.manifest, max(1, *map(len, rows)), adapters, memory)
             in_batch = np.arange(shape[0])[call]
             for pieces in zip(*(_pieces(ids) if in_pieces else [ids] for ids in rows), strict=True):
                 for row, results in cache.feed(pieces, everywhere=True):

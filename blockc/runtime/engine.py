@@ -53,7 +53,7 @@ class Engine:
         if manifest.text:
             self.tokenizer = Tokenizer(bundle.path, manifest.text, signature, CHAT_TEMPLATE in manifest.files)
         self._process = os.getpid()
-        buckets = backend_of(manifest.target).buckets(manifest.device)
+        buckets = backend_of(manifest.target).buckets(manifest)
         packers = {
             name: Packer(runners[name], manifest.entries[name], signature, buckets)
             for name in runners.keys() - {DECODE}

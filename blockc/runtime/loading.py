@@ -14,6 +14,7 @@ from blockc.errors import BlockcError, reporting_lack_of_memory
 from blockc.runtime.arguments import whole_number
 from blockc.runtime.engine import Engine
 from blockc.runtime.replay import replay
+from blockc.runtime.sampling import check_sampler
 
 
 @reporting_lack_of_memory
@@ -89,6 +90,8 @@ def probing(engine: Engine, head_alone: bool = False) -> Callable[..., Tensors]:
     """
     manifest = engine.bundle.manifest
     if manifest.decoding:
+        if sampler := engine.decoder.runner.sampler:
+            check_sampler(sampler, int(manifest.signature.outputs["logits"].shape[-1]))
         return lambda **inputs: engine.decoder.run(inputs, in_pieces=True)
     if head_alone and (head := manifest.head_alone):
         return lambda **inputs: engine.run(**inputs) | engine.run(outputs=[head], **inputs)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockc.backends.buckets import MIN_LENGTH, Buckets
+from blockc.backends.buckets import MIN_LENGTH, Buckets, max_rows
 from blockc.backends.cuda.dlpack import DeviceArray
 from blockc.backends.runner import EntryRunner
 from blockc.bundle.signature import (
@@ -155,7 +155,7 @@ class Packer:
             for axis, mask in masks.items()
         }
         rows = max((index.rows for index in by_axis.values()), default=0)
-        rows = self._buckets.rows(rows) if self._buckets else rows
+        rows = min(self._buckets.rows(rows), max_rows(self._signature)) if self._buckets else rows
         inputs: dict[str, np.ndarray] = {}
         for axis, index in by_axis.items():
             inputs.update(zip(layout_inputs(axis), index.layout(rows), strict=True))

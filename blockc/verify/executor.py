@@ -9,6 +9,7 @@ import torch
 
 from blockc.backends.runner import BoundCache, EntryRunner, Step, Tensors
 from blockc.onnx.interpreter.evaluation import Interpreter, read, several
+from blockc.onnx.interpreter.quantized import UNROUNDED
 from blockc.onnx.interpreter.table import DTYPES, OPERATORS
 
 _LARGEST_KEPT_BYTES = 2**16
@@ -17,8 +18,9 @@ _LARGEST_KEPT_BYTES = 2**16
 class Executor(Interpreter, EntryRunner):
     device = "the CPU, with PyTorch operators in the graph's own types"
 
-    def __init__(self, model: ir.Model, extra_outputs: Sequence[str] = ()) -> None:
-        super().__init__(model, OPERATORS)
+    def __init__(self, model: ir.Model, extra_outputs: Sequence[str] = (), exact: bool = False) -> None:
+        """If `exact`, no product rounds its input."""
+        super().__init__(model, OPERATORS | UNROUNDED if exact else OPERATORS)
         self._nodes = list(model.graph)
         self._inputs = {str(x.name): x for x in model.graph.inputs}
         by_name = {x.name: x for node in self._nodes for x in node.outputs}
@@ -80,4 +82,4 @@ def _arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
 def _overflowed(operands: Sequence[torch.Tensor | None], results: Sequence[torch.Tensor | None]) -> bool:
     if all(x is None or x.dtype != torch.float16 or x.isfinite().all() for x in results):
         return False
-    return all(x is None or x.isfinite().all() for x in operands)
+    return all(x is None or x.float().isfinite().all() for x in operands)

@@ -148,14 +148,27 @@ def _logits_per_token(spec: Spec) -> int:
     return spec.head.output.size if spec.head and spec.head.output and not spec.head.pool else 1
 
 
+def _flops_per_pair(spec: Spec) -> int:
+    return sum(4 * layer.attention.heads * layer.attention.head_size for layer in spec.layers)
+
+
+def flops_of_a_row(spec: Spec, length: int) -> int:
+    return length * (_flops_per_token(spec) + length * _flops_per_pair(spec))
+
+
+def holds_all_scores(spec: Spec) -> bool:
+    """Whether the reference's attention is written out, in place of PyTorch's own kernel."""
+    attentions = (layer.attention for layer in spec.layers)
+    return any(x.alibi or x.softcap or x.kind is AttentionKind.LINEAR for x in attentions)
+
+
 def _affordable_length(spec: Spec) -> int:
     per_token = _flops_per_token(spec)
     attentions = [layer.attention for layer in spec.layers]
-    per_pair = sum(4 * each.heads * each.head_size for each in attentions)
+    per_pair = _flops_per_pair(spec)
     heads = max(each.heads for each in attentions)
     by_flops = ((per_token**2 + 4 * per_pair * _MAX_FLOPS) ** 0.5 - per_token) / (2 * per_pair)
-    is_explicit = any(each.alibi or each.softcap or each.kind is AttentionKind.LINEAR for each in attentions)
-    by_scores = ((_MAX_EXPLICIT_SCORES if is_explicit else _MAX_SCORES) / heads) ** 0.5
+    by_scores = ((_MAX_EXPLICIT_SCORES if holds_all_scores(spec) else _MAX_SCORES) / heads) ** 0.5
     affordable = int(min(by_flops, by_scores, _MAX_LOGITS / _logits_per_token(spec)))
     if any(each.mask for each in attentions):
         affordable = min(affordable, _LONGEST_MASK)

@@ -1,7 +1,7 @@
 """Runs the reference one stage at a time, so that only one stage's weights are ever in memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from blockc.backends.runner import Tensors
+from blockc.backends.torch_precision import PRECISIONS
 from blockc.bundle.signature import ADAPTER_IDS, GLOBAL_MASK, PAIR_MASK
+from blockc.devices import CPU, CUDA
 from blockc.frontend.weights import Parameters
 from blockc.progress import Progress, silent, track
 from blockc.quantization.matrix import Quantized
 from blockc.reference import Context, Transformer
-from blockc.runtime.budget import folded
+from blockc.runtime.budget import float_type, folded, rounds_activations
 from blockc.spec import Spec
 from blockc.spec.parameters import lora_names
 from blockc.verify.rounding import Rounding
@@ -105,6 +107,9 @@ class Reference:
     fp32_angles: bool = False
     """Whether the noise includes angles computed in fp32, as exporters do and blockc does not."""
     folds: bool = True
+    device: str = CPU
+    exact_type: torch.dtype = torch.float64
+    """The type of the truth."""
 
     def stages(self) -> "list[Stage]":
         with torch.device("meta"):
@@ -142,7 +147,7 @@ class Stage:
     def answer(self, exact: Sequence[Tensors], rounded: Mapping[str, Sequence[Tensors]]) -> Answers:
         """A row that names no experts takes the first run's choice, so that all runs route alike."""
         runs = [(torch.float32, *each) for each in rounded.items()]
-        *coarse, truth = self._results([*runs, (torch.float64, "fp32", exact)])
+        *coarse, truth = self._results([*runs, (self._reference.exact_type, "fp32", exact)])
         return Answers.of(truth, dict(zip(rounded, coarse, strict=True)))
 
     def simulate(self, rows: Sequence[Tensors], precision: str) -> Values:
@@ -153,8 +158,7 @@ class Stage:
     def _results(self, runs: Sequence[tuple[torch.dtype, str, Sequence[Tensors]]]) -> list[Values]:
         results: list[dict[int, Tensors]] = [{} for _ in runs]
         adapters = [int(row.get(ADAPTER_IDS, 0)) for row in runs[0][2]]
-        # A caller's autocast would make the noise, and so the budget, thousands of times larger.
-        with torch.autocast("cpu", enabled=False):
+        with _in_full_precision(self._reference.device):
             for adapter in sorted(set(adapters)):
                 self._load(adapter, torch.float32)
                 for (dtype, precision, rows), found in zip(runs, results, strict=True):
@@ -172,27 +176,29 @@ class Stage:
         """Loads the stage's weights, with the adapter's LoRA factors merged in."""
         self.module.to("meta")
         parameters = self._reference.parameters
+        device = self._reference.device
         state = {}
         for name in self.module.state_dict():
-            state[name] = parameters[f"{self.name}.{name}"].load().to(dtype)
+            state[name] = parameters[f"{self.name}.{name}"].load().to(device, dtype)
             down, up = lora_names(f"{self.name}.{name}".removesuffix(".weight"), adapter)
             if down in parameters:
-                left, right = (parameters[factor].load().to(dtype) for factor in (up, down))
+                left, right = (parameters[factor].load().to(device, dtype) for factor in (up, down))
                 state[name] = state[name] + left @ right
         self.module.load_state_dict(state, assign=True)
 
     def _run(self, row: Tensors, dtype: torch.dtype, precision: str) -> Tensors:
         def tensor(name: str) -> torch.Tensor:
-            x = torch.from_numpy(row[name])[None]
+            x = torch.from_numpy(row[name])[None].to(self._reference.device)
             return x.to(dtype) if x.is_floating_point() else x
 
         routed = {part: CHOSEN + scope for part, scope in self._moe_scopes.items()}
         context = Context(expert_ids={part: tensor(name) for part, name in routed.items() if name in row})
         fp32_angles = self._reference.fp32_angles
-        is_rounded = precision not in ("fp32", "int8") or (fp32_angles and dtype == torch.float32)
-        self._rounds_activations = precision == "int8"
+        floats = float_type(precision)
+        is_rounded = floats != "fp32" or (fp32_angles and dtype == torch.float32)
+        self._rounds_activations = rounds_activations(precision)
         # An engine rounds its inputs too.
-        with Rounding(precision, fp32_angles) if is_rounded else nullcontext():
+        with Rounding(floats, fp32_angles) if is_rounded else nullcontext():
             for name in row.keys() & _CONTEXT:
                 setattr(context, name, tensor(name))
             x = tensor(self.stream)
@@ -201,12 +207,28 @@ class Stage:
             outputs = {name: output.flatten(0, -2) for name, output in result.items()}
             if (logits := outputs.get("logits")) is not None:
                 outputs[BEST_LOGITS], outputs[BEST_IDS] = logits.topk(min(TOP_K, logits.shape[1]))
-            arrays = {name: x.numpy() for name, x in outputs.items()}
+            arrays = {name: x.numpy(force=True) for name, x in outputs.items()}
             return {name: folded(x) for name, x in arrays.items()} if self._reference.folds else arrays
         found = {self.stream: result}
         for part, scope in self._moe_scopes.items():
             found |= {CHOSEN + scope: context.expert_ids[part], SCORES + scope: context.router_logits[part]}
-        return {name: value[0].numpy() for name, value in found.items()}
+        return {name: value[0].numpy(force=True) for name, value in found.items()}
+
+
+@contextmanager
+def _in_full_precision(device: str) -> Iterator[None]:
+    """A caller's autocast, or TF32, would make the noise and so the budget thousands of times larger."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(CPU, enabled=False))
+        if device != CPU:
+            stack.enter_context(torch.device(device))
+        if device == CUDA:
+            stack.enter_context(torch.autocast(CUDA, enabled=False))
+            stack.enter_context(PRECISIONS[CUDA].using(tf32=False))
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False  # its convolutions use TF32 by default
+            stack.callback(torch.cuda.empty_cache)  # an engine allocates without PyTorch
+        yield
 
 
 def first_states(spec: Spec, rows: Sequence[Row], chosen: Values) -> list[Tensors]:
@@ -221,6 +243,10 @@ def updated(states: Sequence[Tensors], values: Values) -> list[Tensors]:
     return [{**state, **{name: rows[at] for name, rows in values.items()}} for at, state in enumerate(states)]
 
 
+def _last(states: Sequence[Tensors], tokens: int) -> list[Tensors]:
+    return updated(states, {STREAM: [state[STREAM][-tokens:] for state in states]})
+
+
 def answer(
     reference: Reference,
     rows: Sequence[Row],
@@ -228,10 +254,12 @@ def answer(
     progress: Progress = silent,
     chosen: Values | None = None,
     nudge: Callable[[np.ndarray], np.ndarray] | None = None,
+    last_tokens: int | None = None,
 ) -> Answers:
     """The model's outputs for each row, and what its routers did.
 
     `nudge` gives what to add to each residual stream's embeddings, in the truth and the rounded runs alike.
+    With `last_tokens`, the head sees only that many of each row.
     """
     exact = first_states(reference.spec, rows, chosen or {})
     rounded = dict.fromkeys(sorted(precisions, key=lambda name: name != "fp32"), exact)
@@ -239,6 +267,9 @@ def answer(
     coarse: dict[str, Values] = {name: {} for name in rounded}
     nudged: set[str] = set()
     for stage in track(reference.stages(), "Running the reference", progress):
+        if last_tokens and stage.name == "head":
+            exact = _last(exact, last_tokens)
+            rounded = {name: _last(states, last_tokens) for name, states in rounded.items()}
         found = stage.answer(exact, rounded)
         if stage.stream in found.truth:
             if nudge and stage.stream not in nudged:

@@ -42,7 +42,7 @@ class OnCpu:
         if backend.can_trace:
             return backend.trace(self.bundle, entry, values, self.exact)
         model = self.twins[entry.graph] if self.twins else onnx_ir.load(self.bundle.path / entry.graph)
-        return Executor(model, values)
+        return Executor(model, values, self.exact)
 
     def engine(self, taps: Sequence[str] = ()) -> Engine:
         """An engine whose `model.run` also returns the named taps, as padded batches."""

@@ -13,6 +13,7 @@ from blockc.bundle.folder import Bundle
 from blockc.bundle.signature import ENCODE, FORWARD
 from blockc.devices import CUDA
 from blockc.errors import CheckError
+from blockc.runtime.budget import rounds_activations
 from blockc.runtime.engine import Engine
 from blockc.runtime.loading import probing, start_engine
 from blockc.verify.comparison import RunFailure, Setup
@@ -77,6 +78,11 @@ def device_setups(bundle: Bundle) -> Iterator[Setup]:
         yield _head_alone(setup, start)
 
 
+def best_engine(bundle: Bundle, can_run: bool) -> Engine:
+    """The real engine if it can run here, and otherwise its graphs on the CPU."""
+    return start_engine(bundle) if can_run else OnCpu(bundle).engine()
+
+
 def _runs_its_graphs(bundle: Bundle) -> bool:
     """Whether the engine is the very runner that traces the saved graphs, with no plan to wait for."""
     backend = backend_of(bundle.manifest.target)
@@ -88,7 +94,9 @@ def _setup(on_cpu: OnCpu, precision: str, start: Callable[[], Runner]) -> Setup:
     setup = Setup(
         precision, start, manifest.decoding is not None, routers=manifest.routers, remedy=_REPORT_IT
     )
-    if precision == "int8":  # too coarse to judge a stage by, so the structure and the kernels decide
+    if rounds_activations(
+        precision
+    ):  # too coarse to judge a stage by, so the structure and the kernels decide
         return setup
     return replace(setup, sublayers=lambda expected, _: judge_sublayers(on_cpu, expected, precision))
 

@@ -1,6 +1,7 @@
 """What needs no C++ compiler: the `inductor` target's graphs, their packing, and the traced kernels."""
 
 import re
+from itertools import product
 
 import numpy as np
 import onnx
@@ -17,12 +18,10 @@ from blockc.backends.inductor.aot.compiling import for_all_sizes
 from blockc.backends.inductor.aot.exporting import export
 from blockc.backends.inductor.aot.pieces import cut
 from blockc.backends.inductor.aot.tracer import Tracer
-from blockc.backends.inductor.sampling import SamplingMode, choose
 from blockc.onnx.conventions import function_kind
 from blockc.onnx.interpreter.evaluation import read
 from blockc.runtime.loading import probing
 from blockc.runtime.replay import replay
-from blockc.runtime.sampling import Draw
 from blockc.verify.executor import Executor
 from tests.stand_ins.attention import cuda_operators
 from tests.support import DECODER, MASK, TOKENS, assert_close, bare_session, merged, on_this_cpu
@@ -42,13 +41,15 @@ class Untraced(Executor):
 
     def __init__(self, model, flash):
         super().__init__(model)
-        self._tracer, held = Tracer(model, torch.device("cpu"), flash), model.graph.initializers.values()
+        self._tracers = {x: Tracer(model, torch.device("cpu"), flash, is_step=x) for x in (False, True)}
+        held = model.graph.initializers.values()
         self._weights = {
             x: read(x.const_value) for x in held if isinstance(x.const_value, onnx_ir.ExternalTensor)
         }
 
     def evaluate(self, nodes, given, wanted):
-        return self._tracer.evaluate(nodes, given | self._weights, wanted)
+        is_step = any(x.name == "token_ids" and tensor.shape[1] == 1 for x, tensor in given.items())
+        return self._tracers[is_step].evaluate(nodes, given | self._weights, wanted)
 
 
 def replay_kernels(bundle, flash):
@@ -99,10 +100,10 @@ def test_many_more_random_specs_also_export_with_cudas_operators(write_spec, req
     bundle, meta = check_random(write_spec, request, seed), torch.device("meta")
     for entry in bundle.manifest.entries.values():
         model = onnx_ir.load(bundle.path / entry.graph)
-        for piece in cut(model):
+        for piece, is_step in product(cut(model), {False, entry.graph == "step.onnx"}):
             with for_all_sizes():
                 assert export(
-                    piece, Tracer(model, meta, True), meta, axis_limits(bundle.manifest, entry), {}
+                    piece, Tracer(model, meta, True, is_step), meta, axis_limits(bundle.manifest, entry), {}
                 ).graph.nodes
 
 
@@ -147,27 +148,6 @@ def test_plain_onnx_runtime_runs_the_functions_bodies(write_spec):
     blockc.assert_valid(bundle)
 
 
-def test_tokens_chosen_on_the_device_are_those_chosen_on_the_host():
-    random, efforts = np.random.default_rng(0), set()
-    for trial in range(150):
-        logits = (3 * random.standard_normal((4, 40), np.float32)).round(
-            trial % 2 * 5
-        )  # with ties and without
-        options = [[0, 0.7, 1e-9, 5][: 1 + 3 * bool(trial % 3)], [0, 1, 5, 99], [1, 0.9, 0.01]]
-        draws = [
-            Draw(*(random.choice(each).item() for each in options[: 1 if trial % 3 < 2 else 3]))._replace(
-                uniform=random.random()
-            )
-            for _ in logits
-        ]
-        efforts.add(effort := SamplingMode.of(np.array(draws)))
-        found = choose(torch.from_numpy(logits), torch.tensor(draws, dtype=torch.float64), effort)
-        assert found.tolist() == [draw.choose(row) for draw, row in zip(draws, logits, strict=True)]
-    assert efforts == set(SamplingMode)
-    broken = torch.tensor([[0, torch.inf], [torch.nan, 0], [0, 1]])
-    assert choose(broken, torch.tensor([Draw()] * 3), SamplingMode.GREEDY).tolist() == [-1, -1, 1]
-
-
 def test_a_program_that_holds_only_for_some_sizes_is_refused(write_spec, monkeypatch):
     bundle, cpu = blockc.compile(write_spec(layers=1), dtype="fp32", **GRAPH_ONLY), torch.device("cpu")
     monkeypatch.setitem(
@@ -202,7 +182,7 @@ def test_a_graph_alone_says_so_and_does_not_load(write_spec):
         ({"target": "inductor", "device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
         ({"device": "cpu", "require_device": True}, "remove one"),
         ({"device": "gpu"}, "no device `gpu`"),
-        ({"target": "inductor", "quantize": "int8"}, "no kernels for quantised weights"),
+        ({"target": "inductor", "quantize": "fp8"}, "no kernels for quantised weights"),
         ({"target": "inductor", "device": "cpu", "dtype": "fp32", "tf32": True}, "only to fp32 on a GPU"),
     ],
 )

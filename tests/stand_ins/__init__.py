@@ -4,6 +4,7 @@
 | --- | --- | --- |
 | `libraries` | CUDA's shared libraries | ONNX Runtime's CUDA provider, NVIDIA's Python bindings |
 | `driver` | the CUDA driver: memory, streams and graphs | `blockc.backends.cuda.driver` |
+| `sampler` | the sampler's machine code | its kernels' source, in Triton's interpreter |
 | `tensorrt` | a TensorRT plan | TensorRT's parser, blockc's builder and runner |
 | `cuda_provider` | the results of the provider's kernels | its placement, checks and choice of kernels |
 | `torch_cuda` | `torch.cuda`, and compiled packages | the `inductor` runner |

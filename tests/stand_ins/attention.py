@@ -1,11 +1,15 @@
 """CUDA's attention operators, on the CPU. Written from PyTorch's source, they test blockc's arguments."""
 
+from collections import deque
 from contextlib import contextmanager
 
 import pytest
 import torch
 
 from blockc.backends.inductor.aot import kernels
+
+splits_keys = deque(maxlen=1000)
+"""For the latest calls of flash attention, whether PyTorch would split each row's keys across the GPU."""
 
 
 def _plain(query, key, value, offsets, scale):
@@ -16,8 +20,10 @@ def _flash(query, key, value, rows, key_rows, most, most_keys, dropout, causal, 
     assert rows.dtype == key_rows.dtype == torch.int32
     assert (rows[-1], key_rows[-1]) == (len(query), len(key))
     assert rows.diff().max() <= most
-    assert key_rows.diff().max() <= most_keys
     used, mixed = options.get("seqused_k", key_rows.diff()), torch.full_like(query, torch.nan)
+    assert used.max() <= most_keys
+    has_window = "window_size_left" in options or "window_size_right" in options
+    splits_keys.append(most == 1 and query.shape[1] > key.shape[1] and not has_window)
     behind = options.get("window_size_left", most_keys)
     ahead = 0 if causal else options.get("window_size_right", most_keys)
     for start, end, first, count in zip(rows[:-1], rows[1:], key_rows[:-1], used, strict=True):

@@ -13,7 +13,7 @@ import mmap
 import threading
 import traceback
 from collections import Counter, defaultdict
-from ctypes import POINTER, c_int, c_size_t, c_ubyte, c_uint, c_uint64
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64
 from dataclasses import dataclass, field
 
 from cuda.bindings import driver as cu
@@ -26,6 +26,8 @@ _LEGACY_STREAM = int(cu.CU_STREAM_LEGACY)
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush")
 _NAN_BYTE = 0xFF
+_MEMORY = cu.CUmemorytype
+_KERNEL_NODE = 1
 
 Handle = Address = c_uint64
 
@@ -44,6 +46,7 @@ class Block:
     pages: mmap.mmap
     size: int
     is_live: bool = True
+    is_pinned: bool = False
 
 
 @dataclass
@@ -51,6 +54,8 @@ class Capture:
     is_relaxed: bool
     work: list = field(default_factory=list)
     is_valid: bool = True
+    sources: list = field(default_factory=list)
+    """The address that each copy reads."""
 
 
 @dataclass
@@ -71,6 +76,11 @@ class Driver:
         self._freed = defaultdict(list)
         self._streams = {_LEGACY_STREAM: Stream()}
         self._graphs = {}
+        self._nodes = {}
+        self._modules = {}
+        self._functions = {}
+        self.foreign_streams = {}
+        """By handle, what another stand-in does with the work for a stream of its own."""
         self._callbacks = {}
         self.reset()
 
@@ -79,6 +89,8 @@ class Driver:
         self.capability = capability
         self.violations = []
         self.calls = Counter()
+        self.copied = Counter()
+        """The bytes that have crossed, as `up` or `down`, and those of them that were `pageable`."""
         self.failures = {}
         """By a function's name, the status that it returns in place of working."""
         self._older = self._resources()
@@ -124,6 +136,7 @@ class Driver:
             return {
                 *(("memory", address) for address, block in list(self._blocks.items()) if block.is_live),
                 *(("stream", handle) for handle in list(self._streams)),
+                *(("module", handle) for handle in list(self._modules)),
                 *(("graph", handle) for handle in list(self._graphs)),
             }
 
@@ -132,7 +145,7 @@ class Driver:
     def require_context(self):
         require(getattr(self._thread, "contexts", 0), "no CUDA context is current in this thread")
 
-    def allocate(self, size):
+    def allocate(self, size, is_pinned=False):
         with self.lock:
             if self._freed[size]:
                 address = self._freed[size].pop()
@@ -142,6 +155,7 @@ class Driver:
                 address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
                 self._blocks[address] = Block(pages, size)
                 bisect.insort(self._starts, address)
+            self._blocks[address].is_pinned = is_pinned
         ctypes.memset(address, _NAN_BYTE, size)
         return address
 
@@ -162,7 +176,15 @@ class Driver:
         return (ctypes.c_char * size).from_address(address)
 
     def is_on_device(self, address):
-        return self._block_at(address)[1] is not None
+        block = self._block_at(address)[1]
+        return block is not None and not block.is_pinned
+
+    def count_copy(self, destination, source, size):
+        goes_up = self.is_on_device(destination)
+        if goes_up != self.is_on_device(source):
+            self.copied["up" if goes_up else "down"] += size
+            if not self._block_at(source if goes_up else destination)[1]:
+                self.copied["pageable"] += size
 
     def _block_at(self, address):
         with self.lock:
@@ -175,8 +197,18 @@ class Driver:
         return self._streams[handle]
 
     def enqueue(self, handle, work):
+        if handle in self.foreign_streams:
+            self.foreign_streams[handle](work)
+            return
         stream = self.stream(handle)
         (stream.capture or stream).work.append(work)
+
+    def catch_up(self, handle):
+        """Runs the work that is pending. A device may do so at any time."""
+        stream = self.stream(handle)
+        pending, stream.work = stream.work, []
+        for work in pending:
+            work()
 
     # The driver's functions.
 
@@ -211,6 +243,58 @@ class Driver:
         self._require_no_strict_capture()
         self.free(address)
 
+    def cuMemHostAlloc(self, address: POINTER(Address), size: c_size_t, flags: c_uint):
+        self._require_no_strict_capture()
+        address[0] = self.allocate(size, is_pinned=True)
+
+    def cuMemFreeHost(self, address: Address):
+        self.cuMemFree(address)
+
+    def cuPointerGetAttribute(self, value: POINTER(c_uint), attribute: c_int, address: Address):
+        require(attribute == cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, "it is not modelled")
+        if not self._block_at(address)[1]:
+            return Status.CUDA_ERROR_INVALID_VALUE
+        value[0] = _MEMORY.CU_MEMORYTYPE_DEVICE if self.is_on_device(address) else _MEMORY.CU_MEMORYTYPE_HOST
+        return None
+
+    def cuModuleLoadData(self, module: POINTER(Handle), image: c_char_p):
+        module[0] = next(self._handles)
+        self._modules[module[0]] = image.decode()
+
+    def cuModuleUnload(self, module: Handle):
+        del self._modules[module]
+
+    def cuModuleGetFunction(self, function: POINTER(Handle), module: Handle, name: c_char_p):
+        require(f".entry {name.decode()}(" in self._modules[module], "the module has no such kernel")
+        function[0] = next(self._handles)
+        self._functions[function[0]] = module, name.decode()
+
+    def cuLaunchKernel(
+        self,
+        function: Handle,
+        grid_x: c_uint,
+        grid_y: c_uint,
+        grid_z: c_uint,
+        block_x: c_uint,
+        block_y: c_uint,
+        block_z: c_uint,
+        shared_bytes: c_uint,
+        stream: Handle,
+        parameters: Address,
+        extra: Address,
+    ):
+        from tests.stand_ins import sampler
+
+        module, name = self._functions[function]
+        sizes = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
+        work = sampler.launch(self._modules[module], name, *sizes, parameters)
+
+        def run():
+            require(module in self._modules, "a kernel runs after its module was unloaded")
+            work()
+
+        self.enqueue(stream, run)
+
     def cuMemsetD8(self, address: Address, value: c_ubyte, size: c_size_t):
         self.enqueue(_LEGACY_STREAM, lambda: ctypes.memset(self.memory(address, size, "a fill"), value, size))
 
@@ -228,10 +312,13 @@ class Driver:
     def cuMemcpyAsync(self, destination: Address, source: Address, size: c_size_t, stream: Handle):
         def copy():
             ends = [
-                self.memory(x, size, "a copy") if self.is_on_device(x) else x for x in (destination, source)
+                self.memory(x, size, "a copy") if self._block_at(x)[1] else x for x in (destination, source)
             ]
             ctypes.memmove(*ends, size)
+            self.count_copy(destination, source, size)
 
+        if capture := self.stream(stream).capture:
+            capture.sources.append(source)
         self.enqueue(stream, copy)
 
     def cuStreamCreate(self, handle: POINTER(Handle), flags: c_uint):
@@ -244,11 +331,8 @@ class Driver:
         del self._streams[handle]
 
     def cuStreamSynchronize(self, handle: Handle):
-        stream = self.stream(handle)
-        require(not stream.capture, "a stream cannot be waited for while it is captured")
-        pending, stream.work = stream.work, []
-        for work in pending:
-            work()
+        require(not self.stream(handle).capture, "a stream cannot be waited for while it is captured")
+        self.catch_up(handle)
 
     def cuStreamBeginCapture(self, handle: Handle, mode: c_int):
         stream = self.stream(handle)
@@ -263,7 +347,26 @@ class Driver:
             return Status.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
         graph[0] = next(self._handles)
         self._graphs[graph[0]] = capture.work
+        self._nodes[graph[0]] = capture.sources
         return None
+
+    def cuGraphGetNodes(self, graph: Handle, nodes: POINTER(Handle), count: POINTER(c_size_t)):
+        """A node is a copy's source address. The first node stands for all the kernels."""
+        every = [_KERNEL_NODE, *self._nodes[graph]]
+        for at in range(min(count[0], len(every)) if nodes else 0):
+            nodes[at] = every[at]
+        count[0] = len(every)
+
+    def cuGraphNodeGetType(self, node: Handle, kind: POINTER(c_int)):
+        name = "KERNEL" if node == _KERNEL_NODE else "MEMCPY"
+        kind[0] = getattr(cu.CUgraphNodeType, f"CU_GRAPH_NODE_TYPE_{name}")
+
+    def cuGraphMemcpyNodeGetParams(self, node: Handle, address: Address):
+        copy = cu.CUDA_MEMCPY3D(address)
+        if self.is_on_device(node):
+            copy.srcMemoryType, copy.srcDevice = _MEMORY.CU_MEMORYTYPE_DEVICE, node
+        else:
+            copy.srcMemoryType, copy.srcHost = _MEMORY.CU_MEMORYTYPE_HOST, node
 
     def cuGraphInstantiateWithFlags(self, executable: POINTER(Handle), graph: Handle, flags: c_uint64):
         executable[0] = next(self._handles)

@@ -1,6 +1,5 @@
 """The numbers that every stand-in gives: those of blockc's interpreter, on the CPU."""
 
-import ctypes
 import hashlib
 import math
 import threading
@@ -42,8 +41,3 @@ def _bytes(tensor):
 def device_tensor(address, shape, dtype, name):
     memory = DRIVER.memory(address, math.prod(shape) * dtype.itemsize, f"`{name}`")
     return torch.frombuffer(memory, dtype=dtype).view(tuple(shape))
-
-
-def write(address, tensor):
-    content = _bytes(tensor)
-    ctypes.memmove(address, content.ctypes.data, content.nbytes)

@@ -44,7 +44,7 @@ int cudnnGetReductionWorkspaceSize(void *handle, void *how, void *from, void *to
 #endif
 
 #ifdef LIBCUDART
-enum { PAGE = 4096, DEVICE_TO_HOST = 2, OUT_OF_MEMORY = 2, MAX_KERNELS = 1 << 17 };
+enum { PAGE = 4096, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3, OUT_OF_MEMORY = 2, MAX_KERNELS = 1 << 17 };
 
 /* `libraries.py` writes and reads these. */
 char stand_in_properties[1008];
@@ -52,12 +52,15 @@ size_t stand_in_largest_allocation;
 int stand_in_attributes[256], stand_in_kernel_count;
 const char *stand_in_kernel_names[MAX_KERNELS];
 char stand_in_was_launched[MAX_KERNELS];
+/* During a capture nothing runs, and the rest count what a graph cannot hold. */
+int stand_in_is_capturing, stand_in_allocations, stand_in_waits, stand_in_uses_of_the_host;
 
 static const void *kernels[MAX_KERNELS];
 static __thread const char *last_launched = "";
 
 static int allocate(void **address, size_t size) {
     char *start = mmap(0, PAGE + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    stand_in_allocations++;
     if (start == MAP_FAILED) return OUT_OF_MEMORY;
     *(size_t *)start = PAGE + size;
     *address = start + PAGE;
@@ -84,16 +87,26 @@ int cudaHostAlloc(void **address, size_t size) { return allocate(address, size);
 int cudaFree(void *address) { return release(address); }
 int cudaFreeHost(void *address) { return release(address); }
 int cudaMemset(void *address, int value, size_t size) { memset(address, value, size); return 0; }
-int cudaMemsetAsync(void *address, int value, size_t size) { return cudaMemset(address, value, size); }
-int cudaMemcpy(void *to, const void *from, size_t size) { memmove(to, from, size); return 0; }
+int cudaMemsetAsync(void *address, int value, size_t size) {
+    return stand_in_is_capturing ? 0 : cudaMemset(address, value, size);
+}
+int cudaMemcpy(void *to, const void *from, size_t size) { stand_in_waits++; memmove(to, from, size); return 0; }
 int cudaMemcpyFromSymbol(void *to, const void *symbol, size_t size) { return cudaMemset(to, 0, size); }
 
 int cudaMemcpyAsync(void *to, const void *from, size_t size, int direction) {
+    stand_in_uses_of_the_host += direction != DEVICE_TO_DEVICE;
+    if (stand_in_is_capturing) return 0;
     /* NonZero sizes its output by the total of a scan, which nothing has computed. */
     if (direction == DEVICE_TO_HOST && size == sizeof(int) && strstr(last_launched, "DeviceScan"))
         return cudaMemset(to, 0, size);
-    return cudaMemcpy(to, from, size);
+    memmove(to, from, size);
+    return 0;
 }
+
+#define WAITS(name) int name(void) { stand_in_waits++; return 0; }
+WAITS(cudaDeviceSynchronize)
+WAITS(cudaEventSynchronize)
+WAITS(cudaStreamSynchronize)
 
 void *__cudaRegisterFatBinary(void) { static void *binary; return &binary; }
 void __cudaRegisterFunction(void *binary, const void *kernel, const char *device_function, const char *name) {
@@ -105,12 +118,16 @@ int __cudaGetKernel(const void **handle, const void *kernel) { *handle = kernel;
 int __cudaLaunchKernel(const void *kernel) { return launch(kernel); }
 int cudaLaunchKernel(const void *kernel) { return launch(kernel); }
 int cudaLaunchKernelExC(void *configuration, const void *kernel) { return launch(kernel); }
-int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) { function(data); return 0; }
+int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) {
+    stand_in_uses_of_the_host++;
+    function(data);
+    return 0;
+}
 
 int cudaGetDeviceProperties(void *properties) { return cudaMemcpy(properties, stand_in_properties, sizeof stand_in_properties); }
 int cudaDeviceGetAttribute(int *value, int attribute) { *value = stand_in_attributes[attribute]; return 0; }
 int cudaMemGetInfo(size_t *free, size_t *total) { *free = *total = (size_t)80 << 30; return 0; }
-int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0; }
+int cudaStreamIsCapturing(void *stream, int *status) { *status = stand_in_is_capturing; return 0; }
 int cudaEventElapsedTime(float *milliseconds) { *milliseconds = 1; return 0; }
 
 struct FunctionAttributes { size_t shared, constant, local; int max_threads, registers, ptx_version, binary_version; };

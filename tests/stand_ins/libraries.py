@@ -10,6 +10,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -118,6 +120,21 @@ def describe_device(capability):
 
 def limit_allocations(size):
     _variable(ctypes.c_size_t, "largest_allocation").value = size
+
+
+@contextmanager
+def watching_the_runtime(is_capturing):
+    """Yields a counter, which afterwards holds what the runtime library was asked for meanwhile."""
+    names = ("allocations", "waits", "uses_of_the_host")
+    for name in names:
+        _variable(ctypes.c_int, name).value = 0
+    _variable(ctypes.c_int, "is_capturing").value = is_capturing
+    counts = Counter()
+    try:
+        yield counts
+    finally:
+        _variable(ctypes.c_int, "is_capturing").value = False
+        counts.update({name: _variable(ctypes.c_int, name).value for name in names})
 
 
 def launched_kernels():

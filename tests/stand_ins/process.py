@@ -47,9 +47,9 @@ def _run(path):
 def _replay_every_graph(path):
     import blockc
     from blockc.backends.onnxruntime import cuda_runner
-    from blockc.bundle.folder import GRAPH
+    from blockc.bundle.signature import FORWARD
     from blockc.runtime.replay import replay
 
     bundle = blockc.load(path).bundle  # on a device that is new to it, this replays every probe
-    export = cuda_runner.CudaRunner(path / GRAPH, bundle.manifest)
+    export = cuda_runner.CudaRunner(bundle, bundle.manifest.exports[FORWARD])
     replay(lambda **inputs: export.run(inputs), bundle, everything=False)

@@ -43,7 +43,7 @@ class Tensor:
     axes: tuple = ()
     """An input's names for its axes. Those of one name must have one size."""
     bounds: tuple | None = None
-    """An input's least and greatest shape."""
+    """For each profile, an input's least and greatest shape."""
 
 
 class OnnxParser(Proxy):
@@ -59,24 +59,25 @@ class OnnxParser(Proxy):
 class Builder(Proxy):
     def __init__(self, logger):
         super().__init__(real.Builder(logger))
+        self._profiles = []
 
     def create_network(self, flags):
         return Proxy(self.real.create_network(flags))
 
     def create_optimization_profile(self):
-        self._profile = self.real.create_optimization_profile()
-        return self._profile
+        self._profiles.append(self.real.create_optimization_profile())
+        return self._profiles[-1]
 
     def build_serialized_network(self, network, config):
-        require(config.num_optimization_profiles == 1, "only one profile is modelled")
+        require(config.num_optimization_profiles == len(self._profiles), "a profile was not added")
         tensors = {}
         for x in map(network.get_input, range(network.num_inputs)):
             require(
                 not x.is_shape_tensor, f"`{x.name}` is a shape tensor, which would have to be on the host"
             )
-            least, _, most = map(tuple, self._profile.get_shape(x.name))
-            axes = tuple(map(x.get_dimension_name, range(len(least))))
-            tensors[x.name] = Tensor(tuple(x.shape), x.dtype.name, axes, (least, most))
+            bounds = tuple(tuple(map(tuple, each.get_shape(x.name)[::2])) for each in self._profiles)
+            axes = tuple(map(x.get_dimension_name, range(len(x.shape))))
+            tensors[x.name] = Tensor(tuple(x.shape), x.dtype.name, axes, bounds)
         for x in map(network.get_output, range(network.num_outputs)):
             tensors[x.name] = Tensor(tuple(x.shape), x.dtype.name)
         return _MAGIC + pickle.dumps((tensors, onnx.load(network.path).SerializeToString()))
@@ -95,7 +96,7 @@ class Runtime:
 
 
 class IRuntimeConfig:
-    __slots__ = ("_strategy", "cuda_graph_strategy")
+    __slots__ = ("_strategy", "cuda_graph_strategy", "dynamic_shapes_kernel_specialization_strategy")
 
     def __init__(self):
         self._strategy = real.ExecutionContextAllocationStrategy.STATIC
@@ -125,6 +126,10 @@ class ICudaEngine:
     @property
     def num_io_tensors(self):
         return len(self._tensors)
+
+    @property
+    def num_optimization_profiles(self):
+        return len(next(iter(self._tensors.values())).bounds)
 
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
@@ -173,17 +178,26 @@ class IExecutionContext:
     """A thread holds it from its first call until the work that it enqueues has run."""
 
     _can_be_captured = True
+    nvtx_verbosity = None
 
     def __init__(self, engine):
         self._engine, self._tensors = engine, engine._tensors
         self._thread = None
         self._shapes, self._addresses, self._scratch = {}, {}, (0, 0)
         self._enqueued_shapes = None
+        self._profile = 0
+
+    @_reported
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        require(profile_index < self._engine.num_optimization_profiles, "there is no such profile")
+        require(not DRIVER.stream(stream_handle).capture, "a profile cannot change during a capture")
+        self._profile, self._shapes = profile_index, {}
+        return True
 
     @_reported
     def set_input_shape(self, name, shape):
         require(name in self._tensors and self._tensors[name].bounds, f"`{name}` is not an input")
-        least, most = self._tensors[name].bounds
+        least, most = self._tensors[name].bounds[self._profile]
         fits = len(shape) == len(least) and all(
             a <= x <= b for a, x, b in zip(least, shape, most, strict=True)
         )
@@ -222,6 +236,8 @@ class IExecutionContext:
                 self._enqueued_shapes == self._shapes, "a capture needs one enqueue after a change of shape"
             )
             capture.is_valid &= self._can_be_captured
+            self._thread = None
+        DRIVER.calls[f"profile {self._profile}"] += 1
         self._enqueued_shapes = dict(self._shapes)
         reference, state = weakref.ref(self), self._state()
 

@@ -8,9 +8,11 @@ import pytest
 import blockc
 from blockc import MachineError
 from blockc.backends.onnxruntime import cuda_runner
+from blockc.onnx.attention.kv_cache import DecodeLayout
+from blockc.runtime.loading import start_engine
 from tests.stand_ins import libraries
 from tests.stand_ins.machine import use_gpu
-from tests.support import DECODER, MASK, merged, states
+from tests.support import DECODER, MASK, merged, on_this_cpu, states
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.usefixtures("gpu")]
 
@@ -21,7 +23,7 @@ def session_of_edited_graph(write_spec, edit):
     model = onnx.load(path, load_external_data=False)
     edit(model.graph)
     onnx.save(model, path)
-    return cuda_runner.CudaRunner(path, bundle.manifest)
+    return start_engine(bundle)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_a_node_without_a_cuda_kernel_is_refused(write_spec):
 def test_the_provider_checks_its_inputs(build):
     """It limits this operator to empty caches, which the interpreter's caller must respect."""
     runner = build({"target": "cuda"}, **merged(DECODER, {"layers": 1})).model.runner
-    session = runner._session.real
+    session = runner._worker.session.real
     with pytest.raises(Exception, match="batch_size must be 1"):
         session.run(
             None,
@@ -90,6 +92,50 @@ def test_only_a_lack_of_memory_gets_advice_about_memory(build, monkeypatch):
     def fail(*_):
         raise RuntimeError("a kernel is missing")
 
-    monkeypatch.setattr(engine.model.runner._session, "run_with_iobinding", fail)
+    monkeypatch.setattr(engine.model.runner._worker.session, "run_with_iobinding", fail)
     with pytest.raises(MachineError, match=r"a kernel is missing$"):
         engine.run(hidden_states=states(1, 4, 32))
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantised_products_of_many_rows_dequantise_no_matrix(build, kind, dtype):
+    use_gpu((9, 0))
+    spec = merged(DECODER, {"layers": 1, "width": 128, "embeddings": {"vocab": 64}})
+    engine = build({"target": "cuda", "quantize": kind, "dtype": dtype}, **spec)
+    libraries.launched_kernels()
+    engine.run(input_ids=np.ones((1, 32), int))
+    launched = libraries.launched_kernels()
+    assert any("FpAIntB" in name for name in launched), launched
+    assert not [name for name in launched if "Dequantize" in name]
+
+
+def test_a_layer_has_four_products(write_spec):
+    spec = write_spec(**merged(DECODER, {"layers": 3, "block": {"ffn": {"activation": "swiglu"}}}))
+    graph = onnx.load(blockc.compile(spec, target="cuda").path / "step.onnx", load_external_data=False).graph
+    assert sum(node.op_type == "Gemm" and node.name.startswith("layers.1.") for node in graph.node) == 4
+
+
+def test_prompts_of_any_length_take_flash_attention(build):
+    use_gpu((9, 0))
+    engine = build({"target": "cuda"}, **merged(DECODER, {"layers": 1}))
+    settings = engine.model.runner._worker.session.get_provider_options()[cuda_runner.PROVIDER]
+    assert settings["sdpa_kernel"] == "19"
+    for length in (2, 7, 30):
+        libraries.launched_kernels()
+        engine.generate([[1] * length], 1)
+        assert any("flash_fwd" in name for name in libraries.launched_kernels())
+    config = blockc.export_triton(engine.bundle, "repo") / "config.pbtxt"
+    assert 'key: "sdpa_kernel" value: "19"' in " ".join(config.read_text().split())
+
+
+def test_a_step_that_copies_from_the_host_is_never_replayed(write_spec, monkeypatch, gpu, caplog):
+    """A sum with a size is such a copy, since sizes are on the host."""
+    through_the_host = property(lambda self: self.emit.Add(self.past_lengths, self.emit.Sub(self.count, 1)))
+    monkeypatch.setattr(
+        DecodeLayout, "last_positions", through_the_host.setter(lambda *_: None), raising=False
+    )
+    engine = blockc.load(blockc.compile(write_spec(**DECODER, layers=1), target="cuda"))
+    assert engine.generate([[1, 2]], 8) == on_this_cpu(engine.bundle).generate([[1, 2]], 8)
+    assert not gpu.calls["cuGraphLaunch"]
+    assert "depends on the host" in caplog.text

@@ -14,9 +14,9 @@ from blockc import InputError, MachineError
 from blockc.backends.cuda import driver
 from blockc.backends.cuda.dlpack import DL_CUDA, DeviceArray
 from blockc.backends.cuda.graph_cache import GraphCache
+from blockc.backends.cuda.runner import Bindings
 from blockc.backends.runner import DEVICE_PASSES
 from blockc.backends.tensorrt import runner as trt_runner
-from blockc.backends.tensorrt.library import library
 from blockc.runtime.loading import start_engine
 from tests.stand_ins.driver import Status, Violation
 from tests.stand_ins.machine import use_gpu
@@ -66,7 +66,7 @@ def test_replayed_and_growing_shapes(build, gpu, target):
     engine = build(TENSORRT | {"target": target}, **TOKENS)
     gpu.calls.clear()
     assert_runs_like_the_interpreter(engine)
-    assert bool(gpu.calls["cuGraphLaunch"]) == (target == "tensorrt")  # TensorRT-RTX captures its own
+    assert gpu.calls["cuGraphLaunch"]
 
 
 def test_ragged_batches_of_one_bucket_replay_one_graph(build, gpu):
@@ -88,10 +88,8 @@ def test_an_aligned_cache_is_never_copied(build, gpu):
     for _ in range(DEVICE_PASSES):
         gpu.calls.clear()
         cache.extend([[], [3]])
-    # Three inputs go in, and two outputs come back.
     assert gpu.calls == {
         "cuCtxPushCurrent": 1,
-        "cuMemcpyAsync": 5,
         "cuGraphLaunch": 1,
         "cuStreamSynchronize": 1,
         "cuCtxPopCurrent": 1,
@@ -117,16 +115,12 @@ def plant_a_cache_that_is_not_updated_in_place(patch):
 
 
 def plant_a_forgotten_cache(patch):
-    run = trt_runner.ExecutionContext.run
-    patch.setattr(
-        trt_runner.ExecutionContext,
-        "run",
-        lambda self, inputs, outputs, caches: run(self, inputs, outputs, caches[1:]),
-    )
+    bind = trt_runner.TensorRTRunner.bind
+    patch.setattr(trt_runner.TensorRTRunner, "bind", lambda self, caches: bind(self, caches[1:]))
 
 
 def plant_a_misaligned_row(patch):
-    patch.setattr(trt_runner, "_ALIGNMENT", 1)
+    patch.setattr(trt_runner.TensorRTRunner, "cache_alignment", 1)
 
 
 def plant_graphs_that_outlive_their_buffers(patch):
@@ -142,10 +136,14 @@ def plant_graphs_that_ignore_addresses(patch):
 
 
 def plant_a_context_for_all_graphs(patch):
-    create = trt_runner.ExecutionContext._new_context
+    prepare = trt_runner.TensorRTWorker.prepare
     patch.setattr(
-        trt_runner.ExecutionContext, "_new_context", lambda self: vars(self).get("_context") or create(self)
+        trt_runner.TensorRTWorker, "prepare", lambda self, bindings, _: prepare(self, bindings, False)
     )
+
+
+def plant_a_prompt_in_the_steps_profile(patch):
+    patch.setattr(Bindings, "is_step", True)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +155,7 @@ def plant_a_context_for_all_graphs(patch):
         (plant_a_misaligned_row, ODD_DECODER, "not aligned to 256 bytes"),
         (plant_graphs_that_outlive_their_buffers, TOKENS, "used after it was freed"),
         (plant_graphs_that_ignore_addresses, DECODER, "Arrays are not equal"),
+        (plant_a_prompt_in_the_steps_profile, DECODER, "outside the profile"),
         (plant_a_context_for_all_graphs, DECODER, "a context changed after a graph captured it"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -205,7 +204,7 @@ def test_work_that_is_not_waited_for_has_not_run(gpu):
 def test_the_stand_in_refuses_what_tensorrt_forbids(write_spec, gpu, misuse, message):
     runner = start_engine(blockc.compile(write_spec(**TOKENS, layers=1), **TENSORRT)).model.runner
     with driver.find_gpu().current():
-        context = runner._engine.create_execution_context(runner._configuration)
+        context = runner.plan.engine.create_execution_context(runner.plan._configurations[False])
         assert context.set_input_shape("input_ids", (4,))
         assert misuse(context) is False
     assert message in gpu.violations.pop()
@@ -262,9 +261,7 @@ def test_closing_an_engine_frees_the_device(build, gpu):
 def test_inputs_and_outputs_on_the_device(build):
     engine, x = build(TENSORRT), states(*MASK.shape, 32)
     found = engine.run_on_device(hidden_states=on_device(x), attention_mask=on_device(MASK))
-    result = np.empty_like(x)
-    with driver.find_gpu().current():
-        driver.checked(driver.cu.cuMemcpy(result.ctypes.data, found["last_hidden_state"].address, x.nbytes))
+    result = driver.find_gpu().download(found["last_hidden_state"])
     np.testing.assert_equal(result, engine.run(hidden_states=x, attention_mask=MASK)["last_hidden_state"])
     assert repr(found["last_hidden_state"]) == "DeviceArray([6, 9, 32], float32)"
 
@@ -278,10 +275,7 @@ def test_a_batch_on_the_device_is_split_and_gathered_there(build, changes):
     x, mask = states(*spec.sized(*MASK.shape)), {} if "patches" in changes else {"attention_mask": MASK}
     expected = engine.run(**{name: x}, **mask)
     for output, array in engine.run_on_device(**{name: on_device(x)}, **mask).items():
-        result = np.empty(array.shape, np.float32)
-        with driver.find_gpu().current():
-            driver.checked(driver.cu.cuMemcpy(result.ctypes.data, array.address, array.nbytes))
-        np.testing.assert_equal(result, expected[output])
+        np.testing.assert_equal(driver.find_gpu().download(array), expected[output])
 
 
 def test_triton_gets_a_plan_of_the_masked_graph(write_spec, gpu):
@@ -323,10 +317,12 @@ def test_device_tensors_that_cannot_be_used_are_named(build):
 
 
 def test_a_plan_that_does_not_load_gives_tensorrts_reason(write_spec):
-    path = blockc.compile(write_spec(layers=1), **TENSORRT).path / "model.plan"
-    path.write_bytes(b"of another version")
-    with pytest.raises(MachineError, match=r"(?s)could not load .*this is not a stand-in's plan.*rebuild"):
-        trt_runner.TensorRTRunner(library("tensorrt"), path, None, None, "rebuild")
+    bundle = blockc.compile(write_spec(layers=1), **TENSORRT)
+    (bundle.path / "model.plan").write_bytes(b"of another version")
+    with pytest.raises(
+        MachineError, match=r"(?s)could not load .*this is not a stand-in's plan.*blockc build"
+    ):
+        start_engine(bundle)
 
 
 def test_a_plan_is_refused_on_another_architecture(write_spec):

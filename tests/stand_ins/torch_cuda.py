@@ -20,12 +20,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from blockc.backends.inductor import cuda_graphs, grouped, machine
 from blockc.backends.inductor import runner as session
-from blockc.backends.inductor.aot import exporting, plan
+from blockc.backends.inductor.aot import exporting, plan, quantized_product
 from blockc.backends.inductor.aot.tracer import Tracer
 from tests.stand_ins import libraries
 from tests.stand_ins.driver import DRIVER, NAME, require
+from tests.stand_ins.interpreter import device_tensor
 from tests.stand_ins.proxy import Proxy
+from tests.support.triton_interpreter import Interpreted
 
+_STREAM = 7
 _CPU = torch.device("cpu")
 _READS_ON_THE_HOST = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__bool__)
 
@@ -48,12 +51,15 @@ class TorchCuda:
 
     def install(self, patch):
         """Only blockc's own modules see it. Other libraries would take it for a real device."""
+        stream = SimpleNamespace(synchronize=self._wait, cuda_stream=_STREAM)
+        patch.setitem(DRIVER.foreign_streams, _STREAM, self._enqueue)
         cuda = SimpleNamespace(
             is_available=lambda: True,
             get_device_name=lambda index: NAME,
             get_device_capability=lambda device: DRIVER.capability,
             get_device_properties=lambda device: SimpleNamespace(total_memory=self.total_memory),
-            Stream=lambda device, priority=0: SimpleNamespace(synchronize=self._wait),
+            Stream=lambda device, priority=0: stream,
+            current_stream=lambda: stream,
             stream=self._using_stream,
             CUDAGraph=lambda: CudaGraph(self),
             graph_pool_handle=lambda: (0, next(self._pools)),
@@ -70,19 +76,27 @@ class TorchCuda:
             patch.setattr(module, "torch", with_cuda)
         for module in (machine, plan):
             patch.setattr(module, "require_tools", lambda device: None)
-        patch.setattr(plan, "Tracer", lambda model, device, flash: Tracer(model, _CPU, flash))
-        patch.setattr(plan, "export", lambda piece, tracer, *rest: exporting._Traced(piece, tracer, rest[-1]))
+        patch.setattr(plan, "Tracer", lambda model, device, *rest, **more: Tracer(model, _CPU, *rest, **more))
+        patch.setattr(plan, "export", lambda piece, tracer, *rest: exporting._Traced(piece, tracer, rest[2]))
         patch.setattr(plan, "package", self._save)
+        patch.setattr(plan, "launched_kernels", lambda path: [])
+        patch.setattr(quantized_product, "wrap_triton", Interpreted)
 
     @property
     def capture(self):
         return getattr(self.thread, "capture", None)
 
-    def on_device(self, tensor):
+    @property
+    def is_replaying(self):
+        return getattr(self.thread, "is_replaying", False)
+
+    def on_device(self, tensor, is_pinned=False):
         """A copy in device memory, which is freed with its last view."""
         size = max(tensor.nbytes, tensor.itemsize)
-        address = DRIVER.allocate(size)
+        address = DRIVER.allocate(size, is_pinned)
+        self.calls["allocate"] += 1
         memory = DRIVER.memory(address, size, "a tensor")
+        size *= not is_pinned
         self.allocated.update(current=size, allocated=size)
         if self.capture:  # the worst case, in which no graph can use another's blocks
             self.pool_bytes[self.capture.pool()] += size
@@ -97,6 +111,12 @@ class TorchCuda:
     def _memory_stats(self):
         reserved = {"allocated": self.pool_bytes.total()}
         return {"allocated_bytes": {"all": Counter(self.allocated)}, "reserved_bytes": {"all": reserved}}
+
+    def _enqueue(self, work):
+        if self.capture:
+            self.capture.steps.append(work)
+        else:
+            work()
 
     def _wait(self):
         require(not self.capture, "a stream cannot be waited for during a capture")
@@ -128,13 +148,18 @@ class TorchCuda:
 
     def _load(self, path, *_):
         program = self._programs[Path(path).read_text()]
+        seen = {}
 
         def launch(inputs):
             self.before_each_package()
             for x in inputs:
                 DRIVER.memory(x.data_ptr(), x.nbytes, "a package's input")
-            outputs = program(*(x.clone() if self.capture else x for x in inputs))
-            return list(map(self.on_device, outputs))
+            shapes = tuple(x.shape for x in inputs)
+            if self.capture:  # it computes nothing, and its inputs hold nothing yet
+                return [self.on_device(torch.full(shape, -7).to(dtype)) for shape, dtype in seen[shapes]]
+            outputs = program(*inputs)
+            seen[shapes] = [(x.shape, x.dtype) for x in outputs]
+            return outputs if self.is_replaying else list(map(self.on_device, outputs))
 
         return SimpleNamespace(run=lambda inputs: handle_torch_function(launch, inputs, inputs))
 
@@ -145,40 +170,48 @@ class _DeviceMode(TorchFunctionMode):
         self._cuda = cuda
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        kwargs = dict(kwargs or {})
+        is_pinned = kwargs.pop("pin_memory", False)
         devices = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.device)]
         capture = self._cuda.capture
         if capture and function in _READS_ON_THE_HOST:
             capture.invalidate()
         args, kwargs = tree_map_only(torch.device, lambda _: _CPU, (args, kwargs))
-        result = function(*args, **kwargs)
-        if any(device.type == "cuda" for device in devices):
-            result = self._cuda.on_device(result)
+        result = args[0] if capture and function is torch.Tensor.copy_ else _counted(function, args, kwargs)
+        if is_pinned or any(device.type == "cuda" for device in devices):
+            result = self._cuda.on_device(result, is_pinned)
         if capture:
-            capture.note(function, (args, kwargs), result)
+            capture.note(function, args, kwargs, result)
         return result
+
+
+def _counted(function, args, kwargs):
+    if function is torch.Tensor.copy_:
+        DRIVER.count_copy(args[0].data_ptr(), args[1].data_ptr(), args[0].nbytes)
+    return function(*args, **kwargs)
 
 
 @dataclass(frozen=True)
 class _Operand:
-    """A tensor that an earlier step of the graph computes, or else whatever lies at an address."""
+    """Whatever lies at an address."""
 
-    step_result: int | None
     address: int
     shape: torch.Size
     dtype: torch.dtype
 
-    def tensor(self, computed):
-        if self.step_result is not None:
-            return computed[self.step_result]
-        memory = DRIVER.memory(self.address, self.shape.numel() * self.dtype.itemsize, "a graph's operand")
-        return torch.frombuffer(memory, dtype=self.dtype).view(self.shape)
+    @staticmethod
+    def of(tensor):
+        require(tensor.is_contiguous(), "only contiguous operands are modelled")
+        return _Operand(tensor.data_ptr(), tensor.shape, tensor.dtype)
+
+    def tensor(self):
+        return device_tensor(self.address, self.shape, self.dtype, "a graph's operand")
 
 
 class CudaGraph:
     def __init__(self, cuda):
         self._cuda = cuda
-        self._steps, self._computed = [], []
+        self.steps = []
         self._is_valid = True
         self._release = lambda: None
 
@@ -202,20 +235,22 @@ class CudaGraph:
         self._is_valid = False
         raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
-    def note(self, function, arguments, result):
-        if results := _tensors(result):
-            self._steps.append((function, tree_map_only(torch.Tensor, self._operand, arguments)))
-            self._computed += results
+    def note(self, function, args, kwargs, result):
+        """The graph holds the memory of what it computes, as its pool does, and the address of the rest."""
+        results = [] if function is torch.Tensor.copy_ else _tensors(result)
+        if not results and function is not torch.Tensor.copy_:
+            return
+        operands = tree_map_only(torch.Tensor, _Operand.of, (args, kwargs))
 
-    def _operand(self, tensor):
-        index = next((at for at, x in enumerate(self._computed) if x is tensor), None)
-        require(index is not None or tensor.is_contiguous(), "only contiguous operands are modelled")
-        return _Operand(index, tensor.data_ptr(), tensor.shape, tensor.dtype)
+        def step():
+            computed = _counted(function, *tree_map_only(_Operand, _Operand.tensor, operands))
+            for held, x in zip(results, _tensors(computed), strict=False):
+                held.copy_(x)
+
+        self.steps.append(step)
 
     def capture_end(self):
         self._cuda.thread.capture = None
-        self._results = list(map(weakref.ref, self._computed))
-        self._computed = []
         if not self._is_valid:
             self._cuda.failed_graphs.append(weakref.ref(self))
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
@@ -223,25 +258,20 @@ class CudaGraph:
         self._cuda.generator_is_in_capture_mode = False
         self._cuda.calls["capture"] += 1
         self._release = weakref.finalize(self, self._cuda.pool_users.subtract, [self._pool])
-        for _, result in self._held_results():  # a capture computes nothing
-            result.fill_(-7)
 
     def reset(self):
-        self._steps = []
+        self.steps = []
         self._release()
 
     def replay(self):
         self._cuda.calls["replay"] += 1
-        computed = []
-        with torch._C.DisableTorchFunction():
-            for function, arguments in self._steps:
-                args, kwargs = tree_map_only(_Operand, lambda x: x.tensor(computed), arguments)
-                computed.extend(_tensors(function(*args, **kwargs)))
-            for index, result in self._held_results():
-                result.copy_(computed[index])
-
-    def _held_results(self):
-        return [(index, held()) for index, held in enumerate(self._results) if held() is not None]
+        self._cuda.thread.is_replaying = True
+        try:
+            with torch._C.DisableTorchFunction():
+                for step in self.steps:
+                    step()
+        finally:
+            self._cuda.thread.is_replaying = False
 
 
 def _tensors(tree):

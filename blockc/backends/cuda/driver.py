@@ -1,8 +1,9 @@
 """The CUDA driver, through NVIDIA's own bindings. blockc uses the first visible GPU."""
 
+import ctypes
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
@@ -68,30 +69,44 @@ class Gpu:
 
     def zeros(self, shape: tuple[int, ...], dtype: DType = DType.FP32) -> DeviceArray:
         array = self.empty(shape, "<f4" if dtype is DType.FP32 else "<u2")
-        with self._on_the_default_stream():
+        with self.default_stream():
             checked(cu.cuMemsetD8(array.address, 0, array.nbytes))
         return array
 
     def upload(self, values: np.ndarray) -> DeviceArray:
         array = self.empty(values.shape, values.dtype.str)
-        with self._on_the_default_stream():
+        with self.default_stream():
             checked(cu.cuMemcpyHtoD(array.address, address_of(values), values.nbytes))
         return array
+
+    def download(self, array: DeviceArray) -> np.ndarray:
+        host = np.empty(array.shape, array.dtype)
+        with self.current():
+            checked(cu.cuMemcpy(address_of(host), array.address, host.nbytes))
+        return host
+
+    def pinned(self, size: int) -> np.ndarray:
+        """Bytes on the host that the GPU copies to and from by itself, with no wait."""
+        with self.current():
+            address = int(checked(cu.cuMemHostAlloc(size, 0)))
+        owner = (ctypes.c_uint8 * size).from_address(address)
+        self.release_with(owner, cu.cuMemFreeHost, address)
+        return np.asarray(owner)
 
     def copy_rows(self, target: DeviceArray, to: np.ndarray, source: DeviceArray, rows: np.ndarray) -> None:
         """`target[to] = source[rows]`, with one copy for each run of neighbouring rows."""
         size = source[:1].nbytes
         is_first = (np.diff(to, prepend=-2) != 1) | (np.diff(rows, prepend=-2) != 1)
-        with self._on_the_default_stream():
+        with self.default_stream():
             for start, end in pairwise([*np.flatnonzero(is_first).tolist(), len(rows)]):
                 addresses = target.address + size * int(to[start]), source.address + size * int(rows[start])
                 checked(cu.cuMemcpyAsync(*addresses, size * (end - start), _DEFAULT_STREAM))
 
     @contextmanager
-    def _on_the_default_stream(self) -> Iterator[None]:
+    def default_stream(self) -> Iterator[int]:
         """Waits for the work at the end, because an engine's own streams do not wait for that stream."""
         with self.current():
-            yield
+            yield int(_DEFAULT_STREAM)
             checked(cu.cuStreamSynchronize(_DEFAULT_STREAM))
 
     def borrow(self, name: str, tensor: Any) -> np.ndarray | DeviceArray:
@@ -107,11 +122,7 @@ class Gpu:
             )
         with self.current():
             checked(cu.cuStreamSynchronize(_DEFAULT_STREAM))
-            if len(array.shape) > 2:
-                return array
-            host = np.empty(array.shape, array.dtype)
-            checked(cu.cuMemcpy(address_of(host), address_of(array), host.nbytes))
-            return host
+        return array if len(array.shape) > 2 else self.download(array)
 
 
 class Memory:
@@ -120,6 +131,22 @@ class Memory:
             pointer = checked(cu.cuMemAlloc(max(size, 1)))
         self.address, self.size = int(pointer), size
         gpu.release_with(self, cu.cuMemFree, pointer)
+
+
+class Kernel:
+    def __init__(self, gpu: Gpu, ptx: str, name: str) -> None:
+        with gpu.current():
+            module = checked(cu.cuModuleLoadData(ptx.encode() + b"\0"))
+            gpu.release_with(self, cu.cuModuleUnload, module)
+            self._function = checked(cu.cuModuleGetFunction(module, name.encode()))
+
+    def launch(
+        self, stream: int, grid: tuple[int, int], threads: int, shared_bytes: int, arguments: Sequence[Any]
+    ) -> None:
+        """The arguments are ctypes values. The GPU must be current."""
+        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        sizes = *grid, 1, threads, 1, 1, shared_bytes
+        checked(cu.cuLaunchKernel(self._function, *sizes, stream, ctypes.addressof(pointers), 0))
 
 
 class Stream:
@@ -138,7 +165,8 @@ class Stream:
     def wait(self) -> None:
         checked(cu.cuStreamSynchronize(self._stream))
 
-    def capture(self, enqueue: Any) -> "CudaGraph":
+    def capture(self, enqueue: Callable[[], None], readable: range | None = None) -> "CudaGraph":
+        """With `readable`, the work may read the host's memory only at those addresses."""
         # Relaxed, so that a buffer which is freed meanwhile does not void the capture.
         checked(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
@@ -147,6 +175,8 @@ class Stream:
             ended = cu.cuStreamEndCapture(self._stream)
         graph = checked(ended)
         try:
+            if readable is not None and any(_needs_the_host(x, readable) for x in _nodes(graph)):
+                raise MachineError("the engine's work depends on the host, so a replay would be wrong", "")
             return CudaGraph(self._gpu, checked(cu.cuGraphInstantiate(graph, 0)), self._stream)
         finally:
             checked(cu.cuGraphDestroy(graph))
@@ -160,6 +190,23 @@ class CudaGraph:
 
     def launch(self) -> None:
         checked(cu.cuGraphLaunch(self._executable, self._stream))
+
+
+def _nodes(graph: Any) -> list[Any]:
+    status, _, count = cu.cuGraphGetNodes(graph, 0)
+    return list(checked(cu.cuGraphGetNodes(graph, checked((status, count)))))
+
+
+def _needs_the_host(node: Any, readable: range) -> bool:
+    """Whether the node calls the host, or copies from host memory that may change or be freed."""
+    kind = checked(cu.cuGraphNodeGetType(node))
+    if kind != cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY:
+        return bool(kind == cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_HOST)
+    copy = checked(cu.cuGraphMemcpyNodeGetParams(node))
+    source = int(copy.srcHost if copy.srcMemoryType == cu.CUmemorytype.CU_MEMORYTYPE_HOST else copy.srcDevice)
+    status, place = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, source)
+    is_on_device = status == cu.CUresult.CUDA_SUCCESS and place == cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    return not (is_on_device or source in readable)
 
 
 @cache

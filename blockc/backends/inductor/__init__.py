@@ -1,18 +1,19 @@
 """AOTInductor, on CUDA or the CPU. Its runner is the only part of a service that imports PyTorch."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from blockc.backends.base import Backend
-from blockc.backends.buckets import COARSE, FINE, Buckets
-from blockc.backends.plans import require_match, require_plan
+from blockc.backends.buckets import COARSE, FEW, FINE, Buckets
+from blockc.backends.plans import capability, require_match, require_plan
 from blockc.backends.runner import EntryRunner
-from blockc.bundle.folder import WEIGHTS, Bundle
-from blockc.bundle.manifest import PlanInfo
+from blockc.bundle.folder import Bundle
+from blockc.bundle.manifest import Manifest, PlanInfo
 from blockc.bundle.signature import Entry
 from blockc.devices import CPU, CUDA
 from blockc.dtypes import DType
 from blockc.errors import MachineError
 from blockc.progress import Progress
+from blockc.quantization.formats import Format
 
 if TYPE_CHECKING:
     from blockc.onnx.config import LoweringConfig
@@ -22,6 +23,7 @@ class Inductor(Backend):
     name = "inductor"
     devices = (CUDA, CPU)
     dtypes = (DType.FP16, DType.BF16, DType.FP32)
+    formats: ClassVar = {"int8": Format(8, 128), "int4": Format(4, 32)}
     builds_plans = True
 
     def lowering(self, dtype: DType) -> "LoweringConfig":
@@ -48,14 +50,18 @@ class Inductor(Backend):
         return architecture
 
     def require_dtype(self, dtype: DType, architecture: str | None) -> None:
-        if dtype is DType.BF16 and architecture and int(architecture.removeprefix("SM")) < 80:
+        if dtype is DType.BF16 and architecture and capability(architecture) < 80:
             raise MachineError(
                 f"Inductor compiles bf16 only for GPUs from SM80 on, and this one is {architecture}",
                 "compile with --dtype fp16, or with --dtype fp32 if the model overflows that",
             )
 
-    def buckets(self, device: str) -> Buckets:
-        return COARSE if device == CUDA else FINE
+    def buckets(self, manifest: Manifest) -> Buckets:
+        if manifest.device != CUDA:
+            return FINE
+        kernels = {x.kernel for x in manifest.fusions if x.pattern.endswith("attention")}
+        is_flash = kernels == {"PackedAttention"} and manifest.dtype is not DType.FP32
+        return FEW if is_flash else COARSE
 
     def build(self, bundle: Bundle, architecture: str | None, progress: Progress) -> PlanInfo:
         from blockc.backends.inductor.aot.plan import build_plans
@@ -66,9 +72,7 @@ class Inductor(Backend):
         require_plan(bundle)
         from blockc.backends.inductor.machine import this_machine
 
-        manifest = bundle.manifest
-        require_match(bundle, this_machine(manifest.device))
+        require_match(bundle, this_machine(bundle.manifest.device))
         from blockc.backends.inductor.runner import InductorRunner
 
-        files = bundle.path / entry.plan, bundle.path / WEIGHTS
-        return InductorRunner(*files, manifest.device, manifest.tf32, threads, self.buckets(manifest.device))
+        return InductorRunner(bundle, entry, threads)

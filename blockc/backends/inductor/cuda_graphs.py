@@ -9,13 +9,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from blockc.backends.cuda.graph_cache import GraphCache
-from blockc.backends.inductor.transfer import Upload
+from blockc.backends.cuda.staging import Staging
+from blockc.backends.inductor.transfer import Blocks, Transfer
 
-MAX_GRAPHS = 48
-# A graph keeps its inputs in pinned memory. A call that moves more than this is not bound by launches.
+MAX_GRAPHS = 256
+# All graphs share one block of this size for their inputs and results. A call that moves more
+# is not bound by launches.
 MAX_TRANSFER_BYTES = 2**25
 POOL_SHARE = 1 / 16
 """Of the device's memory."""
@@ -27,9 +28,10 @@ _failed_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 class CudaGraph(NamedTuple):
-    upload: Upload
+    """A whole call, from the upload to the download."""
+
+    transfer: Transfer
     graph: torch.cuda.CUDAGraph
-    results: dict[str, Tensor]
 
 
 class MemoryMeter:
@@ -62,6 +64,7 @@ class CudaGraphCache:
         self._max_pool_bytes = POOL_SHARE * torch.cuda.get_device_properties(device).total_memory
         self._pool_bytes = 0
         self._too_large = deque[Hashable](maxlen=MAX_GRAPHS)
+        self._blocks: Blocks | None = None
         self._has_failed = False
 
     def get(self, key: Hashable) -> CudaGraph | None:
@@ -73,24 +76,25 @@ class CudaGraphCache:
     def capture(
         self,
         key: Hashable,
-        upload: Upload,
-        compute: Callable[[], dict[str, Tensor]],
+        staging: Staging,
+        compute: Callable[[Transfer], None],
         peak_bytes: int,
-        transfer_bytes: int,
     ) -> None:
         """Records `compute` without running it, unless it moves too much or the pool has no room for it."""
         other = self._graphs.any()
         if other is None:  # the pool went with its last graph
             self._pool_bytes = 0
-        if transfer_bytes > MAX_TRANSFER_BYTES or self._pool_bytes + peak_bytes > self._max_pool_bytes:
+        if staging.host_bytes > MAX_TRANSFER_BYTES or self._pool_bytes + peak_bytes > self._max_pool_bytes:
             self._too_large.append(key)
             return
+        self._blocks = self._blocks or Blocks.allocate(MAX_TRANSFER_BYTES, MAX_TRANSFER_BYTES, self._device)
+        transfer = Transfer(staging, self._blocks)
         pool = other.graph.pool() if other else torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         with _capturing:
             reserved = _memory_stats("reserved_bytes")["allocated"]
             try:
-                results = self._record(graph, pool, compute)
+                self._record(graph, pool, lambda: compute(transfer))
             except RuntimeError as error:  # the call already has its result, which is right
                 self._has_failed = True
                 # As text, or a handler that keeps the record would keep the engine.
@@ -100,17 +104,15 @@ class CudaGraphCache:
                 self._leave_capture_mode(graph, pool)
             else:
                 self._pool_bytes += _memory_stats("reserved_bytes")["allocated"] - reserved
-                self._graphs.keep(key, CudaGraph(upload, graph, results))
+                self._graphs.keep(key, CudaGraph(transfer, graph))
 
-    def _record(
-        self, graph: torch.cuda.CUDAGraph, pool: Any, compute: Callable[[], dict[str, Tensor]]
-    ) -> dict[str, Tensor]:
+    def _record(self, graph: torch.cuda.CUDAGraph, pool: Any, compute: Callable[[], object]) -> None:
         with torch.cuda.stream(self._stream):
             # This may create the random generator's tensors, which the process's other graphs write to.
             with torch.inference_mode(False):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                return compute()
+                compute()
             finally:
                 graph.capture_end()
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from blockc.dtypes import DType
 from blockc.ir import ops, passes
-from blockc.onnx import experts, standard_ops
+from blockc.onnx import experts, quantized, standard_ops
 from blockc.onnx.attention import patterns
 from blockc.onnx.attention.base import NEED_NO_MASK
 from blockc.onnx.attention.heads import by_row, rotated, separate, split_heads
@@ -74,7 +74,14 @@ def config(dtype: DType) -> LoweringConfig:
         dtype,
         opset=24,
         passes=(*padding, passes.fuse_qkv, passes.fuse_gate_up, *GROUPING_PASSES),
-        rules=(*kernels, *standard_ops.RULES, experts.grouped),
+        rules=(
+            quantized.by_block,
+            quantized.embedding_by_block,
+            *kernels,
+            *standard_ops.RULES,
+            experts.grouped,
+        ),
+        quantizes_experts=False,
         why_unfused="left to Inductor's own fusion",
         outlines_layers=True,
         step_tokens=2048 if is_half else LoweringConfig.step_tokens,

@@ -12,6 +12,8 @@ class StoredWeight(BaseModel):
 
 class Call(BaseModel):
     package: str
+    step_package: str | None = None
+    """The same, compiled for one token in each row."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
@@ -19,10 +21,6 @@ class Call(BaseModel):
 class Plan(BaseModel):
     inputs: dict[str, str]
     """The dtype of each input."""
-    growing: tuple[str, ...]
-    """The caches, which the packages update in place. Their third axis may have any length."""
-    states: tuple[str, ...]
-    """The outputs that every step must bring back."""
     weights: dict[str, StoredWeight]
     calls: tuple[Call, ...]
     outputs: tuple[str, ...]

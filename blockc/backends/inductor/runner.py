@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,30 +11,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockc.backends.buckets import Buckets
 from blockc.backends.cores import usable_cores
+from blockc.backends.cuda.sampler import Addresses, GpuSampler, load_sampler
+from blockc.backends.cuda.staging import Staging, step_outputs
 from blockc.backends.inductor import grouped  # noqa: F401 (packages call its operator)
 from blockc.backends.inductor.cuda_graphs import CudaGraphCache, MemoryMeter
 from blockc.backends.inductor.machine import LIBRARY
 from blockc.backends.inductor.plan_format import Plan, StoredWeight
-from blockc.backends.inductor.precision import PRECISIONS
-from blockc.backends.inductor.sampling import SamplingMode, choose
-from blockc.backends.inductor.transfer import Upload, download
+from blockc.backends.inductor.transfer import Blocks, Transfer
 from blockc.backends.runner import CHOSEN, DRAWS, BoundCache, EntryRunner, Step, Tensors
-from blockc.devices import CUDA
+from blockc.backends.torch_precision import PRECISIONS
+from blockc.bundle.folder import WEIGHTS, Bundle
+from blockc.bundle.signature import TOKENS, Entry
+from blockc.devices import CPU, CUDA
 from blockc.errors import LESS_MEMORY, MachineError, is_lack_of_memory
 
 
 class InductorRunner(EntryRunner):
     """Calls take turns: each uses the whole device."""
 
-    samples = True
+    sampler: GpuSampler | None
 
-    def __init__(
-        self, path: Path, weights: Path, device: str, tf32: bool, threads: int | None, buckets: Buckets
-    ) -> None:
+    def __init__(self, bundle: Bundle, entry: Entry, threads: int | None) -> None:
+        manifest = bundle.manifest
+        device = manifest.device
+        path = bundle.path / entry.plan
         self._plan = plan = Plan.model_validate_json(path.read_bytes())
-        self._tf32 = tf32
+        self._entry = entry
+        self._states = [str(x.present) for x in manifest.decoding.states] if manifest.decoding else []
+        self._tf32 = manifest.tf32
         self._turn = threading.Lock()
         self._threads = threads or min(torch.get_num_threads(), usable_cores() or torch.get_num_threads())
         self._process = os.getpid()
@@ -42,7 +47,7 @@ class InductorRunner(EntryRunner):
         self._device = torch.device(device, 0) if on_gpu else torch.device(device)
         self._stream = torch.cuda.Stream(self._device) if on_gpu else None  # type: ignore[no-untyped-call]
         self.device = f"{torch.cuda.get_device_name(0) if on_gpu else device} (AOTInductor, {LIBRARY})"
-        self._buckets = buckets
+        self.sampler = load_sampler(bundle, entry) if on_gpu else None
         self._graphs = CudaGraphCache(self._device) if on_gpu and not plan.waits_for_the_device else None
         # A value is freed after its last use, so that memory does not grow with depth.
         last_uses = {name: call for call in plan.calls for name in (*call.outputs, *call.inputs)}
@@ -50,8 +55,10 @@ class InductorRunner(EntryRunner):
             [name for name in {*call.inputs, *call.outputs} - {*plan.outputs} if last_uses[name] is call]
             for call in plan.calls
         ]
+        packages = {name for call in plan.calls for name in (call.package, call.step_package) if name}
+        weights = bundle.path / WEIGHTS
         with self._using_the_device():
-            self._packages = {name: _load(path.with_name(name)) for name in {x.package for x in plan.calls}}
+            self._packages = {name: _load(path.with_name(name)) for name in packages}
             self._weights = {name: _read(weights, x).to(self._device) for name, x in plan.weights.items()}
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
@@ -61,9 +68,6 @@ class InductorRunner(EntryRunner):
         return self._run(inputs, outputs, {})
 
     def zeros(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A little longer than asked, so that one generation's CUDA graphs fit the next one's cache."""
-        if name in self._plan.growing:
-            shape = (*shape[:2], self._buckets.length(shape[2]), *shape[3:])
         with self._using_the_device():
             return torch.zeros(shape, dtype=getattr(torch, self._plan.inputs[name]), device=self._device)
 
@@ -72,53 +76,64 @@ class InductorRunner(EntryRunner):
             return torch.tensor(values, dtype=getattr(torch, self._plan.inputs[name]), device=self._device)
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
-        every = self._plan.outputs
         held = {cache.past: cache.buffer for cache in caches}
-        sampled = [CHOSEN, *self._plan.states]
         # A graph holds addresses as well as shapes. It suits any cache that lies where its own did.
         places = str([(x.data_ptr(), x.shape) for x in held.values()])
-        return lambda inputs: self._run(inputs, sampled if DRAWS in inputs else every, held, places)
+        return lambda inputs: self._run(inputs, step_outputs(self._entry, self._states, inputs), held, places)
 
     def _run(
         self, inputs: Tensors, wanted: Collection[str], caches: dict[str, Tensor], places: str = ""
     ) -> dict[str, np.ndarray]:
-        arrays = {name: x for name, x in inputs.items() if name in self._plan.inputs or name == DRAWS}
-        mode = SamplingMode.of(arrays[DRAWS]) if DRAWS in arrays else None
-        key = mode, places, *wanted, frozenset((name, x.shape) for name, x in arrays.items())
-
-        def compute(after_each: Callable[[], None] = lambda: None) -> dict[str, Tensor]:
-            values = self._compute(upload.tensors | caches, mode, after_each)
-            return {name: values[name] for name in wanted}
-
         with self._using_the_device():
+            if self._stream is None:
+                values = self._compute(
+                    {name: torch.tensor(x, device=CPU) for name, x in inputs.items()} | caches
+                )
+                return {name: values[name].numpy() for name in wanted}
+            key = places, *wanted, *((name, x.shape) for name, x in inputs.items())
             graphs = self._graphs
             if graphs and (captured := graphs.get(key)):
-                captured.upload.send(arrays)
+                captured.transfer.write(inputs)
                 captured.graph.replay()
-                return download(captured.results, self._stream)
-            upload = Upload(arrays, self._device)
-            upload.send(arrays)
-            if not (graphs and graphs.wants(key)):
-                return download(compute(), self._stream)
-            meter = MemoryMeter()
-            found = download(compute(meter.mark), self._stream)
-            transfer_bytes = sum(x.nbytes for x in (*arrays.values(), *found.values()))
-            graphs.capture(key, upload, compute, meter.peak, transfer_bytes)
-            return found
+                self._stream.synchronize()
+                return captured.transfer.copy_of_results()
+            staging = Staging(self._entry, inputs, wanted)
+            transfer = Transfer(
+                staging, Blocks.allocate(staging.host_bytes, staging.upload_bytes, self._device)
+            )
+            transfer.write(inputs)
+            meter = MemoryMeter() if graphs and graphs.wants(key) else None
+            self._enqueue(transfer, caches, meter)
+            self._stream.synchronize()
+            if graphs and meter:
+                graphs.capture(key, staging, lambda shared: self._enqueue(shared, caches), meter.peak)
+            return transfer.results
 
-    def _compute(
-        self, inputs: dict[str, Tensor], mode: SamplingMode | None, after_each: Callable[[], None]
-    ) -> dict[str, Tensor]:
+    def _enqueue(
+        self, transfer: Transfer, caches: dict[str, Tensor], meter: MemoryMeter | None = None
+    ) -> None:
+        transfer.upload()
+        values = self._compute(transfer.inputs | caches, meter)
+        if self.sampler and DRAWS in values:
+            logits = values["logits"].contiguous()
+            weights = torch.empty(logits.shape, dtype=torch.int64, device=self._device)
+            values[CHOSEN] = torch.empty(len(logits), dtype=torch.int64, device=self._device)
+            addresses = Addresses(*(x.data_ptr() for x in (logits, values[DRAWS], weights, values[CHOSEN])))
+            self.sampler.enqueue(torch.cuda.current_stream().cuda_stream, addresses, *logits.shape)
+        if meter:
+            meter.mark()
+        transfer.download(values)
+
+    def _compute(self, inputs: dict[str, Tensor], meter: MemoryMeter | None = None) -> dict[str, Tensor]:
+        is_step = TOKENS in inputs and inputs[TOKENS].shape[1] == 1
         values = self._weights | inputs
         for call, spent in zip(self._plan.calls, self._spent, strict=True):
-            results = self._packages[call.package].run([values[name] for name in call.inputs])
-            values.update(zip(call.outputs, results, strict=True))
+            package = self._packages[call.step_package if is_step and call.step_package else call.package]
+            values.update(zip(call.outputs, package.run([values[name] for name in call.inputs]), strict=True))
             for name in spent:
                 del values[name]
-            after_each()
-        if mode:
-            values[CHOSEN] = choose(values["logits"], inputs[DRAWS], mode)
-            after_each()
+            if meter:
+                meter.mark()
         return values
 
     @contextmanager

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from blockc.backends.base import Backend
+from blockc.backends.onnxruntime.settings import provider_settings
 from blockc.backends.runner import EntryRunner, NodeTime
 from blockc.bundle.folder import WEIGHTS, Bundle
+from blockc.bundle.kernels import KernelList
 from blockc.bundle.manifest import Manifest
 from blockc.bundle.signature import Entry
 from blockc.devices import CUDA
@@ -24,7 +26,14 @@ _TRITON = {
 _BASIC_PASSES, _NO_PASSES = -1, 2
 
 
-class OnnxRuntimeCpu(Backend):
+class _OnnxRuntime(Backend):
+    def kernels(self, bundle: Bundle) -> list[KernelList]:
+        from blockc.backends.onnxruntime.kernels import graph_kernels
+
+        return graph_kernels(bundle)
+
+
+class OnnxRuntimeCpu(_OnnxRuntime):
     name = "cpu"
     formats: ClassVar = {
         "int8": Format(8, None, "token"),
@@ -42,7 +51,9 @@ class OnnxRuntimeCpu(Backend):
         from blockc.backends.onnxruntime.cpu_runner import CpuRunner, cpu_options
 
         options = cpu_options(bundle.manifest, threads, spin)
-        return CpuRunner(bundle.path / entry.graph, options, bundle.path / WEIGHTS)
+        # Nothing can change a staged bundle's files, so its weights need no copy.
+        weights = bundle.path / WEIGHTS if bundle.manifest.check else None
+        return CpuRunner(bundle.path / entry.graph, options, weights)
 
     def trace(self, bundle: Bundle, entry: Entry, values: Sequence[str], exact: bool) -> EntryRunner:
         from blockc.backends.onnxruntime.tracing import traced
@@ -76,11 +87,12 @@ class StandardOnnx(OnnxRuntimeCpu):
         return STANDARD_CONFIG
 
 
-class OnnxRuntimeCuda(Backend):
+class OnnxRuntimeCuda(_OnnxRuntime):
     name = "cuda"
     devices = (CUDA,)
     dtypes = (DType.FP16, DType.BF16, DType.FP32)
-    formats: ClassVar = {"int8": Format(8, 128), "int4": Format(4, 32, has_zero_points=True)}
+    formats: ClassVar = {"int8": Format(8, 32), "int4": Format(4, 32)}
+    """The only ones that its kernel for batches takes: blocks of 32, and no zero points."""
 
     def lowering(self, dtype: DType) -> "LoweringConfig":
         from blockc.backends.onnxruntime.lowering import cuda_config
@@ -99,11 +111,11 @@ class OnnxRuntimeCuda(Backend):
         self.require_device(CUDA)
         from blockc.backends.onnxruntime.cuda_runner import CudaRunner
 
-        return CudaRunner(bundle.path / entry.graph, bundle.manifest, bundle.path / WEIGHTS)
+        return CudaRunner(bundle, entry)
 
     def triton_config(self, manifest: Manifest) -> dict[str, Any]:
-        cuda = {"name": "cuda", "parameters": {"key": "use_tf32", "value": str(int(manifest.tf32))}}
-        accelerators = {"gpu_execution_accelerator": cuda}
+        settings = [{"key": key, "value": value} for key, value in provider_settings(manifest).items()]
+        accelerators = {"gpu_execution_accelerator": {"name": "cuda", "parameters": settings}}
         return _TRITON | {
             "optimization": {"graph": {"level": _NO_PASSES}, "execution_accelerators": accelerators}
         }

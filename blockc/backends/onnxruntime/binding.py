@@ -1,26 +1,24 @@
-"""Runs `decode` on ONNX Runtime, with each cache bound as an input and as an output."""
+"""Runs `decode` on ONNX Runtime's CPU provider, with each cache bound as an input and as an output."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from blockc.backends.cuda.dlpack import address_of
 from blockc.backends.onnxruntime.library import run_binding
 from blockc.backends.runner import BoundCache, Step, Tensors
 from blockc.bundle.signature import TOKENS
 from blockc.devices import CPU
-from blockc.dtypes import DType
 
 
-def bind_caches(session: Any, caches: Sequence[BoundCache], device: str, dtype: DType) -> Step:
+def bind_caches(session: Any, caches: Sequence[BoundCache]) -> Step:
     binding = session.io_binding()
     presents = {cache.present for cache in caches}
     names = [output.name for output in session.get_outputs() if output.name not in presents]
     for name in names:  # first, so that they lead the binding's list
         binding.bind_output(name)
     for past, present, buffer in caches:
-        memory = device, 0, dtype.onnx_type, buffer.shape, address_of(buffer)
+        memory = CPU, 0, buffer.dtype, buffer.shape, buffer.ctypes.data
         binding.bind_input(past, *memory)
         if present:
             binding.bind_output(present, *memory)
@@ -29,8 +27,8 @@ def bind_caches(session: Any, caches: Sequence[BoundCache], device: str, dtype: 
     results: dict[str, np.ndarray] = {}
 
     def step(inputs: Tensors, _kept_alive: object = caches) -> dict[str, np.ndarray]:
-        # On a CPU the binding uses these very arrays, so a step of the same shapes binds nothing.
-        if device == CPU and results and all(held[name].shape == x.shape for name, x in inputs.items()):
+        # The binding uses these very arrays, so a step of the same shapes binds nothing.
+        if results and all(held[name].shape == x.shape for name, x in inputs.items()):
             for name, array in inputs.items():
                 held[name][...] = array
             run_binding(session, binding)
@@ -44,7 +42,7 @@ def bind_caches(session: Any, caches: Sequence[BoundCache], device: str, dtype: 
         run_binding(session, binding)
         values = binding.get_outputs_as_ortvaluevector()
         found = {name: values[index].numpy() for index, name in enumerate(names)}
-        if device == CPU and inputs[TOKENS].shape[1] == 1:
+        if inputs[TOKENS].shape[1] == 1:
             results.update((name, array.copy()) for name, array in found.items())
             for name, array in results.items():
                 binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)

@@ -1,10 +1,13 @@
 """Rules for ONNX Runtime's own fused operators, the domain com.microsoft."""
 
+from collections.abc import Sequence
+
 from blockc.ir import ops
 from blockc.ir.ops import Feature
 from blockc.onnx.attention.base import NEED_NO_MASK
 from blockc.onnx.attention.blocks import Overlapping
-from blockc.onnx.attention.heads import rotated
+from blockc.onnx.attention.heads import rotated, separate
+from blockc.onnx.attention.kv_cache import DecodeLayout
 from blockc.onnx.attention.layouts import PackedLayout, TokenLayout
 from blockc.onnx.builder import INT32, INT64, Value
 from blockc.onnx.conventions import MICROSOFT
@@ -28,6 +31,37 @@ def _has_gqa_heads(op: ops.Attention) -> str | None:
 def group_query_attention(
     to: Lowering, op: ops.Attention, rows: TokenLayout | Overlapping, *qkv: Value
 ) -> Value:
+    return _group_query_attention(to, op, rows, qkv, rows.last_keys_and_length)
+
+
+@rule(
+    "GroupQueryAttention",
+    _has_gqa_heads,
+    supports=_GQA_FEATURES,
+    when=lambda op: op.cached and not op.pattern,
+)
+def group_query_attention_on_a_gpu(to: Lowering, op: ops.Attention, rows: DecodeLayout, *qkv: Value) -> Value:
+    """The host reads the total length, so it must follow from shapes alone, or every call would wait for it.
+
+    The kernel needs just a bound, except to tell that several rows with several tokens each are new.
+    """
+    emit = to.emit
+
+    def lengths() -> tuple[Value, Value]:
+        are_new = emit.Greater(emit.Min(emit.size(to.past[0], 0), rows.count), 1)
+        total = emit.Where(are_new, rows.count, emit.size(to.past[0], 2))
+        return emit.Cast(rows.last_positions, to=INT32), emit.Cast(total, to=INT32)
+
+    return _group_query_attention(to, op, rows, qkv, rows.once(group_query_attention_on_a_gpu.emit, lengths))
+
+
+def _group_query_attention(
+    to: Lowering,
+    op: ops.Attention,
+    rows: TokenLayout | Overlapping,
+    qkv: Sequence[Value],
+    last_keys_and_length: tuple[Value, Value],
+) -> Value:
     """The kernel appends to the cache itself, and applies RoPE too where the sizes are multiples of 16."""
     rope = op.rope if op.rope and op.rope.size % 16 == op.head_size % 16 == 0 else None
     inputs = qkv if rope else rotated(to, op, rows, qkv)
@@ -40,7 +74,7 @@ def group_query_attention(
             else rows.projections_to_rows(inputs, op.widths)
         ),
         *(to.past or (None, None)),
-        *rows.last_keys_and_length,
+        *last_keys_and_length,
         *((rope.cos, rope.sin) if rope else ()),
         domain=MICROSOFT,
         outputs=3,
@@ -78,7 +112,8 @@ def group_query_attention_in_blocks(
 @rule("PackedMultiHeadAttention", supports={Feature.ROPE}, when=lambda op: not (op.causal or op.pattern))
 def packed_attention(to: Lowering, op: ops.Attention, rows: PackedLayout, *qkv: Value) -> Value:
     """Tokens stay packed. Separate query, key and value reach the flash kernel without a copy."""
-    inputs = *rotated(to, op, rows, qkv), None, *rows.once(_token_offsets, lambda: _token_offsets(rows))
+    offsets = rows.once(_token_offsets, lambda: _token_offsets(rows))
+    inputs = *separate(to.emit, op, rotated(to, op, rows, qkv)), None, *offsets
     return to.emit.PackedMultiHeadAttention(*inputs, domain=MICROSOFT, num_heads=op.heads, scale=op.scale)
 
 

@@ -13,8 +13,6 @@ from blockc.backends.onnxruntime.binding import bind_caches
 from blockc.backends.onnxruntime.library import NAME, new_options, open_session, run_failure, with_own_weights
 from blockc.backends.runner import BoundCache, EntryRunner, NodeTime, Step, Tensors
 from blockc.bundle.manifest import Manifest
-from blockc.devices import CPU
-from blockc.dtypes import DType
 
 _REMEDY = "use version 1.30 or later, or compile with --no-fuse for an older one"
 
@@ -47,7 +45,7 @@ class CpuRunner(EntryRunner):
         return dict(zip(self._outputs, results, strict=True))
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
-        return bind_caches(self._session, caches, CPU, DType.FP32)
+        return bind_caches(self._session, caches)
 
     def end_profiling(self) -> list[NodeTime]:
         origin = self._session.get_profiling_start_time_ns()

@@ -2,16 +2,18 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
-from functools import cache
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blockc.backends.cuda.dlpack import DeviceArray, as_bits
 from blockc.backends.cuda.driver import find_gpu
-from blockc.backends.onnxruntime.binding import bind_caches
+from blockc.backends.cuda.runner import Bindings, Enqueue, GpuRunner, Worker
+from blockc.backends.cuda.sampler import GpuSampler
 from blockc.backends.onnxruntime.library import (
     NAME,
     new_options,
@@ -20,8 +22,10 @@ from blockc.backends.onnxruntime.library import (
     run_binding,
     with_own_weights,
 )
-from blockc.backends.runner import BoundCache, EntryRunner, Step, Tensors
+from blockc.backends.onnxruntime.settings import provider_settings, session_settings
+from blockc.bundle.folder import WEIGHTS, Bundle
 from blockc.bundle.manifest import Manifest
+from blockc.bundle.signature import Entry
 from blockc.devices import CUDA
 from blockc.errors import MachineError, listing
 from blockc.onnx.conventions import INDEX_NODES
@@ -46,16 +50,14 @@ def require_provider() -> None:
         raise MachineError(f"{NAME}'s CUDA provider needs cuDNN: {error}", _INSTALL) from None
 
 
-def cuda_options() -> Any:
+def cuda_options(manifest: Manifest) -> Any:
     options = new_options(threads=1)  # the CPU computes only indices
     # What runs is then what was checked: no pass moves a cast or renames a node.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for key, value in session_settings(manifest).items():
+        options.add_session_config_entry(key, value)
     return options
-
-
-def provider_settings(tf32: bool) -> dict[str, str]:
-    return {"use_tf32": str(int(tf32))}
 
 
 def require_placement(session: Any) -> None:
@@ -69,35 +71,51 @@ def require_placement(session: Any) -> None:
         )
 
 
-class CudaRunner(EntryRunner):
-    def __init__(self, graph: Path, manifest: Manifest, weights: Path | None = None) -> None:
-        options = cuda_options()
-        with with_own_weights(options, weights):
-            self._session = open_session(graph, options, PROVIDER, provider_settings(manifest.tf32), _INSTALL)
-        require_placement(self._session)
-        self._dtype = manifest.dtype
+class CudaRunner(GpuRunner):
+    """Calls take turns on one stream, since a graph uses memory that the session lends to other calls too."""
+
+    def __init__(self, bundle: Bundle, entry: Entry) -> None:
+        super().__init__(bundle, entry)
         self.device = f"{find_gpu().name} ({NAME})"
+        self._turn = threading.Lock()
+        with find_gpu().current():
+            self._worker = CudaWorker(bundle, entry, self.sampler)
 
-    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        return run_bound(self._session, inputs, CUDA)
-
-    def zeros(self, name: str, shape: tuple[int, ...]) -> DeviceArray:
-        return find_gpu().zeros(shape, self._dtype)
-
-    def hold(self, name: str, values: np.ndarray) -> DeviceArray:
-        return find_gpu().upload(as_bits(values, self._dtype))
-
-    def bind(self, caches: Sequence[BoundCache]) -> Step:
-        return bind_caches(self._session, caches, CUDA, self._dtype)
+    @contextmanager
+    def worker(self) -> Iterator[Worker]:
+        with self._turn:
+            yield self._worker
 
 
-def run_bound(session: Any, inputs: Tensors, device: str) -> dict[str, np.ndarray]:
-    """Each call has a binding of its own, so threads share no buffer."""
-    binding = session.io_binding()
-    names = [output.name for output in session.get_outputs()]
-    for name, array in inputs.items():
-        binding.bind_cpu_input(name, array)
-    for name in names:
-        binding.bind_output(name, device)
-    run_binding(session, binding)
-    return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
+class CudaWorker(Worker):
+    owns_its_host_copies = False
+
+    def __init__(self, bundle: Bundle, entry: Entry, sampler: GpuSampler | None) -> None:
+        self.session: Any = None  # first, because attributes are released in order, and it uses the stream
+        super().__init__(entry, sampler)
+        manifest = bundle.manifest
+        options = cuda_options(manifest)
+        settings = provider_settings(manifest) | {"user_compute_stream": str(self.stream.handle)}
+        with with_own_weights(options, bundle.path / WEIGHTS):
+            self.session = open_session(bundle.path / entry.graph, options, PROVIDER, settings, _INSTALL)
+        require_placement(self.session)
+        parts = self.session.get_provider_graph_assignment_info()
+        self._waits_for_the_device = any(x.op_type == "NonZero" for part in parts for x in part.get_nodes())
+        tensors = entry.inputs | entry.outputs
+        self._types = {name: np.dtype(spec.dtype) for name, spec in tensors.items()}
+        self._cache_type = manifest.dtype.onnx_type
+        self._no_wait = onnxruntime.RunOptions()
+        self._no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def can_capture(self, bindings: Bindings) -> bool:
+        return bindings.is_step and not self._waits_for_the_device
+
+    def prepare(self, bindings: Bindings, for_a_graph: bool) -> Enqueue:
+        binding = self.session.io_binding()
+        for bind, addresses in (
+            (binding.bind_input, bindings.inputs),
+            (binding.bind_output, bindings.outputs),
+        ):
+            for name, address in addresses.items():
+                bind(name, CUDA, 0, self._types.get(name, self._cache_type), bindings.shapes[name], address)
+        return partial(run_binding, self.session, binding, self._no_wait)

@@ -65,9 +65,8 @@ def run_failure(error: Exception) -> MachineError:
     return MachineError(f"{NAME} could not run the graph: {error}", remedy)
 
 
-def run_binding(session: Any, binding: Any) -> None:
+def run_binding(session: Any, binding: Any, options: Any = None) -> None:
     try:
-        session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding, options)
     except Exception as error:  # its exception types share no other base
         raise run_failure(error) from error
-    binding.synchronize_outputs()

@@ -1,6 +1,7 @@
 """The passes and rules for ONNX Runtime's CPU and CUDA providers, and for standard ONNX."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from blockc.backends.onnxruntime import contrib_ops, scanning, support
@@ -74,18 +75,21 @@ def cuda_config(dtype: DType) -> LoweringConfig:
     """Attention takes lengths wherever it can, because any mask rules out flash attention."""
     is_half = dtype is not DType.FP32
     packed = contrib_ops.packed_attention
-    grouped = contrib_ops.group_query_attention.unless(
-        lambda op: "takes heads of up to 256" if op.head_size > 256 else None
+    cached, grouped = (
+        each.unless(lambda op: "takes heads of up to 256" if op.head_size > 256 else None)
+        for each in (contrib_ops.group_query_attention_on_a_gpu, contrib_ops.group_query_attention)
     )
+    grouped = replace(grouped, when=lambda op: op.causal and not (op.pattern or op.cached))
+    padding = (passes.drop_padding, passes.pad_heads(8, 256)) if is_half else (passes.drop_padding,)
     return LoweringConfig(
         dtype,
         opset=24,
-        passes=(passes.drop_padding, *([passes.pad_heads(8, 256)] if is_half else []), *GROUPING_PASSES),
+        passes=(*padding, passes.fuse_qkv, passes.fuse_gate_up, *GROUPING_PASSES),
         rules=(
             quantized.by_block,
             quantized.embedding_by_block,
             packed.never("has no bf16 kernel") if dtype is DType.BF16 else packed,
-            grouped if is_half else grouped.never("has no fp32 kernel for CUDA"),
+            *(x if is_half else x.never("has no fp32 kernel for CUDA") for x in (cached, grouped)),
             standard_ops.attention_by_lengths,
             contrib_ops.skip_layer_norm,
             contrib_ops.skip_rms_norm,
@@ -97,5 +101,6 @@ def cuda_config(dtype: DType) -> LoweringConfig:
             experts.gathered,
         ),
         why_unfused="the CUDA provider has no such kernel",
+        step_tokens=2048 if is_half else LoweringConfig.step_tokens,
         unsupported=partial(support.unsupported, support.NOT_ON_CUDA, "CUDA kernel, so it runs on the CPU"),
     )

@@ -3,16 +3,19 @@
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from blockc.backends.base import Backend, no_triton_backend
-from blockc.backends.buckets import COARSE, Buckets, axis_limits
-from blockc.backends.plans import SYSTEM, rebuild, require_match, require_plan
+from blockc.backends.buckets import COARSE, Buckets
+from blockc.backends.plans import SYSTEM, has_fp8, require_match, require_plan
 from blockc.backends.runner import EntryRunner
+from blockc.backends.tensorrt.build_log import read_log
 from blockc.backends.tensorrt.builder import build_plan
 from blockc.backends.tensorrt.library import RTX, library
+from blockc.backends.tensorrt.profiles import profiles_for
 from blockc.bundle.folder import Bundle
+from blockc.bundle.kernels import write_kernels
 from blockc.bundle.manifest import Manifest, PlanInfo
 from blockc.bundle.signature import Entry
 from blockc.devices import CUDA
-from blockc.dtypes import DType
+from blockc.dtypes import FP8, DType
 from blockc.errors import MachineError, Problem
 from blockc.progress import Progress
 from blockc.quantization.formats import Format
@@ -20,12 +23,20 @@ from blockc.quantization.formats import Format
 if TYPE_CHECKING:
     from blockc.onnx.config import LoweringConfig
 
+# One TensorRT-RTX plan serves all of these. Turing has fewer kernels, so it is not among them by default.
+_PORTABLE = ("SM80", "SM86", "SM89", "SM120", "SM121")
+
 
 class TensorRT(Backend):
     name = "tensorrt"
     devices = (CUDA,)
     dtypes = (DType.FP16, DType.BF16, DType.FP32)
-    formats: ClassVar = {"int8": Format(8, None), "int4": Format(4, 64, smallest_block=64)}
+    formats: ClassVar = {
+        "int8": Format(8, None, "token", has_signed_inputs=True),
+        "int4": Format(4, 64, smallest_block=64),
+        FP8: Format(8, None, "token", has_signed_inputs=True, is_float=True),
+    }
+    decoding_formats: ClassVar = {"int8": Format(8, None)}
     builds_plans = True
 
     def lowering(self, dtype: DType) -> "LoweringConfig":
@@ -53,16 +64,28 @@ class TensorRT(Backend):
             raise MachineError(cause, "use --target tensorrt or --target cuda")
         return gpu.architecture
 
-    def buckets(self, device: str) -> Buckets:
+    def buckets(self, manifest: Manifest) -> Buckets:
         return COARSE
 
     def build(self, bundle: Bundle, architecture: str | None, progress: Progress) -> PlanInfo:
         manifest = bundle.manifest
-        for entry in manifest.entries.values():
+        lib = library(self.name)
+        architectures = self._plan_architectures(manifest, architecture)
+        kernels = []
+        for name, entry in manifest.entries.items():
             files = bundle.path / entry.graph, bundle.path / entry.plan
-            limits = axis_limits(manifest, entry)
-            plan = build_plan(self.name, *files, limits, manifest.tf32, architecture, progress)
-        return plan
+            profiles = profiles_for(manifest, entry)
+            log = build_plan(lib, *files, profiles.values(), architectures, manifest.tf32, progress)
+            kernels += read_log(log, name, list(profiles))
+        write_kernels(bundle, kernels)
+        reads_all = manifest.decoding and not lib.has_key_lengths
+        notes = (
+            ("a step reads its whole cache; from TensorRT 11 on, only the used part",) if reads_all else ()
+        )
+        return PlanInfo(lib.name, SYSTEM, architectures, notes=notes)
+
+    def _plan_architectures(self, manifest: Manifest, current: str | None) -> tuple[str, ...]:
+        return (str(current),)
 
     def load(self, bundle: Bundle, entry: Entry, threads: int | None, spin: bool) -> EntryRunner:
         require_plan(bundle)
@@ -71,7 +94,7 @@ class TensorRT(Backend):
         require_match(bundle, PlanInfo(lib.name, SYSTEM, (self.require_device(CUDA),)))
         from blockc.backends.tensorrt.runner import TensorRTRunner
 
-        return TensorRTRunner(lib, bundle.path / entry.plan, entry, bundle.manifest.dtype, rebuild(bundle))
+        return TensorRTRunner(lib, bundle, entry)
 
     def triton_config(self, manifest: Manifest) -> dict[str, Any]:
         if manifest.decoding:
@@ -81,7 +104,16 @@ class TensorRT(Backend):
 
 class TensorRTRtx(TensorRT):
     name = RTX
+    architectures = ("SM75", *_PORTABLE)
     triton_config = Backend.triton_config
+
+    def _plan_architectures(self, manifest: Manifest, current: str | None) -> tuple[str, ...]:
+        if named := manifest.plan_options.architectures:
+            return named
+        if current not in (None, *_PORTABLE):
+            return (str(current),)
+        needs_fp8 = manifest.quantization and manifest.quantization.kind == FP8
+        return tuple(name for name in _PORTABLE if has_fp8(name) or not needs_fp8)
 
     def builds_without_device(self) -> bool:
         try:

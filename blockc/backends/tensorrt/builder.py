@@ -3,47 +3,33 @@
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from blockc.backends.buckets import MIN_LENGTH
-from blockc.backends.plans import SYSTEM, cache_folder
-from blockc.backends.tensorrt.library import Library, library
-from blockc.bundle.manifest import PlanInfo
-from blockc.bundle.signature import BATCH, MEMORY, READS, SEQUENCE, TOKENS, token_axis
+from blockc.backends.plans import cache_folder
+from blockc.backends.tensorrt.library import Library
+from blockc.backends.tensorrt.profiles import Profile
 from blockc.errors import MachineError
 from blockc.progress import Progress
 
-# A TensorRT-RTX plan serves all of these. Turing needs one of its own.
-_PORTABLE = ("SM80", "SM86", "SM89", "SM120", "SM121")
-_TUNED = {
-    BATCH: 8,
-    SEQUENCE: 128,
-    MEMORY: 128,
-    token_axis(SEQUENCE): 1024,
-    token_axis(MEMORY): 1024,
-    READS: 8,
-}
-_TUNED_FOR_DECODING = {BATCH: 1, SEQUENCE: 1, MEMORY: 128, READS: 1}
 _REMEDY = "lower `limits` if it is out of memory, or compile with --no-fuse if a kernel is missing"
 
 
 def build_plan(
-    target: str,
+    lib: Library,
     graph: Path,
     plan: Path,
-    limits: Mapping[str, int],
+    profiles: Iterable[Profile],
+    architectures: tuple[str, ...],
     tf32: bool,
-    architecture: str | None,
     progress: Progress,
-) -> PlanInfo:
-    """`limits` bounds each named axis. `architecture` is the current GPU's, if there is one."""
-    lib = library(target)
+) -> str:
+    """Returns the builder's log. Only TensorRT-RTX can build for another GPU than the current one."""
     trt = lib.trt
-    with lib.building, _deferred_interruptions() as interruptions:
+    with lib.building, lib.logging() as log, _deferred_interruptions() as interruptions:
         lib.messages()  # discards those of earlier builds
         progress("Parsing the graph", 0, 1)
         builder = trt.Builder(lib.logger)
@@ -57,49 +43,42 @@ def build_plan(
 
         config = builder.create_builder_config()
         (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
-        config.add_optimization_profile(_profile(builder, network, limits))
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # the log then lists the kernels
+        for profile in profiles:
+            config.add_optimization_profile(_optimization_profile(builder, network, profile))
         monitor = _monitor(trt, progress, interruptions)  # named, so that it outlives the build
         config.progress_monitor = monitor
         if lib.is_rtx:
-            architectures = _choose_architectures(lib, config, architecture)
+            _set_architectures(lib, config, architectures)
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or no CUDA graph can hold a call
             built = builder.build_serialized_network(network, config)
         else:
-            architectures = (str(architecture),)
             built = _build_with_timing_cache(lib, builder, network, config, architectures[0])
         lib.require(built, "build the plan", _REMEDY)
         if unused := [message for message in lib.messages() if "unused input" in message.lower()]:
             cause = f"{lib.name} would ignore an input of the graph: {' '.join(unused)}"
             raise MachineError(cause, "use another version of it, or compile with --no-fuse")
     plan.write_bytes(built)
-    return PlanInfo(lib.name, SYSTEM, architectures)
+    return "\n".join(log)
 
 
-def _profile(builder: Any, network: Any, limits: Mapping[str, int]) -> Any:
+def _optimization_profile(builder: Any, network: Any, bounds: Profile) -> Any:
     profile = builder.create_optimization_profile()
-    inputs = list(map(network.get_input, range(network.num_inputs)))
-    tuned = _TUNED_FOR_DECODING if TOKENS in (tensor.name for tensor in inputs) else _TUNED
-
-    def bounds(name: str) -> tuple[int, int, int]:
-        # An axis that can only be 1 is dropped, and attention then finds no kernel.
-        return 1, min(tuned[name], limits[name]), max(limits[name], MIN_LENGTH)
-
-    for tensor in inputs:
+    for tensor in map(network.get_input, range(network.num_inputs)):
         axes = [
-            (size,) * 3 if size > 0 else bounds(tensor.get_dimension_name(at))
+            (size,) * 3 if size > 0 else bounds[tensor.get_dimension_name(at)]
             for at, size in enumerate(tensor.shape)
         ]
         profile.set_shape(tensor.name, *zip(*axes, strict=True))
     return profile
 
 
-def _choose_architectures(lib: Library, config: Any, current: str | None) -> tuple[str, ...]:
-    chosen = _PORTABLE if current is None or current in _PORTABLE else (current,)
-    config.num_compute_capabilities = len(chosen)
-    for index, name in enumerate(chosen):
+def _set_architectures(lib: Library, config: Any, names: tuple[str, ...]) -> None:
+    config.num_compute_capabilities = len(names)
+    for index, name in enumerate(names):
         lib.require(
             config.set_compute_capability(getattr(lib.trt.ComputeCapability, name), index), f"target {name}"
         )
-    return chosen
 
 
 def _build_with_timing_cache(lib: Library, builder: Any, network: Any, config: Any, architecture: str) -> Any:

@@ -1,15 +1,21 @@
 """The passes and rules for the part of standard ONNX that both TensorRT packages implement."""
 
+from dataclasses import replace
 from functools import partial
 
 from blockc.backends.tensorrt import support
 from blockc.dtypes import DType
 from blockc.ir import ops, passes
-from blockc.onnx import decompositions, standard_ops
+from blockc.onnx import decompositions, quantized, standard_ops
 from blockc.onnx.attention import patterns
-from blockc.onnx.builder import Value
+from blockc.onnx.attention.base import NEED_NO_MASK
+from blockc.onnx.attention.heads import by_head, merge_heads
+from blockc.onnx.attention.kv_cache import DecodeLayout
+from blockc.onnx.builder import INT32, INT64, Value
 from blockc.onnx.config import GROUPING_PASSES, LoweringConfig
-from blockc.onnx.rules import Lowering, rule
+from blockc.onnx.conventions import TRT_ATTENTION
+from blockc.onnx.outlining import call
+from blockc.onnx.rules import DELEGATES, Lowering, rule
 from blockc.spec.model import NormKind
 
 _MIN_HEAD, _MAX_HEAD = 16, 256
@@ -20,6 +26,50 @@ def _has_kernel(op: ops.Attention) -> str | None:
         return f"takes heads of {_MIN_HEAD} to {_MAX_HEAD} in steps of 8, not {op.head_size}"
     # TensorRT-RTX 1.7 drops an axis of size 1, and then finds no kernel.
     return "has no kernel for a single head" if op.heads == 1 else None
+
+
+@rule(
+    TRT_ATTENTION,
+    _has_kernel,
+    supports=NEED_NO_MASK | {ops.Feature.CAUSAL, ops.Feature.CACHED},
+    when=lambda op: op.cached and not (op.pattern or op.bias or op.window),
+)
+def attention_by_lengths(to: Lowering, op: ops.Attention, rows: DecodeLayout, *qkv: Value) -> Value:
+    """A step reads only the used part of each row's cache.
+
+    The operator ignores a `scale`, so the query is scaled first. It ignores the lengths if it has a mask.
+    """
+    emit = to.emit
+    query, *caches = by_head(to, op, rows, qkv)
+    query = to.lower(ops.Scale(op.scale), query)
+    lengths = rows.once("lengths", lambda: emit.Cast(emit.Add(rows.past_lengths, rows.count), to=INT32))
+
+    def body() -> Value:
+        count = emit.size(query, 2)
+        first = emit.Unsqueeze(emit.Sub(emit.Cast(lengths, to=INT64), count), [1, 2, 3])
+        positions = emit.Add(first, emit.Unsqueeze(emit.arange(count), [1]))
+        mask = emit.GreaterOrEqual(positions, emit.arange(emit.size(caches[0], 2)))
+        return emit.Attention(query, *caches, mask, scale=1.0)
+
+    mixed = call(emit, TRT_ATTENTION, [query, *caches, None, None, lengths], body, causal_kind="lower_right")
+    return merge_heads(emit, rows, mixed, op.widths[0])
+
+
+@rule(supports=DELEGATES, when=lambda op: op.cached and op.window and not op.pattern and _is_wide(op))
+def window_in_place(to: Lowering, op: ops.Attention, rows: DecodeLayout, *qkv: Value) -> Value:
+    """A mask on the whole cache, or none if no row can outgrow the window."""
+    changed = replace(op, pattern=ops.Prepared()) if _has_window(op) else replace(op, window=None)
+    mixed: Value = to.lower(changed, rows, *qkv)
+    return mixed
+
+
+def _has_window(op: ops.Attention) -> bool:
+    return op.window is not None and op.window < op.max_length
+
+
+def _is_wide(op: ops.Attention) -> bool:
+    """Gathering a window reads it, writes it and reads it again, which pays only if the cache is longer."""
+    return 3 * (op.window or 0) >= op.max_length
 
 
 # A strongly typed network promises no more than the types in the graph, so a norm's casts are written out.
@@ -45,7 +95,10 @@ def config(dtype: DType, is_rtx: bool) -> LoweringConfig:
         opset=23,
         passes=(passes.pad_heads(_MIN_HEAD, _MAX_HEAD), *GROUPING_PASSES) if is_half else GROUPING_PASSES,
         rules=(
+            quantized.by_signed_token,
+            window_in_place,
             *patterns.RULES,
+            *([attention_by_lengths] if is_half else []),
             attention if is_half else attention.never("TensorRT has no fused kernel in fp32"),
             rms_norm_in_fp32,
             standard_ops.gelu,
@@ -53,7 +106,7 @@ def config(dtype: DType, is_rtx: bool) -> LoweringConfig:
         ),
         why_unfused="left to TensorRT's own fusion",
         required_rules=(layer_norm_in_fp32,),
-        gathers_experts=False,
+        quantizes_experts=False,
         static_cache=True,
         unsupported=partial(support.unsupported, is_rtx),
         ignored=support.ignored,

@@ -6,6 +6,7 @@ The lists are from TensorRT-RTX 1.7's parser and TensorRT's table of operators. 
 import onnx_ir as ir
 
 from blockc.onnx.config import is_not_standard
+from blockc.onnx.conventions import TRT_ATTENTION
 
 _NOT_IN_TENSORRT = """
 Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Col2Im Compress ConcatFromSequence ConvInteger
@@ -23,6 +24,8 @@ NOT_IN_RTX = NOT_IN_TENSORRT | {"NonZero"}
 
 def unsupported(is_rtx: bool, node: ir.Node) -> str | None:
     name = node.op_type
+    if name == TRT_ATTENTION:
+        return None
     if reason := is_not_standard(node):
         return None if is_rtx and name in ALSO_IN_RTX else reason
     if name in (NOT_IN_RTX if is_rtx else NOT_IN_TENSORRT):
@@ -38,6 +41,13 @@ def unsupported(is_rtx: bool, node: ir.Node) -> str | None:
 
 
 def ignored(node: ir.Node) -> str | None:
+    if node.op_type == TRT_ATTENTION:
+        if node.attributes.get_float("scale", 1.0) != 1:
+            return f"`{TRT_ATTENTION}` ignores its `scale`"
+        if _has_input(node, 4) and node.attributes.get_string("query_form", "padded_bhnd") == "padded_bhnd":
+            return f"`{TRT_ATTENTION}` ignores the lengths of padded queries"
+        if _has_input(node, 3) and _has_input(node, 5):
+            return f"`{TRT_ATTENTION}` ignores the keys' lengths if it has a mask"
     if (node.domain, node.op_type) == ("", "Attention"):
         if _has_input(node, 6):
             return "`Attention` ignores `nonpad_kv_seqlen`, so padding is attended to"

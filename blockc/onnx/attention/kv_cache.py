@@ -23,6 +23,8 @@ class DecodeLayout(TokenLayout):
         )
         """[batch, 1, tokens, 1]: each new token's position."""
         self.positions = emit.Reshape(self.queries, [-1])
+        self.last_positions = emit.Reshape(emit.Gather(self.queries, -1, axis=2), [-1])
+        """[batch]. Unlike a sum with `count`, it needs no copy from the host."""
         rows = emit.Unsqueeze(emit.arange(emit.Gather(self._shape, 0)), [1])
         self.owners = emit.Reshape(emit.Expand(rows, self._shape), [-1])
         lengths = emit.Add(past_lengths, self.count)

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from blockc.onnx.conventions import MICROSOFT
+from blockc.onnx.conventions import FUNCTIONS, MICROSOFT, TRT_ATTENTION
 from blockc.onnx.interpreter.table import common_type, operator, require
 
 
@@ -110,6 +110,29 @@ def attention(
     if query.ndim == 4:
         return _attend(query, key, value, scale, mask)
     return _attend_rows(query, key, value, q_num_heads, kv_num_heads, scale, mask)
+
+
+@operator(TRT_ATTENTION, FUNCTIONS)
+def tensorrt_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    query_lengths: None,
+    key_lengths: Tensor,
+    /,
+    *,
+    causal_kind: str,
+) -> Tensor:
+    """As TensorRT computes it, whatever the function's body says. The scores are not scaled.
+
+    What TensorRT would silently ignore is refused: a `scale`, the queries' lengths, and lengths with a mask.
+    """
+    require(causal_kind == "lower_right", f"{TRT_ATTENTION} with the causal kind {causal_kind}")
+    require(key_lengths.dtype == torch.int32, f"{TRT_ATTENTION} with int64 lengths")
+    require(key_lengths.max() <= key.shape[2], f"{TRT_ATTENTION} with lengths past the keys")
+    last_keys = key_lengths.reshape(-1, 1, 1, 1) + torch.arange(-query.shape[2], 0)[:, None]
+    return _attend(query, key, value, 1.0, torch.arange(key.shape[2]) <= last_keys)
 
 
 @operator("GroupQueryAttention", MICROSOFT)

@@ -18,6 +18,8 @@ from blockc.onnx.interpreter import (
 from blockc.onnx.interpreter.table import DTYPES, Table, Unmodelled
 
 _OPSETS = range(17, 25)
+# PyTorch cannot read these types from NumPy.
+_AS_BITS: dict[ir.DataType, Any] = {ir.DataType.BFLOAT16: np.int16, ir.DataType.FLOAT8E4M3FN: np.int8}
 
 
 class Interpreter:
@@ -115,7 +117,7 @@ def _bind(node: ir.Node, table: Table) -> Callable[..., Any]:
 def read(constant: ir.TensorProtocol) -> torch.Tensor:
     array = constant.numpy()
     array = array.astype(np.int8) if constant.dtype is ir.DataType.INT4 else array
-    tensor = torch.tensor(array.view(np.int16) if constant.dtype is ir.DataType.BFLOAT16 else array)
+    tensor = torch.tensor(array.view(_AS_BITS.get(constant.dtype, array.dtype)))
     del array
     if isinstance(constant, ir.ExternalTensor):
         constant.release()

@@ -1,17 +1,35 @@
-"""Operators on quantised weights. Activations stay in the graph's type, as on a GPU."""
+"""Operators on quantised tensors."""
 
 import torch
 from torch import Tensor
 
+from blockc.dtypes import FP8_MAX
 from blockc.onnx.conventions import MICROSOFT
-from blockc.onnx.interpreter.table import common_type, operator, require
+from blockc.onnx.interpreter.table import Table, common_type, operator, require
+
+
+@operator("QuantizeLinear")
+def quantize_linear(x: Tensor, scale: Tensor, zero_point: Tensor, /) -> Tensor:
+    """To the nearest code, with ties to the even one. It saturates."""
+    require(scale.ndim == 0 and not zero_point.float().any(), "QuantizeLinear with a zero point or an axis")
+    require(zero_point.dtype in (torch.int8, torch.float8_e4m3fn), f"QuantizeLinear to {zero_point.dtype}")
+    common_type(x, scale)
+    if zero_point.dtype == torch.int8:
+        return (x / scale).round().clamp(-128, 127).nan_to_num().to(torch.int8)
+    return (x / scale).clamp(-FP8_MAX, FP8_MAX).to(zero_point.dtype)
+
+
+UNROUNDED: Table = {("", "QuantizeLinear"): lambda x, scale, zero_point, /: x / scale}
+"""With these, no product rounds its input, so that a graph's structure can be held to a tight budget."""
 
 
 @operator("DequantizeLinear")
-def dequantize_linear(qweight: Tensor, scales: Tensor, /, *, axis: int, block_size: int = 0) -> Tensor:
-    require(qweight.ndim == 2 and axis == bool(block_size), "DequantizeLinear along this axis")
-    expanded = scales.float().repeat_interleave(block_size, dim=1) if block_size else scales.float()[:, None]
-    return (qweight * expanded).to(scales.dtype)
+def dequantize_linear(qweight: Tensor, scales: Tensor, /, *, axis: int = 1, block_size: int = 0) -> Tensor:
+    expanded = scales.float()
+    if scales.ndim:
+        require(qweight.ndim == 2 and axis == bool(block_size), "DequantizeLinear along this axis")
+        expanded = expanded.repeat_interleave(block_size, dim=1) if block_size else expanded[:, None]
+    return (qweight.float() * expanded).to(scales.dtype)
 
 
 def block_matrix(qweight: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int) -> Tensor:

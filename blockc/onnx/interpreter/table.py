@@ -23,6 +23,7 @@ DTYPES = {
     ir.DataType.UINT8: torch.uint8,
     ir.DataType.INT32: torch.int32,
     ir.DataType.INT64: torch.int64,
+    ir.DataType.FLOAT8E4M3FN: torch.float8_e4m3fn,
     ir.DataType.FLOAT: torch.float32,
     ir.DataType.FLOAT16: torch.float16,
     ir.DataType.BFLOAT16: torch.bfloat16,

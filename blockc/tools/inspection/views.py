@@ -96,6 +96,9 @@ class Inspection:
     def ir(self) -> str:
         raise self._needs_a_spec("the IR")
 
+    def kernels(self) -> str:
+        raise InputError("only a built engine has kernels", "compile the spec, and inspect its bundle")
+
     def svg(self, layer: int = 0) -> str:
         raise self._needs_a_spec("a diagram")
 
@@ -202,6 +205,13 @@ class ModelInspection(Inspection):
     def ir(self) -> str:
         """The entries that the engine runs."""
         return printable(str(self._program))
+
+    def kernels(self) -> str:
+        """Each entry's kernels and scratch memory, as the builder reported them."""
+        if not isinstance(self._engine, Bundle):
+            return super().kernels()
+        lists = self._backend.kernels(self._engine)
+        return "\n\n".join("\n".join(map(one_line, each.lines())) for each in lists)
 
     def svg(self, layer: int = 0) -> str:
         """The data flow through one layer."""

@@ -39,5 +39,7 @@ def least_seconds(
 
 
 def _share_of_tokens(spec: Spec, parameter: str) -> float:
+    if spec.encoder and parameter.startswith("encoder."):
+        return _share_of_tokens(spec.encoder, parameter.removeprefix("encoder."))
     experts = spec.layers[int(parameter.split(".")[1])].ffn.experts if ".experts." in parameter else None
     return experts.top_k / experts.count if experts else 1.0

@@ -61,6 +61,10 @@ class Subject(ABC):
         """The first node whose result exceeds fp16's range."""
         return None
 
+    def check_full_length(self, longest: int, progress: Progress) -> int:
+        """Tries a row beyond the `longest` probe if it can, and returns the longest. Raises `CheckError`."""
+        return longest
+
     def check_quantization(self, own: Sequence[Probe], progress: Progress) -> tuple[int, tuple[Loss, ...]]:
         """How many kernels match, and the losses, also on the user's `own` inputs. Raises `CheckError`."""
         return 0, ()

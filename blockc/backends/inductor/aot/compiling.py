@@ -28,6 +28,9 @@ _OPTIONS = {
     # Padding copies a weight at every call, since weights are inputs.
     "shape_padding": False,
 }
+_LAUNCH = re.compile(
+    r"\bcall_(\w+)\(|\b(cpp_fused\w*|aoti_torch_(?:cpu|cuda)_\w+)\(|\b(aoti_torch_proxy_executor)"
+)
 
 
 @contextmanager
@@ -53,11 +56,21 @@ def package(program: torch.export.ExportedProgram, machine: PlanInfo, folder: Pa
     return name
 
 
+def launched_kernels(package: Path) -> list[str]:
+    """In order, as the package's own source names them: Inductor's kernels, and PyTorch's that it calls."""
+    with zipfile.ZipFile(package) as archive:
+        source = archive.read(next(x for x in archive.namelist() if x.endswith("wrapper.cpp"))).decode()
+    body = source.partition("::run_impl(")[2]
+    return ["".join(groups) for groups in _LAUNCH.findall(body)]
+
+
 def _digest(program: torch.export.ExportedProgram, machine: PlanInfo) -> str:
     inputs = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"]
     parts = (
         program.graph_module.code,
         [(x.dtype, x.shape, x.device) for x in inputs],
+        [tuple(x.shape) for x in program.example_inputs[0]],
+        Path(__file__).with_name("quantized_product.py").read_bytes(),  # the program names its kernel only
         sorted(map(str, program.range_constraints.items())),
         [x.tolist() for x in program.constants.values() if isinstance(x, torch.Tensor)],
         (machine.library, machine.system, machine.architectures, machine.instructions),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import onnx_ir as ir
@@ -12,11 +13,24 @@ from blockc.backends.buckets import MIN_LENGTH
 from blockc.backends.inductor.aot.kernels import reshaped
 from blockc.backends.inductor.aot.pieces import Piece
 from blockc.backends.inductor.aot.tracer import Tracer
+from blockc.bundle.signature import BATCH, MEMORY, READS, SEQUENCE, token_axis
 from blockc.onnx.interpreter.table import DTYPES
 
-# Inductor tunes its kernels for these. They differ, so that no two axes can be taken for one.
-_USUAL_SIZES = {"batch": 6, "sequence": 112, "memory": 80, "capacity": 320, "reads": 5}
-_USUAL_TOKENS = {"sequence_tokens": 640, "memory_tokens": 448}
+# The sizes that Inductor tunes its kernels for, unless the user names others.
+_USUAL_SIZES = {BATCH: 6, SEQUENCE: 112, MEMORY: 80, "capacity": 320, READS: 5}
+_USUAL_TOKENS = {token_axis(SEQUENCE): 640, token_axis(MEMORY): 448}
+
+
+def _usual_sizes(optimize_for: tuple[int, int] | None) -> dict[str, int]:
+    """They all differ, and none is 1, so that PyTorch cannot take two axes for one or an axis for fixed."""
+    if optimize_for is None:
+        return _USUAL_SIZES | _USUAL_TOKENS
+    rows, length = optimize_for
+    wanted = {BATCH: rows, SEQUENCE: length, READS: rows, MEMORY: length, "capacity": 2 * length}
+    sizes: dict[str, int] = {}
+    for axis, size in (wanted | dict.fromkeys(_USUAL_TOKENS, rows * length)).items():
+        sizes[axis] = next(x for x in count(max(size, 2)) if x not in sizes.values())
+    return sizes
 
 
 def export(
@@ -25,11 +39,13 @@ def export(
     device: torch.device,
     limits: Mapping[str, int],
     in_place: Mapping[str, str],
+    optimize_for: tuple[int, int] | None = None,
 ) -> torch.export.ExportedProgram:
     """`in_place` names each output that is not returned, and the cache that it replaces."""
+    usual = _usual_sizes(optimize_for)
     layout = {x.name for x in piece.inputs}
-    usual = _USUAL_SIZES | _USUAL_TOKENS
-    shapes = [_axes(x) for x in piece.inputs]
+    fixed: dict[int | str, int] = {SEQUENCE: 1} if tracer.is_step else {}
+    shapes = [[fixed.get(axis, axis) for axis in _axes(x)] for x in piece.inputs]
     names = {axis for shape in shapes for axis in shape if isinstance(axis, str)}
     least = {name: MIN_LENGTH if f"{name}.columns" in layout else 1 for name in names}
     dims = {

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from blockc.backends.inductor.grouped import grouped_product
-from blockc.onnx.conventions import FUNCTIONS
+from blockc.onnx.conventions import FUNCTIONS, MICROSOFT
 from blockc.onnx.interpreter import operators
 from blockc.onnx.interpreter.attention import split_heads
 from blockc.onnx.interpreter.table import Table, operator
@@ -129,9 +129,19 @@ def _efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, offsets: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
     """CUDA's kernel that takes a mask. It has no grouped heads, and reads heads and masks in steps of 8."""
-    size = query.shape[-1]
-    group = query.shape[1] // key.shape[1]
-    keys = key.shape[2]
+    batch, heads, count, size = query.shape
+    kv_heads, keys = key.shape[1:3]
+    group = heads // kv_heads
+    if group > 1 and not causal:
+        # The queries of a group go as one longer row, so that no cache is copied for each of them.
+        query = reshaped(query, [batch, kv_heads, group * count, size])
+        if offsets is not None:
+            own = kv_heads if offsets.shape[1] == heads else 1
+            offsets = reshaped(
+                offsets.expand(batch, own * group, count, keys), [batch, own, group * count, keys]
+            )
+        mixed = _efficient_attention(query, key, value, offsets, causal, scale)
+        return reshaped(mixed, [batch, heads, count, size])
     if group > 1:
         key, value = (
             reshaped(x[:, :, None].expand(-1, -1, group, -1, -1), (*query.shape[:2], keys, size))
@@ -143,10 +153,29 @@ def _efficient_attention(
         offsets = (
             functional.pad(offsets, (0, 8 - keys % 8)).narrow(-1, 0, keys).expand(*query.shape[:3], keys)
         )
-    mixed: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(
+    attended: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(
         query, key, value, offsets, compute_log_sumexp=False, is_causal=causal, scale=scale
     )[0]
-    return mixed[..., :size]
+    return attended[..., :size]
+
+
+@operator("MatMulNBits", MICROSOFT, KERNELS)
+def matmul_n_bits(
+    x: Tensor,
+    qweight: Tensor,
+    scales: Tensor,
+    /,
+    *,
+    K: int,
+    N: int,
+    bits: int,
+    block_size: int,
+    accuracy_level: int,
+) -> Tensor:
+    """For many tokens, a plain product on the dequantised matrix is the fastest."""
+    codes = torch.stack([qweight & 15, qweight >> 4], -1).flatten(-2) if bits == 4 else qweight
+    matrix = (codes.float() - 2 ** (bits - 1)) * scales.float()[..., None]
+    return functional.linear(x, matrix.to(x.dtype).view(N, K))
 
 
 @operator("GroupedExperts", FUNCTIONS, KERNELS)
@@ -178,7 +207,7 @@ def packed_attention(
         for x, count in ((query, heads), (key, kv_heads), (value, kv_heads))
     )
     rows = (torch.cat([starts, starts.new_full((1,), query.shape[0])]).int(), columns.shape[0])
-    return _flash(query, key, value, rows, rows, None, scale, bool(causal), window).flatten(1)
+    return flash_attention(query, key, value, rows, rows, None, scale, bool(causal), window).flatten(1)
 
 
 @operator("CachedAttention", FUNCTIONS, FLASH)
@@ -203,11 +232,13 @@ def cached_attention(
     used = reshaped((past_lengths + count).int()[:, None].expand(batch, kv_heads), [-1])
     keys, values = keys.view(-1, 1, size), values.view(-1, 1, size)
     rows = (numbers * count, count), (numbers * capacity, capacity)
-    mixed = _flash(reshaped(by_head, [-1, group, size]), keys, values, *rows, used, scale, True, window)
+    mixed = flash_attention(
+        reshaped(by_head, [-1, group, size]), keys, values, *rows, used, scale, True, window
+    )
     return flatten_heads(mixed.view(by_head.shape))
 
 
-def _flash(
+def flash_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,

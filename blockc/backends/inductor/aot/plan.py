@@ -1,12 +1,13 @@
 """Builds a plan for each entry of a bundle."""
 
 from dataclasses import replace
+from itertools import product
 
 import onnx_ir as ir
 import torch
 
 from blockc.backends.buckets import axis_limits
-from blockc.backends.inductor.aot.compiling import for_all_sizes, package
+from blockc.backends.inductor.aot.compiling import for_all_sizes, launched_kernels, package
 from blockc.backends.inductor.aot.exporting import dtype_of, export
 from blockc.backends.inductor.aot.pieces import cut
 from blockc.backends.inductor.aot.tracer import Tracer
@@ -14,7 +15,9 @@ from blockc.backends.inductor.grouped import has_grouped_kernel
 from blockc.backends.inductor.machine import require_tools, this_machine
 from blockc.backends.inductor.plan_format import Call, Plan, StoredWeight
 from blockc.bundle.folder import Bundle
+from blockc.bundle.kernels import PREFILL, STEP, Kernel, KernelList, write_kernels
 from blockc.bundle.manifest import Manifest, PlanInfo
+from blockc.bundle.signature import DECODE
 from blockc.devices import CUDA
 from blockc.dtypes import DType
 from blockc.frontend.weights.tensors import torch_dtype
@@ -37,21 +40,24 @@ def build_plans(bundle: Bundle, progress: Progress) -> PlanInfo:
     in_place = (
         {str(cache.present): cache.past for cache in manifest.decoding.caches} if manifest.decoding else {}
     )
-    for entry in manifest.entries.values():
+    kernels = []
+    for name, entry in manifest.entries.items():
         model = ir.load(bundle.path / entry.graph)
         pieces = cut(model)
-        tracer = Tracer(model, device, flash)
+        distinct = list({x.identity: x for x in pieces}.values())
         limits = axis_limits(manifest, entry)
+        # On a GPU, a step needs other kernels than a prompt does.
+        phases = [PREFILL, STEP] if on_gpu and name == DECODE else [None]
         packages = {}
         with for_all_sizes():
-            for piece in track(
-                list({x.identity: x for x in pieces}.values()), "Compiling the kernels", progress
-            ):
-                program = export(piece, tracer, device, limits, in_place)
-                packages[piece.identity] = package(program, machine, bundle.path)
+            for phase, piece in track(list(product(phases, distinct)), "Compiling the kernels", progress):
+                tracer = Tracer(model, device, flash, is_step=phase == STEP)
+                program = export(piece, tracer, device, limits, in_place, manifest.plan_options.optimize_for)
+                packages[phase, piece.identity] = package(program, machine, bundle.path)
         calls = [
             Call(
-                package=packages[piece.identity],
+                package=packages[phases[0], piece.identity],
+                step_package=packages.get((STEP, piece.identity)),
                 inputs=tuple(str(x.name) for x in piece.inputs),
                 outputs=tuple(str(x.name) for x in piece.outputs if x.name not in in_place),
             )
@@ -59,6 +65,11 @@ def build_plans(bundle: Bundle, progress: Progress) -> PlanInfo:
         ]
         plan = _plan(model.graph, calls, manifest, device, in_place)
         (bundle.path / entry.plan).write_text(plan.model_dump_json(), encoding="utf-8")
+        launched = {key: launched_kernels(bundle.path / file) for key, file in packages.items()}
+        for phase in phases:
+            own = tuple(Kernel(name=x) for piece in pieces for x in launched[phase, piece.identity])
+            kernels.append(KernelList(entry=name, phase=phase, kernels=own))
+    write_kernels(bundle, kernels)
     if on_gpu and plan.waits_for_the_device:
         notes.append("no CUDA graphs: experts run one by one, unless in bf16 on SM90 or SM100")
     return replace(machine, notes=tuple(notes))
@@ -75,8 +86,6 @@ def _plan(
     experts = {(spec["width"], layer["ffn"]["hidden"]) for layer in spec["layers"] if layer["ffn"]["experts"]}
     return Plan(
         inputs={str(x.name): type_name(x) for x in graph.inputs if x.name in used},
-        growing=tuple(in_place.values()),
-        states=tuple(str(each.present) for each in manifest.decoding.states) if manifest.decoding else (),
         weights={
             name: StoredWeight(dtype=type_name(x), shape=tensor.shape.numpy(), offset=tensor.offset or 0)
             for name, x in graph.initializers.items()

@@ -13,6 +13,7 @@ import onnx_ir as ir
 import torch
 
 from blockc.backends.inductor.aot.kernels import FLASH, KERNELS
+from blockc.backends.inductor.aot.step_kernels import STEP_FLASH, STEP_KERNELS
 from blockc.onnx.interpreter.evaluation import Interpreter, read
 from blockc.onnx.interpreter.table import DTYPES, OPERATORS, require
 
@@ -32,8 +33,11 @@ _SHAPED = {"CumSum", "Expand", "Pad", "Reshape", "Split", "TopK", "Unsqueeze"}
 
 
 class Tracer(Interpreter):
-    def __init__(self, model: ir.Model, device: torch.device, flash: bool) -> None:
-        super().__init__(model, OPERATORS | KERNELS | (FLASH if flash else {}))
+    def __init__(self, model: ir.Model, device: torch.device, flash: bool, is_step: bool = False) -> None:
+        """`is_step` says that every row has one new token."""
+        table = OPERATORS | KERNELS | (STEP_KERNELS if is_step else {})
+        super().__init__(model, table | (FLASH | (STEP_FLASH if is_step else {}) if flash else {}))
+        self.is_step = is_step
         self._device = device
 
     def _apply(self, node: ir.Node, entry: Callable[..., Any], operands: list[Any], name: str) -> Any:

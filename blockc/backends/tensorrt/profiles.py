@@ -1,0 +1,47 @@
+"""A plan's optimisation profiles: for each axis, the sizes that it may have and the one to tune for."""
+
+from typing import NamedTuple
+
+from blockc.backends.buckets import COARSE, MIN_LENGTH, axis_limits
+from blockc.bundle.kernels import PREFILL, STEP
+from blockc.bundle.manifest import Manifest
+from blockc.bundle.signature import BATCH, MEMORY, READS, SEQUENCE, TOKENS, Entry, token_axis
+
+DEFAULT_SHAPE = 8, 128
+
+
+class Bounds(NamedTuple):
+    least: int
+    tuned: int
+    most: int
+
+
+Profile = dict[str, Bounds]
+
+
+def profiles_for(manifest: Manifest, entry: Entry) -> dict[str | None, Profile]:
+    """By phase, in the plan's order. A step's profile comes last, which is how the runner finds it."""
+    limits = axis_limits(manifest, entry)
+    rows, length = manifest.plan_options.optimize_for or DEFAULT_SHAPE
+    rows = min(rows, manifest.signature.max_batch)
+
+    def profile(tuned: dict[str, int]) -> Profile:
+        # An axis that can only be 1 is dropped, and attention then finds no kernel.
+        return {
+            axis: Bounds(1, min(size, limits[axis]), max(limits[axis], MIN_LENGTH))
+            for axis, size in ({MEMORY: length} | tuned).items()
+            if axis in limits
+        }
+
+    if TOKENS not in entry.inputs:
+        tokens = {
+            token_axis(axis): COARSE.tokens(rows * min(length, limits[axis])) for axis in (SEQUENCE, MEMORY)
+        }
+        return {None: profile({BATCH: rows, SEQUENCE: length, READS: rows} | tokens)}
+    # Prompts of different lengths are read one at a time. Only with exactly one token in each row does
+    # TensorRT pick the kernel that reads the cache where it lies.
+    step = profile({BATCH: rows, READS: rows})
+    return {
+        PREFILL: profile({BATCH: 1, SEQUENCE: length, READS: 1}),
+        STEP: step | {SEQUENCE: Bounds(1, 1, 1), READS: step[BATCH]},
+    }
