@@ -68,7 +68,7 @@ def _tensors(
         field = "zero_points"
         packed = rows, -(-blocks * bits // 8)
         tensors[field] = store((weight, field), dtype, packed, lambda: encode(parts, field, layout))
-    if first.smoothing is not None and first.outliers is not None:
+    if first.outliers is not None:
 
         def outlier_weights() -> np.ndarray:
             """With the bias as a last column, which saves a pass over the result."""
@@ -78,6 +78,7 @@ def _tensors(
         thin_shape = rows, len(first.outliers) + bool(bias)
         tensors["outliers"] = emit.constant(first.outliers.numpy())
         tensors["outlier_weights"] = store((weight, bias), emit.dtype, thin_shape, outlier_weights)
+    if first.smoothing is not None:
         tensors["smoothing"] = store(id(first.smoothing), FLOAT, (columns,), first.smoothing.numpy)
     for part, end in zip(parts, accumulate(part.shape[0] for part in parts), strict=True):
         emit.matrices[part] = StoredMatrix(

@@ -47,8 +47,9 @@ def decode(
     zero_points = torch.zeros_like(scales, dtype=torch.int8)
     if "zero_points" in arrays:
         zero_points = signed(arrays["zero_points"])[:, : scales.shape[1]]
-    if "smoothing" not in arrays:
-        return Quantized(format, qweight, scales, zero_points)
-    smoothing, outliers = torch.tensor(arrays["smoothing"]), torch.tensor(arrays["outliers"])
+    smoothing = torch.tensor(arrays["smoothing"]) if "smoothing" in arrays else None
+    if "outliers" not in arrays:
+        return Quantized(format, qweight, scales, zero_points, smoothing, input_zero)
+    outliers = torch.tensor(arrays["outliers"])
     outlier_weights = torch.tensor(arrays["outlier_weights"].astype(np.float32))[rows, : len(outliers)]
     return Quantized(format, qweight, scales, zero_points, smoothing, input_zero, outliers, outlier_weights)

@@ -121,24 +121,30 @@ def _quantize_together(
     else:
         sample = x[:: 1 + len(x) // _SAMPLED_TOKENS]
         if format.activations == "token" and not format.is_float:
-            whole = _quantize_per_token(matrix, x, format, dtype)
+            # On a GPU, outliers cost further passes over the result, so a product does without if it can.
+            for outliers in (0, _MAX_OUTLIERS) if format.has_signed_inputs else (_MAX_OUTLIERS,):
+                whole = _quantize_per_token(matrix, x, format, dtype, outliers)
+                if _product_error(whole, matrix, sample) <= _MAX_ERROR[format.bits] / 2:
+                    break
         else:  # with 8 bits and a scale for each block, there is almost no error to compensate
             moments = x.t() @ x / len(x) if format.bits < 8 or not format.block else None
             whole = quantize_matrix(matrix, moments, format, scale_type)
-        error = _error(whole.rounded_input(sample) @ whole.load().t(), sample @ matrix.t())
+        error = _product_error(whole, matrix, sample)
         if not error <= (_MAX_FP8_ERROR if format.is_float else _MAX_ERROR[format.bits]):
             return "since they are sensitive"
     bounds = pairwise(accumulate(map(len, matrices.values()), initial=0))
     return {name: whole.rows(*rows) for name, rows in zip(matrices, bounds, strict=True)}
 
 
-def _quantize_per_token(matrix: Tensor, x: Tensor, format: Format, dtype: torch.dtype) -> Quantized:
+def _quantize_per_token(
+    matrix: Tensor, x: Tensor, format: Format, dtype: torch.dtype, max_outliers: int
+) -> Quantized:
     """One scale must serve a whole token, so outlier channels stay in `dtype` (LLM.int8, arXiv 2208.07339).
 
     Smoothing moves part of each other channel's range into its weights (SmoothQuant, arXiv 2211.10438).
     """
     width = matrix.shape[1]
-    outliers = x.abs().amax(0).topk(min(_MAX_OUTLIERS, -(-width // 16))).indices.sort().values
+    outliers = x.abs().amax(0).topk(min(max_outliers, -(-width // 16))).indices.sort().values
     rest, x = matrix.index_fill(1, outliers, 0), x.index_fill(1, outliers, 0)
 
     def size(values: Tensor) -> Tensor:
@@ -153,9 +159,13 @@ def _quantize_per_token(matrix: Tensor, x: Tensor, format: Format, dtype: torch.
         quantize_matrix(rest, x.t() @ x / len(x), format, torch.float32, smoothing),
         smoothing=smoothing.index_fill(0, outliers, 0),
         input_zero=min(zeros, key=lambda zero: _error(round_activations(sample, width, zero), sample)),
-        outliers=outliers,
-        outlier_weights=matrix[:, outliers].to(dtype).float(),
+        outliers=outliers if max_outliers else None,
+        outlier_weights=matrix[:, outliers].to(dtype).float() if max_outliers else None,
     )
+
+
+def _product_error(quantized: Quantized, matrix: Tensor, x: Tensor) -> float:
+    return _error(quantized.rounded_input(x) @ quantized.load().t(), x @ matrix.t())
 
 
 def _error(found: Tensor, exact: Tensor) -> float:

@@ -56,19 +56,11 @@ def test_a_node_without_a_cuda_kernel_is_refused(write_spec):
 
 
 def test_the_provider_checks_its_inputs(build):
-    """It limits this operator to empty caches, which the interpreter's caller must respect."""
-    runner = build({"target": "cuda"}, **merged(DECODER, {"layers": 1})).model.runner
-    session = runner._worker.session.real
-    with pytest.raises(Exception, match="batch_size must be 1"):
-        session.run(
-            None,
-            {
-                "token_ids": np.ones((2, 3), int),
-                "past_lengths": np.array([4, 4]),
-                "read_tokens": np.array([0]),
-            }
-            | {f"past_key_values.0.{x}": np.zeros((2, 2, 48, 16), np.float16) for x in ("key", "value")},
-        )
+    session = build({"target": "cuda"}, **merged(DECODER, {"layers": 1})).model.runner._worker.session.real
+    caches = {"key": np.zeros((1, 2, 48, 16), np.float16), "value": np.zeros((1, 2, 40, 16), np.float16)}
+    inputs = {"token_ids": np.ones((1, 3), int), "past_lengths": np.array([4]), "read_tokens": np.array([0])}
+    with pytest.raises(Exception, match="GroupQueryAttention"):
+        session.run(None, inputs | {f"past_key_values.0.{name}": x for name, x in caches.items()})
 
 
 def test_a_missing_cudnn_is_named_before_any_work(write_spec, monkeypatch):

@@ -16,7 +16,7 @@ SEEDS = [pytest.param(seed, marks=[] if seed in QUICK else pytest.mark.slow) for
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("target", [pytest.param("tensorrt", marks=needs_rtx), "cuda"])
-def test_the_runner_adds_nothing_to_the_graph(write_spec, target, seed):
+def test_the_runner_adds_nothing_to_the_graph(write_spec, target, seed, caplog):
     spec = write_spec(yaml.safe_dump(random_spec(seed)))
     dtype = ["fp32", "fp16", "bf16"][seed // 3 % 3]
     engine = blockc.load(blockc.compile(spec, target=target, dtype=dtype, fuse=seed % 7 != 0))
@@ -24,3 +24,4 @@ def test_the_runner_adds_nothing_to_the_graph(write_spec, target, seed):
     if engine.bundle.manifest.decoding and min(map(engine.signature.limit, engine.signature.masks)) > 11:
         prompts = [[1, 0, 1], [1], [0, 1]]
         assert engine.generate(prompts, 6) == on_this_cpu(engine.bundle).generate(prompts, 6)
+    assert "CUDA graphs are off" not in caplog.text

@@ -363,3 +363,31 @@ def test_a_driver_that_finds_no_gpu_is_named(write_spec, gpu):
     gpu.failures["cuInit"] = Status.CUDA_ERROR_NO_DEVICE
     with pytest.raises(MachineError, match=r"no NVIDIA GPU is usable: .*CUDA_ERROR_NO_DEVICE"):
         blockc.compile(write_spec(), target="tensorrt")
+
+
+def test_prompts_and_steps_run_in_their_own_profiles(write_spec, gpu):
+    cache = start_engine(blockc.compile(write_spec(**DECODER, layers=1), **TENSORRT)).new_cache(2)
+    for tokens, profile in (([[1, 2], [3, 4]], 0), ([[5], [6]], 1)):
+        gpu.calls.clear()
+        cache.extend(tokens)
+        assert [name for name in gpu.calls if name.startswith("profile")] == [f"profile {profile}"]
+
+
+def test_fp8_is_refused_on_a_gpu_without_it(write_spec):
+    bundle = blockc.compile(write_spec(layers=1), target="tensorrt", quantize="fp8")
+    use_gpu((8, 6))
+    with pytest.raises(InputError, match="from SM89 on, and this GPU is SM86"):
+        blockc.compile(write_spec(), target="tensorrt", quantize="fp8")
+    with pytest.raises(InputError, match="from SM89 on, and this GPU is SM86"):
+        blockc.build(bundle)
+
+
+def test_a_plan_for_other_architectures_does_not_count_as_run_and_builds_again(write_spec):
+    bundle = blockc.compile(write_spec(layers=1), target="tensorrt-rtx", arch=120, optimize_for="2x8")
+    assert "--arch names SM120, and this GPU is SM89" in bundle.summary()
+    with pytest.raises(MachineError, match="built for SM120"):
+        blockc.load(bundle)
+    with pytest.raises(MachineError, match="this GPU is SM89"):
+        blockc.build(bundle, arch=86)
+    assert "for SM120, SM89, tuned for 2x8" in blockc.build(bundle).summary()
+    assert "for SM89, tuned for 1x4" in blockc.build(bundle, arch=89, optimize_for="1x4").summary()

@@ -49,7 +49,7 @@ def group_query_attention_on_a_gpu(to: Lowering, op: ops.Attention, rows: Decode
 
     def lengths() -> tuple[Value, Value]:
         are_new = emit.Greater(emit.Min(emit.size(to.past[0], 0), rows.count), 1)
-        total = emit.Where(are_new, rows.count, emit.size(to.past[0], 2))
+        total = emit.Where(are_new, rows.count, emit.Min(emit.size(to.past[0], 2), op.max_length))
         return emit.Cast(rows.last_positions, to=INT32), emit.Cast(total, to=INT32)
 
     return _group_query_attention(to, op, rows, qkv, rows.once(group_query_attention_on_a_gpu.emit, lengths))

@@ -5,7 +5,7 @@ from functools import partial
 
 from blockc.backends.tensorrt import support
 from blockc.dtypes import DType
-from blockc.ir import ops, passes
+from blockc.ir import Graph, ops, passes
 from blockc.onnx import decompositions, quantized, standard_ops
 from blockc.onnx.attention import patterns
 from blockc.onnx.attention.base import NEED_NO_MASK
@@ -85,15 +85,22 @@ def rms_norm_in_fp32(to: Lowering, op: ops.Norm, x: Value) -> Value:
     return to.emit.downcast(standard_ops.rms_norm.emit(to, op, to.emit.upcast(x)))
 
 
+def fuse_quantized_products(graph: Graph) -> Graph:
+    """TensorRT merges the products of one input by itself, except quantised ones."""
+    is_quantized = any(isinstance(x.op, ops.Linear) and quantized.format_of(x.op.weight) for x in graph.nodes)
+    return passes.fuse_gate_up(passes.fuse_qkv(graph)) if is_quantized else graph
+
+
 def config(dtype: DType, is_rtx: bool) -> LoweringConfig:
     """The masked export keeps its padding, because TensorRT-RTX has no NonZero."""
     is_half = dtype is not DType.FP32
     # The Attention node is never marked decomposable, so a plan that builds has a fused kernel.
     attention = standard_ops.attention_by_head.unless(_has_kernel)
+    padding = [passes.pad_heads(_MIN_HEAD, _MAX_HEAD)] if is_half else []
     return LoweringConfig(
         dtype,
         opset=23,
-        passes=(passes.pad_heads(_MIN_HEAD, _MAX_HEAD), *GROUPING_PASSES) if is_half else GROUPING_PASSES,
+        passes=(*padding, fuse_quantized_products, *GROUPING_PASSES),
         rules=(
             quantized.by_signed_token,
             window_in_place,

@@ -71,9 +71,9 @@ class SlidingWindowCache(OnRows[DecodeLayout]):
     def __init__(self, rows: DecodeLayout, window: int, cache: Value) -> None:
         super().__init__(rows)
         emit = self.emit
-        self._capacity = emit.size(cache, 2)
+        self._batch, self._capacity = emit.size(cache, 0), emit.size(cache, 2)
         count = emit.Min(emit.Add(rows.count, window - 1), self._capacity)
-        first = emit.Max(emit.Sub(emit.Add(rows.past_lengths, rows.count), count), 0)
+        first = emit.Max(emit.Sub(rows.past_lengths, window - 1), 0)
         self._keys = emit.Add(emit.Unsqueeze(first, [1, 2]), emit.arange(count))
         """[batch, 1, keys]: their positions."""
         self.distances = emit.Sub(rows.queries, emit.Unsqueeze(self._keys, [1]))
@@ -87,9 +87,10 @@ class SlidingWindowCache(OnRows[DecodeLayout]):
         return self._mask
 
     def _index(self, heads: int) -> Value:
+        """Sizes enter through `Range` alone. On a GPU, any other operator would copy them from the host."""
         emit = self.emit
-        every = emit.arange(emit.Mul(emit.Size(self.rows.past_lengths), heads))
-        return emit.Add(emit.Reshape(emit.Mul(every, self._capacity), [-1, heads, 1]), self._keys)
+        starts = emit.Range(0, emit.Mul(emit.Mul(self._batch, heads), self._capacity), self._capacity)
+        return emit.Add(emit.Reshape(starts, [-1, heads, 1]), self._keys)
 
 
 class CrossAttentionCache(OnRows[DecodeLayout]):

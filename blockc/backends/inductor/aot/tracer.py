@@ -50,7 +50,8 @@ class Tracer(Interpreter):
         if kind == "Range":
             require(all(are_sizes), f"{name}: a length that depends on a tensor's values")
             start, limit, step = (x.item() for x in operands)
-            return torch.arange(start, limit, step, device=self._device)
+            require(start == 0 and limit % step == 0, f"{name}: a range that is not whole steps from 0")
+            return torch.arange(limit // step, device=self._device) * step
         is_shaped = len(operands) > 1 and (kind in _SHAPED or kind.startswith("Reduce"))
         require(not is_shaped or are_sizes[1], f"{name}: a shape that depends on a tensor's values")
         return entry(*(x if is_shaped and at == 1 else self._tensor(x) for at, x in enumerate(operands)))
