@@ -17,9 +17,11 @@ from blockc import InputError, MachineError
 from blockc.backends import BACKENDS
 from blockc.backends.inductor import cuda_graphs
 from blockc.backends.inductor import runner as session
+from blockc.backends.plans import has_fp8
 from blockc.backends.runner import DEVICE_PASSES
 from blockc.dtypes import DType
 from blockc.frontend.hub.repository import find_repository
+from blockc.runtime.sampling import Draw
 from tests.support import (
     DECODER,
     GPU_TARGETS,
@@ -91,6 +93,14 @@ def assert_has_run(bundle):
     assert check.engine_has_run != ("stand-in" in check.device)
 
 
+def assert_generates_when_quantised(write_spec, kind, options):
+    spec = write_spec(**merged(DECODER, {"width": 128, "layers": 1, "head": {"tied": True}}))
+    bundle = blockc.compile(spec, quantize=kind, **options)
+    assert_has_run(bundle)
+    assert len(blockc.load(bundle).generate([[1, 2, 3]], 8)[0]) == 8
+    blockc.assert_valid(bundle, require_device=options["require_device"])
+
+
 def assert_near(found, expected, dtype):
     assert np.linalg.norm(found - expected) <= TOLERANCES[dtype] * np.linalg.norm(expected)
 
@@ -147,6 +157,51 @@ def test_threads_generate_what_the_cpu_does(build, placement):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda prompts: engine.generate(prompts, 24), requests))
     assert found == [oracle.generate(prompts, 24) for prompts in requests]
+
+
+@pytest.mark.essential
+def test_a_step_is_replayed_and_samples_the_hosts_token(build, placement, caplog):
+    """From a vocabulary of several tiles, on a long cache with a key for each head."""
+    changes = {
+        "embeddings": {"vocab": 9000},
+        "limits": {"sequence": 600},
+        "block": {"attention": {"kv_heads": 4}},
+    }
+    engine = build(placement, **merged(DECODER, changes | {"layers": 1}))
+    chooses, extends = engine.new_cache(2), engine.new_cache(2)
+    tokens, random = [[7] * 500, [3]], np.random.default_rng(0)
+    for _ in range(2 * DEVICE_PASSES):
+        draws = [Draw(0.9, 0, 0.9, random.random()), Draw(1.2, 50, 1.0, random.random())]
+        expected = list(map(Draw.choose, draws, extends.extend(tokens)))
+        assert chooses.choose(tokens, draws) == expected
+        tokens = [[token] for token in expected]
+    assert "CUDA graphs" not in caplog.text
+
+
+@pytest.mark.essential
+def test_int4_weights(write_spec, placement):
+    assert_generates_when_quantised(write_spec, "int4", placement)
+
+
+@pytest.mark.essential
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_narrow_activations(write_spec, on_tensorrt, kind):
+    if kind == "fp8" and not has_fp8(BACKENDS[on_tensorrt["target"]].require_device("cuda")):
+        pytest.skip("this GPU has no FP8")
+    bundle = blockc.compile(write_spec(**TOKENS, layers=1, width=128), quantize=kind, **on_tensorrt)
+    assert_has_run(bundle)
+    assert bundle.manifest.check.kernels == 4
+
+
+@pytest.mark.real_gpu
+@pytest.mark.essential
+@needs_torch_cuda
+def test_the_reference_on_the_gpu_reaches_the_limit(write_spec, placement):
+    if placement["device"] == "cpu":
+        pytest.skip("it needs an engine on the GPU")
+    bundle = blockc.compile(write_spec(**merged(DECODER, {"limits": {"sequence": 16384}})), **placement)
+    assert bundle.manifest.check.full_length.tokens == 16384
+    assert "decode" in blockc.inspect(bundle).kernels()
 
 
 @pytest.mark.essential
@@ -318,11 +373,6 @@ def test_cuda_graphs_outlive_those_that_are_dropped(build, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("name", [name for name in GPU_TARGETS if name != INDUCTOR])
+@pytest.mark.parametrize("name", GPU_TARGETS)
 def test_quantised_weights(write_spec, name, dtype, kind):
-    options = available(name) | {"dtype": dtype}
-    spec = write_spec(**DECODER | {"width": 128, "head": {"kind": "language_model", "tied": True}})
-    bundle = blockc.compile(spec, quantize=kind, **options)
-    assert_has_run(bundle)
-    assert len(blockc.load(bundle).generate([[1, 2, 3]], 8)[0]) == 8
-    blockc.assert_valid(bundle, require_device=True)
+    assert_generates_when_quantised(write_spec, kind, available(name, dtype=dtype) | {"dtype": dtype})

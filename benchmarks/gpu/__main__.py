@@ -13,9 +13,9 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.gpu.contenders import COMPILED, EAGER, ORACLE
+from benchmarks.gpu.contenders import COMPILED, EAGER, EXPORTED, ORACLE
 from benchmarks.gpu.measuring import Worker, limits
-from benchmarks.gpu.workloads import DECODER, ENCODER, Workload, config_of, least_work, save_model, workloads
+from benchmarks.gpu.workloads import DTYPES, Workload, config_of, least_work, save_model, workloads
 from blockc import MachineError
 from blockc.backends import BACKENDS
 from blockc.runtime.budget import allowance
@@ -28,8 +28,10 @@ GPU_TARGETS = [name for name, backend in BACKENDS.items() if "cuda" in backend.d
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[ENCODER, DECODER], default=[ENCODER, DECODER])
-    parser.add_argument("--engines", nargs="+", choices=[*GPU_TARGETS, COMPILED], help="Eager always runs.")
+    parser.add_argument("--models", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument(
+        "--engines", nargs="+", choices=[*GPU_TARGETS, COMPILED, *EXPORTED], help="Eager always runs."
+    )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--small", action="store_true", help="Tiny sizes, which show only that it works.")
     parser.add_argument("--minutes", type=float, default=7.5, help="What is not ready by then is left out.")
@@ -37,15 +39,25 @@ def arguments() -> argparse.Namespace:
 
 
 def engines(named: list[str] | None, device: str) -> Iterator[str]:
-    for name in named or [*(name for name in GPU_TARGETS if device in BACKENDS[name].devices), COMPILED]:
+    every = [
+        name for name in (*GPU_TARGETS, *EXPORTED) if device in BACKENDS[EXPORTED.get(name, name)].devices
+    ]
+    for name in named or [*every, COMPILED]:
         try:
             if name != COMPILED:
-                BACKENDS[name].require_builder(device)
+                BACKENDS[EXPORTED.get(name, name)].require_builder(device)
             yield name
         except MachineError as error:
             if named:
                 raise SystemExit(f"{name}: {error}") from None
             print(f"{name} cannot run here: {error.problems[0].cause}")
+
+
+def shares(name: str, loads: list[Workload]) -> list[list[Workload]]:
+    """The workloads of each process. A peer that is built anew for each gets a process for each."""
+    if name in EXPORTED:
+        return [[each] for each in loads if not each.steps]
+    return [[each] for each in loads] if name == COMPILED else [loads]
 
 
 def error_of(found: np.ndarray, truth: np.ndarray) -> float:
@@ -96,8 +108,8 @@ def main() -> None:
         for model in options.models:
             save_model(model, small, device, folder / model)
             loads = [each for each in chosen if each.model == model]
-            for name in names:  # torch.compile starts anew for each shape, so each gets a process
-                for own in [[each] for each in loads] if name == COMPILED else [loads]:
+            for name in names:
+                for own in shares(name, loads):
                     workers.append(Worker(name, own, folder / model, device, turns))
                     stack.callback(workers[-1].stop)
         results: dict[str, dict[str, tuple[Worker, np.ndarray]]] = {each.name: {} for each in chosen}

@@ -48,16 +48,22 @@ def limits(device: str, small: bool) -> tuple[float, float]:
 
 def _times(job: contenders.Job, workload: Workload, device: str) -> list[float]:
     job.prepare()
-    return [seconds_of(partial(job.call, step), device) for step in range(workload.steps or 1)]
+    times = [seconds_of(partial(job.call, step), device) for step in range(workload.calls)]
+    # A median would hide the calls that miss a CUDA graph.
+    return [statistics.mean(times)] * len(times) if workload.fresh_batches else times
 
 
 def _jobs(name: str, loads: list[Workload], source: Path, device: str) -> dict[str, contenders.Job]:
     model, vocab = loads[0].model, transformers.AutoConfig.from_pretrained(source).vocab_size
     if name in PEERS:
         make = partial(contenders.peer_job, name, contenders.load_peer(name, model, source, device))
+    elif name in contenders.EXPORTED:
+        make = partial(
+            contenders.exported_job, name, contenders.load_peer(name, model, source, "cpu"), source
+        )
     else:
         make = partial(contenders.blockc_job, contenders.build_engine(name, model, source, device, loads))
-    return {each.name: make(each, *each.inputs(vocab)) for each in loads}
+    return {each.name: make(each, vocab) for each in loads}
 
 
 @torch.no_grad()

@@ -97,15 +97,15 @@ def _last_tokens(engine: Engine, probe: Probe) -> Values:
 
 
 def _decoded(decoder: Decoder, probe: Probe, names: list[str]) -> dict[str, np.ndarray]:
-    """The last few tokens go in singly, as in generation. Earlier logits are dropped as they come."""
+    """The last few tokens go in singly, as in generation. Earlier results are dropped as they come."""
     signature = probe.signature
     (ids,) = probe.inputs[signature.mains[SEQUENCE]]
     sources = list(probe.inputs[signature.mains[MEMORY]]) if MEMORY in signature.mains else []
     cache = decoder.new_cache(len(ids), probe.inputs.get(ADAPTER_IDS, np.zeros(1, np.int64)), sources)
-    chunks: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    found: dict[str, np.ndarray] = {}
     for piece in np.split(ids, range(-_SINGLE_STEPS, 0)):
         for _, results in cache.feed([piece], everywhere=True):
             for name in names:
-                chunks[name].append(results[name])
-            chunks["logits"] = [np.concatenate(chunks["logits"])[-COMPARED_TOKENS:]]
-    return {name: np.concatenate(parts) for name, parts in chunks.items()}
+                so_far = np.concatenate([found.get(name, results[name][:0]), results[name]])
+                found[name] = so_far if name == EXPERT_IDS else so_far[-COMPARED_TOKENS:]
+    return found

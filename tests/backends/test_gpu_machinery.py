@@ -21,6 +21,7 @@ from blockc.backends.cuda.graph_cache import GraphCache
 from blockc.backends.onnxruntime import cuda_runner
 from blockc.backends.onnxruntime.cpu_runner import CpuRunner
 from blockc.backends.onnxruntime.library import open_session
+from blockc.backends.onnxruntime.settings import provider_settings
 from blockc.backends.plans import mismatches
 from blockc.backends.tensorrt import builder as trt_builder
 from blockc.backends.tensorrt.library import library
@@ -156,16 +157,16 @@ def test_the_builder_uses_the_specs_limits_and_shows_progress(write_spec, monkey
 @needs_rtx
 @pytest.mark.parametrize("tf32", [False, True])
 def test_tf32_is_off_unless_asked_for(write_spec, monkeypatch, tf32):
-    flags, choose = [], trt_builder._choose_architectures
+    flags, choose = [], trt_builder._set_architectures
 
     def watching(lib, config, current):
         flags.append(config.get_flag(lib.trt.BuilderFlag.TF32))
         return choose(lib, config, current)
 
-    monkeypatch.setattr(trt_builder, "_choose_architectures", watching)
-    blockc.compile(write_spec(), target="tensorrt-rtx", dtype="fp32", tf32=tf32)
+    monkeypatch.setattr(trt_builder, "_set_architectures", watching)
+    bundle = blockc.compile(write_spec(), target="tensorrt-rtx", dtype="fp32", tf32=tf32)
     assert flags == [tf32]
-    assert cuda_runner.provider_settings(tf32) == {"use_tf32": "1" if tf32 else "0"}
+    assert provider_settings(bundle.manifest)["use_tf32"] == ("1" if tf32 else "0")
 
 
 @needs_rtx

@@ -14,7 +14,7 @@ import yaml
 
 import blockc
 from blockc import CheckError, InputError, MachineError
-from blockc.backends.inductor.aot import compiling, kernels
+from blockc.backends.inductor.aot import compiling, kernels, plan
 from tests.support import (
     DECODER,
     ROOT,
@@ -170,6 +170,24 @@ def test_a_wrong_kernel_fails_the_check(write_spec, monkeypatch):
     )
     with pytest.raises(CheckError, match="the graph passes on the CPU, and fails on cpu"):
         blockc.compile(write_spec(layers=1), **ON_CPU)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantised_weights(build, kind):
+    engine = build(ON_CPU | {"quantize": kind}, **merged(DECODER, {"layers": 1, "head": {"tied": True}}))
+    assert engine.bundle.manifest.check.engine_has_run
+    assert "cpp_fused" in blockc.inspect(engine.bundle).kernels()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", [{}, {"window": 300}, {"softcap": 20}], ids=str)
+def test_the_kernels_of_a_gpus_step_compile_to_the_same_results(build, monkeypatch, attention):
+    """For the CPU, where their results can be checked, and tuned for another shape."""
+    monkeypatch.setattr(plan, "_phases", lambda *_: ["prefill", "step"])
+    changes = {"layers": 1, "limits": {"sequence": 400}, "block": {"attention": attention}}
+    bundle = build(ON_CPU | {"optimize_for": "2x300"}, **merged(DECODER, changes)).bundle
+    assert "decode, step" in blockc.inspect(bundle).kernels()
 
 
 @pytest.mark.slow

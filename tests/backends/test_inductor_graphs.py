@@ -12,15 +12,19 @@ import yaml
 
 import blockc
 from blockc import InputError, MachineError
+from blockc.backends import BACKENDS
 from blockc.backends.buckets import axis_limits
-from blockc.backends.inductor.aot import kernels
+from blockc.backends.cuda.graph_cache import GraphCache
+from blockc.backends.inductor.aot import kernels, step_kernels
 from blockc.backends.inductor.aot.compiling import for_all_sizes
 from blockc.backends.inductor.aot.exporting import export
 from blockc.backends.inductor.aot.pieces import cut
 from blockc.backends.inductor.aot.tracer import Tracer
+from blockc.backends.inductor.cuda_graphs import MAX_GRAPHS, REPEATS
 from blockc.onnx.conventions import function_kind
 from blockc.onnx.interpreter.evaluation import read
 from blockc.runtime.loading import probing
+from blockc.runtime.packing import Packer
 from blockc.runtime.replay import replay
 from blockc.verify.executor import Executor
 from tests.stand_ins.attention import cuda_operators
@@ -41,7 +45,9 @@ class Untraced(Executor):
 
     def __init__(self, model, flash):
         super().__init__(model)
-        self._tracers = {x: Tracer(model, torch.device("cpu"), flash, is_step=x) for x in (False, True)}
+        self._tracers = {
+            x: Tracer(model, torch.device("cpu"), flash, x) for x in {False, model.graph.name == "decode"}
+        }
         held = model.graph.initializers.values()
         self._weights = {
             x: read(x.const_value) for x in held if isinstance(x.const_value, onnx_ir.ExternalTensor)
@@ -189,3 +195,41 @@ def test_a_graph_alone_says_so_and_does_not_load(write_spec):
 def test_options_that_do_not_go_together(write_spec, options, message):
     with pytest.raises(InputError, match=message):
         blockc.compile(write_spec(), **options)
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("fp16", 32), ("fp16", 256), ("fp32", 32)])
+def test_95_percent_of_ragged_calls_find_their_graph(write_spec, dtype, rows):
+    """The real packing and the real cache of graphs, after some minutes of a service's traffic."""
+    spec = write_spec(embeddings={"vocab": 9}, layers=1, limits={"batch": rows, "sequence": 512})
+    manifest = blockc.compile(spec, dtype=dtype, **GRAPH_ONLY).manifest
+    entry = manifest.entries["forward"]
+    packer = Packer(None, entry, manifest.signature, BACKENDS["inductor"].buckets(manifest))
+    graphs, random, replayed = GraphCache(MAX_GRAPHS, REPEATS), np.random.default_rng(0), []
+    for _ in range(6000):
+        lengths = random.lognormal(3.7, 0.8, random.integers(1, rows + 1)).clip(3, 512).astype(int)
+        layout = packer._layout({"attention_mask": np.arange(lengths.max()) < lengths[:, None]})
+        key = tuple(x.shape for x in layout.inputs.values())
+        replayed.append(bool(graphs.get(key)))
+        if graphs.is_worth_keeping(key):
+            graphs.keep(key, "a graph")
+        assert layout.rows <= axis_limits(manifest, entry)["batch"]
+    assert np.mean(replayed[2000:]) >= 0.95
+
+
+@pytest.mark.parametrize("count", [1, 256, 257, 1000])
+def test_a_long_sum_in_parts_is_the_whole_sum(count):
+    x, y = torch.randn(2, 3, 1, count), torch.randn(2, 3, count, 5)
+    assert_close(step_kernels.matmul(x, y), x @ y)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("int8", "fp16"), ("int4", "fp32")])
+def test_quantised_weights(write_spec, monkeypatch, kind, dtype):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    from tests.support.triton_interpreter import Interpreted
+
+    monkeypatch.setattr("blockc.backends.inductor.aot.quantized_product.wrap_triton", Interpreted)
+    spec = merged(DECODER, {"layers": 1, "head": {"tied": True}, "block": {"ffn": {"hidden": 48}}})
+    bundle = blockc.compile(write_spec(**spec), quantize=kind, dtype=dtype, **GRAPH_ONLY)
+    assert len(bundle.manifest.quantization.matrices) == 8
+    replay_kernels(bundle, flash=False)
+    blockc.assert_valid(bundle)

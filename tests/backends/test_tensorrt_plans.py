@@ -3,19 +3,22 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnx_ir
 import onnxruntime
 import pytest
 
 import blockc
+from benchmarks.gpu.contenders import load_peer
+from benchmarks.gpu.exported import build_exported
+from benchmarks.gpu.workloads import save_model, workloads
 from blockc import InputError
+from blockc.backends import BACKENDS
 from blockc.backends.tensorrt import support
 from blockc.backends.tensorrt.build_log import read_log
-from blockc.backends.tensorrt.builder import build_plan
 from blockc.backends.tensorrt.library import library
 from blockc.backends.tensorrt.profiles import profiles_for
 from blockc.bundle.kernels import read_kernels
+from blockc.errors import MachineError
 from blockc.onnx.interpreter.table import Unmodelled
 from blockc.progress import silent
 from blockc.verify.executor import Executor
@@ -86,18 +89,17 @@ def test_both_operands_of_each_product_are_narrow(write_spec, spec, kind, dtype,
 
 
 @needs_rtx
-def test_a_parser_without_tensorrts_attention_builds_its_body(write_spec):
-    bundle = blockc.compile(write_spec(**LONG_DECODER), **GRAPH_ONLY)
-    model = onnx.load(bundle.path / "step.onnx")
-    model.functions[0].name = next(x for x in model.graph.node if x.domain).op_type = "Unknown"
-    onnx.save(model, "older.onnx")
-    profiles = profiles_for(bundle.manifest, bundle.manifest.entries["decode"])
-    files = Path("older.onnx"), Path("older.plan")
-    log = build_plan(library("tensorrt-rtx"), *files, profiles.values(), ("SM89",), False, silent)
-    assert any("_gemv_mha" in x.name for x in read_log(log, "decode", list(profiles))[1].kernels)
+def test_a_library_without_key_lengths_gets_a_mask_on_the_cache_in_place(write_spec, monkeypatch):
+    newer = blockc.compile(write_spec(**LONG_DECODER), "newer", graph_only=True, **RTX)
+    monkeypatch.setattr(library("tensorrt-rtx"), "has_key_lengths", False)
+    older = blockc.compile(write_spec(**LONG_DECODER), **RTX)
+    assert any(x.name.startswith("_gemv_mha") for x in step_kernels(older))
+    assert "TRT_Attention: needs TensorRT 11" in blockc.inspect(older).summary()
+    with pytest.raises(MachineError, match="needs TensorRT 11"):
+        BACKENDS["tensorrt-rtx"].build(newer, None, silent)
 
 
-def test_that_body_computes_what_the_interpreter_takes_tensorrt_to(write_spec):
+def test_the_functions_body_computes_what_the_interpreter_takes_tensorrt_to(write_spec):
     bundle = blockc.compile(write_spec(**DECODER, layers=1), **GRAPH_ONLY)
     cache = on_this_cpu(bundle).new_cache(1)
     session = onnxruntime.InferenceSession(bundle.path / "step.onnx", providers=["CPUExecutionProvider"])
@@ -187,7 +189,7 @@ def test_a_log_in_the_short_form_is_read_too():
         ({"target": "tensorrt", "optimize_for": "9x8"}, "raise `limits.batch`"),
         ({"target": "inductor", "optimize_for": "1x49"}, "raise `limits.sequence`"),
         ({"target": "cuda", "quantize": "fp8"}, "tensorrt"),
-        ({"device": "cpu", "quantize": "fp8"}, "no target for the CPU"),
+        ({"device": "cpu", "quantize": "fp8"}, "`cpu` has no kernels"),
     ],
 )
 def test_options_that_cannot_work_are_refused(write_spec, options, message):
@@ -199,3 +201,14 @@ def test_fp8_without_a_gpu_names_its_targets(write_spec):
     refused = cli("compile", write_spec(), "--quantize", "fp8")
     assert refused.returncode == 3
     assert "give --target" in refused.stderr
+
+
+@needs_rtx
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", [workloads(small=True)[at] for at in (2, 4)], ids=lambda x: x.name)
+def test_the_benchmarks_exported_peer_builds(workload):
+    save_model(workload.model, True, "cpu", Path("model"))
+    module = load_peer("export+tensorrt-rtx", workload.model, Path("model"), "cpu")
+    entry = build_exported("tensorrt-rtx", module, workload, Path(), "SM89")
+    assert Path(entry.plan).stat().st_size
+    assert sum(node.op_type == "Attention" for node in onnx_ir.load(entry.graph).graph) == 2

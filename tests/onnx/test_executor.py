@@ -39,6 +39,8 @@ BLOCKS = {"N": 5}
 CASES = [
     ("DequantizeLinear", [BYTES[0].view(np.int8), floats(3)], {"axis": 0}),
     ("DequantizeLinear", [BYTES[0].view(np.int8), floats(3, 4)], {"axis": 1, "block_size": 4}),
+    ("DequantizeLinear", [BYTES[0].view(np.int8), floats(1).reshape(())], {}),
+    ("QuantizeLinear", [(X * 80).round() / 2, np.ones((), np.float32), ints(0, np.int8)], {}),
     ("MatMulNBits", [floats(2, 48), BYTES, floats(5, 3)], BLOCKS | {"K": 48, "bits": 8, "block_size": 16}),
     (
         "MatMulNBits",
@@ -165,7 +167,24 @@ def test_each_operator(case):
 
 
 def test_every_operator_has_a_case():
-    assert {name for _, name in OPERATORS} == {case[0] for case in CASES} | {"PackedMultiHeadAttention"}
+    tested_apart = {"PackedMultiHeadAttention", "TRT_Attention"}
+    assert {name for _, name in OPERATORS} == {case[0] for case in CASES} | tested_apart
+
+
+def test_fp8_rounds_and_saturates_as_the_standard_says():
+    """At every code, at every tie between two, and past both ends."""
+    fp8 = onnx_ir.DataType.FLOAT8E4M3FN.numpy()
+    codes = np.arange(127, dtype=np.uint8).view(fp8).astype(np.float32)
+    x = np.concatenate(
+        [codes, (codes[1:] + codes[:-1]) / 2, [464, 1e9], np.abs(floats(99))], dtype=np.float32
+    )
+    model, feeds = one_node(
+        "QuantizeLinear", [np.stack([x, -x]), np.ones((), np.float32), np.zeros((), fp8)], {}
+    )
+    (expected,) = onnx.reference.ReferenceEvaluator(model).run(None, feeds)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop("in2"), "in2"))
+    model.graph.input.pop()
+    np.testing.assert_equal(execute(model, feeds)[0], expected.astype(np.float32))
 
 
 def numbers(text):

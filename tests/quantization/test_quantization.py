@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 import torch
 import yaml
@@ -17,10 +18,12 @@ from blockc import CheckError, InputError
 from blockc.backends.onnxruntime.cpu_runner import CpuRunner
 from blockc.ir import ops
 from blockc.onnx.builder import GraphBuilder
+from blockc.onnx.interpreter.table import OPERATORS
 from blockc.quantization.encoding import decode, encode
 from blockc.quantization.formats import Format
 from blockc.quantization.rounding import quantize_matrix
 from blockc.spec.model import Nonlinearity
+from blockc.verify.executor import Executor
 from tests.stand_ins.process import assert_cuda_provider_runs
 from tests.support import (
     DECODER,
@@ -30,6 +33,7 @@ from tests.support import (
     changing,
     imported,
     merged,
+    needs_rtx,
     on_this_cpu,
     published,
     saved,
@@ -91,8 +95,7 @@ def test_the_padding_rule_holds_beside_a_neighbour_100_times_larger(build, kind)
         assert distance(found[row, MASK[row] == 1], alone) < 0.01
 
 
-@pytest.mark.parametrize("seed", range(14))
-def test_random_specs_compile_and_validate(write_spec, seed):
+def random_spec_of_width_64(seed):
     spec = random_spec(seed, layers=2) | {"width": 64}
     for block in (
         spec["block"],
@@ -100,6 +103,12 @@ def test_random_specs_compile_and_validate(write_spec, seed):
         *filter(None, [spec.get("encoder", {}).get("block")]),
     ):
         block["attention"]["head_size"] = 16
+    return spec
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_random_specs_compile_and_validate(write_spec, seed):
+    spec = random_spec_of_width_64(seed)
     options = [
         {"target": "cpu"},
         {"target": "cpu"},
@@ -182,6 +191,7 @@ def test_no_pair_of_codes_can_saturate(columns):
         (Format(8, 16), "blocks"),
         (Format(8, None, "token"), "columns"),
         (Format(4, 16), "rows"),
+        (Format(8, None, "token", has_signed_inputs=True, is_float=True), "rows"),
     ],
 )
 def test_a_stored_matrix_reads_back(format, layout):
@@ -260,7 +270,7 @@ class TestTheThreeChecks:
             return self.op(kind, x, [0, 1], keepdims=1)
 
         monkeypatch.setattr(GraphBuilder, "reduce", everywhere)
-        with pytest.raises(CheckError, match="does not match integer arithmetic"):
+        with pytest.raises(CheckError, match="does not match exact arithmetic"):
             blockc.compile(write_spec(), quantize="int8")
 
     def test_a_tied_table_is_blamed_as_the_head(self, write_spec):
@@ -308,6 +318,68 @@ class TestTheThreeChecks:
             tensor.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), name))
             graph.save()
         assert "Most is lost in `layers.0.ffn`" in blockc.validate(bundle).failure.cause
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+class TestNarrowActivationsOnTensorRT:
+    def compile(self, write_spec, kind, **options):
+        spec = write_spec(layers=1, width=64)
+        return blockc.compile(spec, target="tensorrt", graph_only=True, quantize=kind, **options)
+
+    def test_it_is_near_pytorch_whatever_its_neighbour_holds(self, write_spec, kind):
+        model, x = torch_encoder(64, hidden=256, layers=1), states(2, 9, 64)
+        engine = on_this_cpu(self.compile(write_spec, kind, weights=saved(model)))
+        found = engine.run(hidden_states=x * np.float32([[[1]], [[100]]]))["last_hidden_state"][0]
+        assert 3e-3 < distance(found, model(torch.from_numpy(x[:1]))[0].detach().numpy()) < 0.08
+        assert distance(found, engine.run(hidden_states=x[:1])["last_hidden_state"][0]) < 3e-3
+
+    def test_a_slight_fault_shows_in_the_structure(self, write_spec, plant, kind):
+        plant("layers.0.ffn", changing(ops.Activate, kind=Nonlinearity.GELU_TANH))
+        with pytest.raises(CheckError, match=r"wrong is `layers\.0\.ffn`"):
+            self.compile(write_spec, kind)
+
+    def test_one_scale_for_the_whole_batch_fails(self, write_spec, monkeypatch, kind):
+        monkeypatch.setattr(GraphBuilder, "reduce", lambda self, name, x, *_, **__: self.op(name, x, [0, 1]))
+        with pytest.raises(CheckError, match="does not match exact arithmetic"):
+            self.compile(write_spec, kind)
+
+    def test_rounding_toward_zero_fails(self, write_spec, monkeypatch, kind):
+        honest = OPERATORS["", "QuantizeLinear"]
+        monkeypatch.setitem(
+            OPERATORS,
+            ("", "QuantizeLinear"),
+            lambda x, scale, zero, /: honest(x - x.sign() * scale * 0.4, scale, zero),
+        )
+        with pytest.raises(CheckError, match="does not match exact arithmetic"):
+            self.compile(write_spec, kind)
+
+    def test_nan_is_not_rounded_away(self, write_spec, kind):
+        graph = onnx_ir.load(self.compile(write_spec, kind).path / "model.onnx")
+        x = states(1, 3, 64)
+        x[0, 1, 5] = np.nan
+        scales = next(node for node in graph.graph if node.op_type == "ReduceMax").outputs[0].name
+        found = Executor(graph, [scales]).run({"hidden_states": x, "attention_mask": np.ones((1, 3), int)})
+        assert np.isposinf(found[scales][:, 0]).tolist() == [False, True, False]
+
+    @pytest.mark.parametrize(
+        "seed", [0, 2, 5, *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 26))]
+    )
+    @needs_rtx
+    def test_random_specs_build_and_validate(self, write_spec, kind, seed):
+        spec = write_spec(yaml.safe_dump(random_spec_of_width_64(seed)))
+        dtype = ["fp16", "bf16", "fp32"][seed // 2 % 3]
+        blockc.assert_valid(blockc.compile(spec, target="tensorrt-rtx", arch=89, quantize=kind, dtype=dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", ["sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
+def test_published_models_meet_the_bound_in_fp8(model):
+    options = {"target": "tensorrt", "graph_only": True, "set": {"limits.sequence": 128}}
+    manifest = blockc.compile(blockc.import_model(model), quantize="fp8", **options).manifest
+    assert 0 < manifest.check.losses[0].value < (0.05 if manifest.decoding else 0.15)
+    assert len(manifest.quantization.wide) < len(manifest.quantization.matrices) / 10
 
 
 class TestOutliers:

@@ -6,7 +6,9 @@ import pytest
 
 from tests.stand_ins import libraries
 
-_LEFT_TO_THE_SLOW_SUITE = re.compile(r"bf16|fp32|rtx|\[.*experts|distilgpt2|minilm.*(cuda|inductor)")
+_LEFT_TO_THE_SLOW_SUITE = re.compile(
+    r"bf16|fp32|rtx|\[.*experts|distilgpt2|int4_weights|is_replayed|minilm.*(cuda|inductor)"
+)
 
 # At import, because conftest.py imports PyTorch before any hook of this plugin runs.
 WHY_UNAVAILABLE = libraries.why_unavailable()

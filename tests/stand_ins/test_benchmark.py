@@ -5,14 +5,14 @@ import torch
 
 from benchmarks.gpu import contenders
 from benchmarks.gpu.__main__ import error_of
-from benchmarks.gpu.workloads import DECODER, ENCODER, config_of, save_model, workloads
+from benchmarks.gpu.workloads import DECODER, ENCODER, UNGROUPED, config_of, save_model, workloads
 from blockc.runtime.budget import allowance
 from tests.support import needs_rtx
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.usefixtures("gpu")]
 
 
-@pytest.mark.parametrize("model", [ENCODER, DECODER])
+@pytest.mark.parametrize("model", [ENCODER, DECODER, pytest.param(UNGROUPED, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("target", [pytest.param("tensorrt", marks=needs_rtx), "cuda", "inductor"])
 @torch.no_grad()
 def test_each_job_gives_transformers_result(tmp_path, target, model):
@@ -24,7 +24,10 @@ def test_each_job_gives_transformers_result(tmp_path, target, model):
         for name in (contenders.ORACLE, contenders.EAGER)
     }
     for workload in loads:
-        inputs = workload.inputs(config_of(model, True).vocab_size)
-        truth, eager = (contenders.peer_job(*peer, workload, *inputs).result() for peer in peers.items())
-        found = contenders.blockc_job(engine, workload, *inputs).result()
+        vocab = config_of(model, True).vocab_size
+        truth, eager = (contenders.peer_job(*peer, workload, vocab).result() for peer in peers.items())
+        job = contenders.blockc_job(engine, workload, vocab)
+        job.prepare()
+        assert len(job.call(0))
+        found = job.result()
         assert error_of(found, truth) <= allowance(error_of(eager, truth))

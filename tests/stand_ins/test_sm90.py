@@ -90,6 +90,7 @@ def test_a_step_reads_quantised_weights_where_they_lie(build_for_sm90, dtype, ki
         ("fp16", {"kv_heads": 4, "window": 5}),
         ("fp32", {}),
         ("fp32", {"window": 5}),
+        ("fp32", {"window": 300}),
         ("bf16", {"softcap": 20}),
     ],
     ids=str,

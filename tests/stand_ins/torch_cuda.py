@@ -140,7 +140,7 @@ class TorchCuda:
         finally:
             self.thread.has_stream = False
 
-    def _save(self, program, _, folder):
+    def _save(self, program, machine, folder, is_step):
         name = f"stand-in-{len(self._programs)}.pt2"
         self._programs[name] = program
         (folder / name).write_text(name)

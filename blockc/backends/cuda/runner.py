@@ -53,7 +53,7 @@ class BoundCaches:
         self.staged_out = {x.past: x.buffer for x in misaligned if x.present}
 
 
-_NO_CACHES = BoundCaches((), 1)
+NO_CACHES = BoundCaches((), 1)
 
 
 @dataclass
@@ -90,8 +90,8 @@ class Worker(ABC):
     def prepare(self, bindings: Bindings, for_a_graph: bool) -> Enqueue:
         """A function that puts the engine's work on the stream, and does not wait for it."""
 
-    def can_capture(self, bindings: Bindings) -> bool:
-        return True
+    @abstractmethod
+    def can_capture(self, bindings: Bindings) -> bool: ...
 
     def run(
         self,
@@ -196,11 +196,11 @@ class GpuRunner(EntryRunner):
         return self.run_for(inputs, self.entry.outputs)
 
     def run_for(self, inputs: Tensors, outputs: Collection[str]) -> dict[str, np.ndarray]:
-        return self._run(inputs, outputs, _NO_CACHES, {})
+        return self._run(inputs, outputs, NO_CACHES, {})
 
     def run_on_device(self, inputs: Arrays) -> dict[str, DeviceArray]:
         outputs = {name: find_gpu().empty(shape) for name, shape in self.entry.output_shapes(inputs).items()}
-        self._run(inputs, (), _NO_CACHES, outputs)
+        self._run(inputs, (), NO_CACHES, outputs)
         return outputs
 
     def zeros(self, name: str, shape: tuple[int, ...]) -> DeviceArray:

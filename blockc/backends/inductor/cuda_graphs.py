@@ -14,7 +14,8 @@ from blockc.backends.cuda.graph_cache import GraphCache
 from blockc.backends.cuda.staging import Staging
 from blockc.backends.inductor.transfer import Blocks, Transfer
 
-MAX_GRAPHS = 256
+MAX_GRAPHS, REPEATS = 512, 2
+"""Ragged traffic has a few hundred shapes, and a capture costs about one call."""
 # All graphs share one block of this size for their inputs and results. A call that moves more
 # is not bound by launches.
 MAX_TRANSFER_BYTES = 2**25
@@ -60,7 +61,7 @@ class CudaGraphCache:
         # Nothing else runs on this stream, so its cuBLAS workspace lies in the graphs' own pool.
         # Otherwise, dropping one graph would free that workspace under the others.
         self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
-        self._graphs = GraphCache[CudaGraph](MAX_GRAPHS)
+        self._graphs = GraphCache[CudaGraph](MAX_GRAPHS, REPEATS)
         self._max_pool_bytes = POOL_SHARE * torch.cuda.get_device_properties(device).total_memory
         self._pool_bytes = 0
         self._too_large = deque[Hashable](maxlen=MAX_GRAPHS)

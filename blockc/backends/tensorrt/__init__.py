@@ -17,6 +17,7 @@ from blockc.bundle.signature import Entry
 from blockc.devices import CUDA
 from blockc.dtypes import FP8, DType
 from blockc.errors import MachineError, Problem
+from blockc.onnx.conventions import TRT_ATTENTION
 from blockc.progress import Progress
 from blockc.quantization.formats import Format
 
@@ -42,7 +43,11 @@ class TensorRT(Backend):
     def lowering(self, dtype: DType) -> "LoweringConfig":
         from blockc.backends.tensorrt.lowering import config
 
-        return config(dtype, is_rtx=self.name == RTX)
+        try:
+            has_key_lengths = library(self.name).has_key_lengths
+        except MachineError:  # another machine will build the plan
+            has_key_lengths = True
+        return config(dtype, self.name == RTX, has_key_lengths)
 
     def require_device(self, device: str) -> str:
         problems: list[Problem] = []
@@ -70,6 +75,11 @@ class TensorRT(Backend):
     def build(self, bundle: Bundle, architecture: str | None, progress: Progress) -> PlanInfo:
         manifest = bundle.manifest
         lib = library(self.name)
+        if not lib.has_key_lengths and any(x.kernel == TRT_ATTENTION for x in manifest.fusions):
+            raise MachineError(
+                f"this decoder's attention needs TensorRT 11, and this machine has {lib.name}",
+                "run `pip install --upgrade tensorrt`, or compile where that older version is installed",
+            )
         architectures = self._plan_architectures(manifest, architecture)
         kernels = []
         for name, entry in manifest.entries.items():
@@ -78,11 +88,7 @@ class TensorRT(Backend):
             log = build_plan(lib, *files, profiles.values(), architectures, manifest.tf32, progress)
             kernels += read_log(log, name, list(profiles))
         write_kernels(bundle, kernels)
-        reads_all = manifest.decoding and not lib.has_key_lengths
-        notes = (
-            ("a step reads its whole cache; from TensorRT 11 on, only the used part",) if reads_all else ()
-        )
-        return PlanInfo(lib.name, SYSTEM, architectures, notes=notes)
+        return PlanInfo(lib.name, SYSTEM, architectures)
 
     def _plan_architectures(self, manifest: Manifest, current: str | None) -> tuple[str, ...]:
         return (str(current),)

@@ -91,11 +91,12 @@ def fuse_quantized_products(graph: Graph) -> Graph:
     return passes.fuse_gate_up(passes.fuse_qkv(graph)) if is_quantized else graph
 
 
-def config(dtype: DType, is_rtx: bool) -> LoweringConfig:
+def config(dtype: DType, is_rtx: bool, has_key_lengths: bool) -> LoweringConfig:
     """The masked export keeps its padding, because TensorRT-RTX has no NonZero."""
     is_half = dtype is not DType.FP32
     # The Attention node is never marked decomposable, so a plan that builds has a fused kernel.
     attention = standard_ops.attention_by_head.unless(_has_kernel)
+    by_lengths = attention_by_lengths if has_key_lengths else attention_by_lengths.never("needs TensorRT 11")
     padding = [passes.pad_heads(_MIN_HEAD, _MAX_HEAD)] if is_half else []
     return LoweringConfig(
         dtype,
@@ -105,7 +106,7 @@ def config(dtype: DType, is_rtx: bool) -> LoweringConfig:
             quantized.by_signed_token,
             window_in_place,
             *patterns.RULES,
-            *([attention_by_lengths] if is_half else []),
+            *([by_lengths] if is_half else []),
             attention if is_half else attention.never("TensorRT has no fused kernel in fp32"),
             rms_norm_in_fp32,
             standard_ops.gelu,

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from blockc.backends.cuda.driver import Gpu, Memory, find_gpu
@@ -12,7 +13,7 @@ from blockc.backends.cuda.staging import ALIGNMENT
 from blockc.backends.plans import rebuild
 from blockc.backends.tensorrt.library import Library
 from blockc.bundle.folder import Bundle
-from blockc.bundle.signature import Entry
+from blockc.bundle.signature import TOKENS, Entry
 
 
 class TensorRTRunner(GpuRunner):
@@ -27,7 +28,7 @@ class TensorRTRunner(GpuRunner):
         super().__init__(bundle, entry)
         self.gpu = find_gpu()
         self.device = f"{self.gpu.name} ({self.gpu.architecture}, {lib.name})"
-        self.plan = LoadedPlan(lib, bundle, entry)
+        self.plan = LoadedPlan(lib, bundle.path / entry.plan, rebuild(bundle))
 
     @contextmanager
     def worker(self) -> Iterator[Worker]:
@@ -40,14 +41,13 @@ class TensorRTRunner(GpuRunner):
 
 
 class LoadedPlan:
-    def __init__(self, lib: Library, bundle: Bundle, entry: Entry) -> None:
+    def __init__(self, lib: Library, path: Path, remedy: str) -> None:
         self._configurations: dict[bool, Any] = {}
         self.library = lib
-        path = bundle.path / entry.plan
         runtime = lib.trt.Runtime(lib.logger)
         with find_gpu().current():
             engine = runtime.deserialize_cuda_engine(path.read_bytes())
-        self.engine = lib.require(engine, f"load {path}", rebuild(bundle))
+        self.engine = lib.require(engine, f"load {path}", remedy)
         self._runtime = runtime  # last, since it must outlive the engine
         for for_a_graph in (False, True):
             self._configurations[for_a_graph] = configuration = engine.create_runtime_config()
@@ -90,6 +90,10 @@ class TensorRTWorker(Worker):
         super().__init__(entry, sampler)
         self._plan = plan
         self._scratch = Memory(find_gpu(), ALIGNMENT)
+
+    def can_capture(self, bindings: Bindings) -> bool:
+        """Prompts have too many lengths, and their graphs would crowd out those of steps."""
+        return bindings.is_step or TOKENS not in bindings.shapes
 
     def prepare(self, bindings: Bindings, for_a_graph: bool) -> Enqueue:
         plan, stream = self._plan, self.stream.handle

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -28,6 +28,8 @@ _OPTIONS = {
     # Padding copies a weight at every call, since weights are inputs.
     "shape_padding": False,
 }
+# Inductor stores a long expression before it sums it. In a step, that would be a copy of the cache.
+_STEP_OPTIONS = _OPTIONS | {"realize_opcount_threshold": 200, "realize_acc_reads_threshold": 32}
 _LAUNCH = re.compile(
     r"\bcall_(\w+)\(|\b(cpp_fused\w*|aoti_torch_(?:cpu|cuda)_\w+)\(|\b(aoti_torch_proxy_executor)"
 )
@@ -41,14 +43,15 @@ def for_all_sizes() -> Iterator[None]:
         yield
 
 
-def package(program: torch.export.ExportedProgram, machine: PlanInfo, folder: Path) -> str:
+def package(program: torch.export.ExportedProgram, machine: PlanInfo, folder: Path, is_step: bool) -> str:
     """Write it into the folder, under a name that follows from all that goes into it."""
-    name = f"kernels-{_digest(program, machine)}.pt2"
+    options = _STEP_OPTIONS if is_step else _OPTIONS
+    name = f"kernels-{_digest(program, machine, options)}.pt2"
     path = folder / name
     cached = cache_folder() / "inductor" / name
     if not (path.exists() or _restored(cached, path)):
         with nullcontext() if machine.architectures == (CPU,) else _linkable_driver():
-            _compile(program, path)
+            _compile(program, path, options)
         with suppress(OSError):  # the cache only saves time
             cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=cached.parent) as work:
@@ -64,7 +67,7 @@ def launched_kernels(package: Path) -> list[str]:
     return ["".join(groups) for groups in _LAUNCH.findall(body)]
 
 
-def _digest(program: torch.export.ExportedProgram, machine: PlanInfo) -> str:
+def _digest(program: torch.export.ExportedProgram, machine: PlanInfo, options: Mapping[str, int]) -> str:
     inputs = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"]
     parts = (
         program.graph_module.code,
@@ -74,7 +77,7 @@ def _digest(program: torch.export.ExportedProgram, machine: PlanInfo) -> str:
         sorted(map(str, program.range_constraints.items())),
         [x.tolist() for x in program.constants.values() if isinstance(x, torch.Tensor)],
         (machine.library, machine.system, machine.architectures, machine.instructions),
-        (_OPTIONS, os.environ.get("CXX"), os.confstr("CS_GNU_LIBC_VERSION")),
+        (options, os.environ.get("CXX"), os.confstr("CS_GNU_LIBC_VERSION")),
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
@@ -85,9 +88,9 @@ def _restored(cached: Path, path: Path) -> bool:
     return False
 
 
-def _compile(program: torch.export.ExportedProgram, path: Path) -> None:
+def _compile(program: torch.export.ExportedProgram, path: Path, options: Mapping[str, int]) -> None:
     try:
-        aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(_OPTIONS))
+        aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(options))
     except Exception as error:
         cause = getattr(error, "inner_exception", error)
         if not isinstance(cause, CppCompileError | InvalidCxxCompiler):

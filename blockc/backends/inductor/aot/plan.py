@@ -1,5 +1,6 @@
 """Builds a plan for each entry of a bundle."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -46,14 +47,13 @@ def build_plans(bundle: Bundle, progress: Progress) -> PlanInfo:
         pieces = cut(model)
         distinct = list({x.identity: x for x in pieces}.values())
         limits = axis_limits(manifest, entry)
-        # On a GPU, a step needs other kernels than a prompt does.
-        phases = [PREFILL, STEP] if on_gpu and name == DECODE else [None]
+        phases = _phases(name, manifest.device)
         packages = {}
         with for_all_sizes():
             for phase, piece in track(list(product(phases, distinct)), "Compiling the kernels", progress):
                 tracer = Tracer(model, device, flash, is_step=phase == STEP)
                 program = export(piece, tracer, device, limits, in_place, manifest.plan_options.optimize_for)
-                packages[phase, piece.identity] = package(program, machine, bundle.path)
+                packages[phase, piece.identity] = package(program, machine, bundle.path, tracer.is_step)
         calls = [
             Call(
                 package=packages[phases[0], piece.identity],
@@ -73,6 +73,11 @@ def build_plans(bundle: Bundle, progress: Progress) -> PlanInfo:
     if on_gpu and plan.waits_for_the_device:
         notes.append("no CUDA graphs: experts run one by one, unless in bf16 on SM90 or SM100")
     return replace(machine, notes=tuple(notes))
+
+
+def _phases(entry: str, device: str) -> Sequence[str | None]:
+    """On a GPU, a step needs other kernels than a prompt does."""
+    return [PREFILL, STEP] if entry == DECODE and device == CUDA else [None]
 
 
 def _plan(
