@@ -96,6 +96,7 @@ def test_top_1_agreement_and_kl_are_those_of_transformers():
     ours = torch.from_numpy(on_this_cpu(bundle).run(input_ids=ids)["logits"]).flatten(0, 1).log_softmax(1)
     divergence = torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
     assert agreement.tokens == ids.size
-    assert agreement.top_1 == pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean().item(), abs=0.006)
+    same = ours.argmax(1) == theirs.argmax(1)
+    assert agreement.top_1 == pytest.approx(same.float().mean().item(), abs=0.006)
     assert agreement.divergence == pytest.approx(divergence.item(), rel=0.05)
     assert f"top-1 agreement {agreement.top_1:.1%}, KL divergence" in bundle.summary()
