@@ -15,7 +15,9 @@ T = TypeVar("T")
 
 _LONGEST_EXCERPT = 120
 _MAX_PROBLEMS = 40
-_LACK_OF_MEMORY = re.compile("out of memory|can.?t allocate memory|Failed to allocate|bad.alloc|ALLOC_FAILED")
+_LACK_OF_MEMORY = re.compile(
+    "out of memory|can.?t allocate memory|Failed to allocate|bad.alloc|ALLOC_FAILED|OUT_OF_MEMORY"
+)
 LESS_MEMORY = "send smaller batches, or lower `limits`"
 
 

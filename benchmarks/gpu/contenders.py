@@ -17,7 +17,7 @@ from benchmarks.gpu.workloads import DTYPES, ENCODER, TEMPERATURE, TOP_P, Worklo
 from blockc.backends import BACKENDS
 from blockc.backends.buckets import COARSE
 from blockc.bundle.folder import WEIGHTS
-from blockc.driver.build import add_plan, add_sampler
+from blockc.driver.built_files import add_plan, add_sampler
 from blockc.driver.compile import lower_program, optimized_program
 from blockc.driver.describe import Choices, draft_manifest
 from blockc.dtypes import DType

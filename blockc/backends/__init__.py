@@ -5,6 +5,7 @@ from blockc.backends.inductor import Inductor
 from blockc.backends.onnxruntime import OnnxRuntimeCpu, OnnxRuntimeCuda, StandardOnnx
 from blockc.backends.tensorrt import TensorRT, TensorRTRtx
 from blockc.devices import CPU, CUDA
+from blockc.dtypes import FP8
 from blockc.errors import InputError, MachineError, Problem, listing, suggest
 
 BACKENDS: dict[str, Backend] = {
@@ -19,6 +20,8 @@ def get_backend(name: str, dtype: str | None = None, quantize: str | None = None
     if name not in BACKENDS:
         raise InputError(f"there is no target `{name}`", suggest(name, BACKENDS))
     backend = BACKENDS[name]
+    if dtype in backend.formats or dtype == FP8:
+        raise InputError(f"`{dtype}` is a kind of quantisation, not a dtype", f"use --quantize {dtype}")
     if dtype is not None and dtype not in backend.dtypes:
         others = listing(each.name for each in BACKENDS.values() if dtype in each.dtypes)
         remedy = f"use {listing(backend.dtypes)}" + (f", or one of the targets {others}" if others else "")
@@ -53,7 +56,7 @@ def best_backend(device: str | None = None, quantize: str | None = None) -> Back
             needs = Problem(
                 f"only the targets {names} have {quantize}", "to compile for one here, give --target"
             )
-            raise MachineError([*error.problems, needs]) from None
+            raise MachineError([needs, *error.problems]) from None
         if device == CUDA:
             raise
     return on_cpu[0]

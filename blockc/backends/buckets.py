@@ -3,7 +3,18 @@
 from typing import NamedTuple
 
 from blockc.bundle.manifest import Manifest
-from blockc.bundle.signature import BATCH, MEMORY, READS, SEQUENCE, TOKENS, Entry, Signature, token_axis
+from blockc.bundle.signature import (
+    BATCH,
+    KEY_BLOCKS,
+    KEYS_PER_BLOCK,
+    MEMORY,
+    READS,
+    SEQUENCE,
+    TOKENS,
+    Entry,
+    Signature,
+    token_axis,
+)
 
 MIN_TOKENS = 16
 MIN_LENGTH = 2
@@ -45,8 +56,14 @@ def axis_limits(manifest: Manifest, entry: Entry) -> dict[str, int]:
     if manifest.decoding and TOKENS in entry.inputs:
         chunk = manifest.decoding.most_tokens
         step = {SEQUENCE: min(lengths[SEQUENCE], chunk), READS: max(batch, chunk)}
+        step[KEY_BLOCKS] = key_blocks(lengths[SEQUENCE])
         return lengths | step | {BATCH: batch, "capacity": COARSE.length(lengths[SEQUENCE])}
     return lengths | {BATCH: batch}
+
+
+def key_blocks(keys: int) -> int:
+    """The length of the input `KEY_BLOCKS` for a call whose longest row has so many keys."""
+    return COARSE.rows(-(-keys // KEYS_PER_BLOCK))
 
 
 def max_rows(signature: Signature) -> int:

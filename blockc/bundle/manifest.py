@@ -170,7 +170,6 @@ class Agreement(Record):
     """The share of the tokens after which both find the same token likeliest."""
     divergence: float
     """The mean KL divergence, in nats."""
-    on_device: bool
 
 
 class FullLength(Record):
@@ -202,10 +201,15 @@ class CheckResult(Record):
     losses: tuple[Loss, ...] = ()
     agreement: Agreement | None = None
     full_length: FullLength | None = None
+    measured_on: str | None = None
+    """Where the last four were measured, if `build` has since run the probes on another engine."""
 
     def confirmed_on(self, device: str, outputs: dict[str, Measure]) -> "CheckResult":
+        earlier = self.measured_on or self.device
+        has_figures = self.losses or self.agreement or self.full_length
+        changes = {"device": device, "engine_has_run": True, "why_not_run": None, "outputs": outputs}
         return self.model_copy(
-            update={"device": device, "engine_has_run": True, "why_not_run": None, "outputs": outputs}
+            update=changes | {"measured_on": earlier if has_figures and earlier != device else None}
         )
 
 

@@ -20,6 +20,8 @@ FORWARD, ENCODE, DECODE = "forward", "encode", "decode"
 """The entries. A model that generates has `decode`, after `encode` if it has an encoder."""
 TOKENS, PAST_LENGTHS, MEMORY_LENGTHS = "token_ids", "past_lengths", "memory_lengths"
 """Inputs of `decode`."""
+KEY_BLOCKS, KEYS_PER_BLOCK = "key_blocks", 256
+"""An input of `decode` on a very long static cache. Its length is the blocks of keys that attention reads."""
 READ = "read_tokens"
 """[reads]: the tokens for which an entry computes what follows its last attention."""
 FIRST_READS, LAST_READS = "first_reads", "last_reads"

@@ -89,17 +89,18 @@ def _check(manifest: Manifest, check: CheckResult, path: Path) -> Iterator[str]:
     yield from _measures(check.outputs)
     if "logits" in check.steps:
         yield f"logits, decoded on a cache: {describe(check.steps['logits'])}"
-    if full := check.full_length:
-        for name, measure in full.outputs.items():
-            yield f"{name}, at the end of a row of {full.tokens:,} tokens: {describe(measure)}"
     for name, measure in check.structure.items():
         how = "structure, with no activation rounded" if check.kernels else "with the same nodes in fp32"
         yield f"{name}, {how}: {describe(measure)}"
+    if check.measured_on:
+        yield f"measured at compile time, on {check.measured_on}; `blockc validate` checks this engine:"
+    if full := check.full_length:
+        for name, measure in full.outputs.items():
+            yield f"{name}, at the end of a row of {full.tokens:,} tokens: {describe(measure)}"
     yield from quantization_lines(check.kernels, check.losses)
     if agreement := check.agreement:
-        what = "the engine" if agreement.on_device else "the graph on the CPU"
         yield (
-            f"{what} against fp32, on {agreement.tokens:,} tokens of {agreement.inputs}: "
+            f"against fp32, on {agreement.tokens:,} tokens of {agreement.inputs}: "
             f"top-1 agreement {agreement.top_1:.1%}, KL divergence {agreement.divergence:.1e}"
         )
     if check.sublayers:

@@ -6,14 +6,20 @@ from itertools import filterfalse
 from pathlib import Path
 
 from blockc.backends import backend_of
-from blockc.backends.cuda.sampler_compiler import write_sampler
 from blockc.backends.runner import DEVICE_PASSES
-from blockc.bundle.folder import Bundle, is_built, sha256, write_manifest
-from blockc.bundle.manifest import SAMPLER, Manifest, PlanOptions
+from blockc.bundle.folder import Bundle, is_built, write_manifest
+from blockc.bundle.manifest import Manifest, PlanOptions
 from blockc.bundle.opening import open_bundle
 from blockc.bundle.publish import staged
-from blockc.driver.machine import require_among
-from blockc.driver.plan_options import Architectures, Shape, read_plan_options, require_format
+from blockc.driver.built_files import add_plan, add_sampler
+from blockc.driver.plan_options import (
+    Architectures,
+    Shape,
+    read_plan_options,
+    require_among,
+    require_dtype,
+    require_format,
+)
 from blockc.errors import reporting_lack_of_memory
 from blockc.progress import Progress, silent
 from blockc.runtime.loading import replay_probes, start_engine
@@ -59,6 +65,7 @@ def _with_options(manifest: Manifest, arch: Architectures, optimize_for: Shape) 
         architectures=given.architectures or inherited,
         optimize_for=given.optimize_for or earlier.optimize_for,
     )
+    require_dtype(manifest.dtype, given)
     require_format(manifest.quantization.kind if manifest.quantization else None, given, gpu)
     return manifest.model_copy(update={"plan_options": options})
 
@@ -83,18 +90,3 @@ def build_into(folder: Path, source: Bundle, progress: Progress) -> Manifest:
     manifest = manifest.model_copy(update={"check": check.confirmed_on(engine.device, outputs)})
     write_manifest(folder, manifest)
     return manifest
-
-
-def add_sampler(bundle: Bundle) -> Manifest:
-    """A decoder for a GPU gets the kernels that choose its tokens there."""
-    manifest = bundle.manifest
-    if not (manifest.lacks_sampler and write_sampler(bundle.path)):
-        return manifest
-    return manifest.model_copy(update={"files": manifest.files | {SAMPLER: sha256(bundle.path / SAMPLER)}})
-
-
-def add_plan(bundle: Bundle, architecture: str | None, progress: Progress) -> Manifest:
-    plan = backend_of(bundle.manifest.target).build(bundle, architecture, progress)
-    files = {name: digest for name, digest in bundle.manifest.files.items() if not is_built(name)}
-    files |= {path.name: sha256(path) for path in sorted(bundle.path.iterdir()) if is_built(path.name)}
-    return bundle.manifest.model_copy(update={"plan": plan, "files": files})

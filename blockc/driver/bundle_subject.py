@@ -17,7 +17,6 @@ from blockc.errors import InputError, MachineError
 from blockc.progress import Progress
 from blockc.quantization.calibration import calibration_for
 from blockc.quantization.stage import check_quantization, stored_matrices
-from blockc.runtime.loading import start_engine
 from blockc.runtime.text import Tokenizer
 from blockc.spec import SpecFile
 from blockc.verify import Reference, make_probes
@@ -26,7 +25,7 @@ from blockc.verify.external.file import read_graph
 from blockc.verify.external.input_contract import InputContract
 from blockc.verify.external.lint import find
 from blockc.verify.external.precision import widen
-from blockc.verify.full_length import check_full_length, full_length_probe
+from blockc.verify.full_length import check_full_length
 from blockc.verify.reference_gpu import reference_device
 from blockc.verify.reports.subject import Subject
 from blockc.verify.rows import Probe
@@ -76,10 +75,8 @@ class BundleSubject(Subject):
         return probe.batches()
 
     def check_full_length(self, longest: int, progress: Progress) -> int:
-        probe = full_length_probe(self._bundle.manifest, self.file.spec, self._device.spare_bytes, longest)
-        if not probe:
-            return longest
-        return check_full_length(start_engine(self._bundle), self.reference, probe, progress).tokens
+        row = check_full_length(self._bundle, self.reference, self._device.spare_bytes, longest, progress)
+        return row.tokens if row else longest
 
     def check_quantization(self, own: Sequence[Probe], progress: Progress) -> tuple[int, tuple[Loss, ...]]:
         if not self._bundle.manifest.quantization:

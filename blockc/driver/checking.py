@@ -9,7 +9,7 @@ from blockc.backends import backend_of
 from blockc.bundle.folder import PROBES, Bundle, sha256
 from blockc.bundle.manifest import Agreement, Manifest
 from blockc.devices import CUDA
-from blockc.driver.build import add_plan
+from blockc.driver.built_files import add_plan
 from blockc.driver.machine import Capabilities
 from blockc.dtypes import DType
 from blockc.frontend.weights import Parameters
@@ -17,12 +17,11 @@ from blockc.progress import Progress
 from blockc.quantization.calibration import Calibration, calibration_for
 from blockc.quantization.stage import check_quantization
 from blockc.runtime.engine import Engine
-from blockc.runtime.loading import start_engine
 from blockc.runtime.replay import save_probes
 from blockc.spec import SpecFile
 from blockc.verify import Reference, expect, make_probes
 from blockc.verify.divergence import compare_predictions, small_batches
-from blockc.verify.full_length import check_full_length, full_length_probe
+from blockc.verify.full_length import check_full_length
 from blockc.verify.probes import affordable_tokens
 from blockc.verify.reference_gpu import reference_device
 from blockc.verify.setups import best_engine, cpu_setups, device_setups
@@ -64,18 +63,17 @@ def build_and_check(
         outcomes += require_passing(device_setups(bundle), expected, progress)
     check, expected = check_result(manifest, outcomes, machine.why_not_run)
 
-    if probe := full_length_probe(manifest, file.spec, device.spare_bytes, check.longest):
-        full_length = check_full_length(start_engine(bundle), reference, probe, progress)
-        check = check.model_copy(update={"full_length": full_length})
+    full_length = check_full_length(bundle, reference, device.spare_bytes, check.longest, progress)
+    check = check.model_copy(update={"full_length": full_length})
     original = replace(reference, parameters=evidence.original)
     if calibration := evidence.calibration:
         kernels, losses = check_quantization(
             best_engine(bundle, can_run), file, original, reference, probes, calibration.held_out, progress
         )
         check = check.model_copy(update={"kernels": kernels, "losses": losses})
-    if manifest.decoding and manifest.dtype is not DType.FP32:
+    if manifest.decoding and manifest.dtype is not DType.FP32 and manifest.weights.source:
         progress("Comparing predictions", 0, 1)
-        agreement = _agreement(best_engine(bundle, can_run), original, can_run)
+        agreement = _agreement(best_engine(bundle, can_run), original)
         check = check.model_copy(update={"agreement": agreement})
 
     save_probes(bundle.path / PROBES, expected.stored(manifest.signature, manifest.precision))
@@ -83,11 +81,11 @@ def build_and_check(
     return bundle.manifest.model_copy(update={"check": check, "files": files})
 
 
-def _agreement(engine: Engine, original: Reference, on_device: bool) -> Agreement:
+def _agreement(engine: Engine, original: Reference) -> Agreement:
     """On text if the model reads any. A CPU takes only as much of it as it can afford."""
     spec = original.spec
     ((inputs, probes),) = calibration_for(spec, engine.signature, engine.tokenizer, None).held_out.items()
     if original.device != CUDA:
         probes = small_batches(probes, max(_MIN_AGREEMENT_TOKENS, affordable_tokens(spec)))[0]
     found = compare_predictions(engine, original, probes)
-    return Agreement(inputs=inputs, on_device=on_device, **found._asdict())
+    return Agreement(inputs=inputs, **found._asdict())

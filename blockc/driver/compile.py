@@ -19,12 +19,12 @@ from blockc.bundle.folder import (
 from blockc.bundle.manifest import Fusion
 from blockc.bundle.publish import staged
 from blockc.devices import CPU, CUDA
-from blockc.driver.build import add_sampler
+from blockc.driver.built_files import add_sampler
 from blockc.driver.capacity import require_capacity
 from blockc.driver.checking import Evidence, build_and_check
 from blockc.driver.describe import Choices, draft_manifest, signature_for
 from blockc.driver.machine import default_dtype, device_for, survey
-from blockc.driver.plan_options import Architectures, Shape, read_plan_options, require_format
+from blockc.driver.plan_options import Architectures, Shape, read_plan_options, require_dtype, require_format
 from blockc.driver.text import save_text
 from blockc.dtypes import DType
 from blockc.errors import InputError, Problem, listing, reporting_lack_of_memory
@@ -123,6 +123,7 @@ def compile(
         text = save_text(folder, file, loaded)
         dtype = DType(dtype or default_dtype(backend, device, loaded.is_bf16))
         backend.require_dtype(dtype, machine.architecture)
+        require_dtype(dtype, plan_options)
         choices = Choices(backend, device, dtype, tf32, fuse, plan_options)
         signature = signature_for(file.spec, loaded.parameters)
         reference = Reference(file.spec, loaded.rounded(dtype))
@@ -164,7 +165,8 @@ def compile(
 
 
 def optimized_program(spec: Spec, parameters: Parameters, config: LoweringConfig) -> Program:
-    return make_program(spec, run_passes(build_graph(spec, parameters), config.passes), config.static_cache)
+    graph = run_passes(build_graph(spec, parameters), config.passes)
+    return make_program(spec, graph, config.static_cache, config.max_step_keys)
 
 
 def lower_program(program: Program, config: LoweringConfig) -> dict[str, Lowered]:

@@ -6,6 +6,7 @@ from blockc.backends import BACKENDS
 from blockc.backends.base import Backend
 from blockc.bundle.manifest import PlanOptions
 from blockc.devices import CPU, CUDA
+from blockc.driver.plan_options import require_among
 from blockc.dtypes import DType
 from blockc.errors import InputError, MachineError, listing, suggest
 
@@ -34,12 +35,6 @@ def default_dtype(backend: Backend, device: str, checkpoint_is_bf16: bool) -> DT
     half = DType.BF16 if checkpoint_is_bf16 else DType.FP16
     preferred = [DType.FP32] if device == CPU else [half, DType.FP32]
     return next(dtype for dtype in (*preferred, *backend.dtypes) if dtype in backend.dtypes)
-
-
-def require_among(options: PlanOptions, architecture: str | None) -> None:
-    if options.architectures and architecture not in options.architectures:
-        cause = f"--arch names {listing(options.architectures)}, and this GPU is {architecture}"
-        raise MachineError(cause, "add it, or remove --arch")
 
 
 def survey(

@@ -7,8 +7,8 @@ from blockc.backends import BACKENDS
 from blockc.backends.base import Backend
 from blockc.backends.plans import capability, has_fp8
 from blockc.bundle.manifest import PlanOptions
-from blockc.dtypes import FP8
-from blockc.errors import InputError, listing
+from blockc.dtypes import FP8, DType
+from blockc.errors import InputError, MachineError, listing
 
 Architectures = Iterable[int | str] | int | str
 Shape = str | tuple[int, int] | None
@@ -24,6 +24,12 @@ def read_plan_options(
     )
 
 
+def require_among(options: PlanOptions, architecture: str | None) -> None:
+    if options.architectures and architecture not in options.architectures:
+        cause = f"--arch names {listing(options.architectures)}, and this GPU is {architecture}"
+        raise MachineError(cause, "add it, or remove --arch")
+
+
 def require_format(quantize: str | None, options: PlanOptions, gpu: str | None) -> None:
     """`gpu` is the architecture that a plan is built for if the options name none."""
     wanted = options.architectures or filter(None, [gpu])
@@ -35,10 +41,16 @@ def require_format(quantize: str | None, options: PlanOptions, gpu: str | None) 
         )
 
 
+def require_dtype(dtype: DType, options: PlanOptions) -> None:
+    if dtype is DType.BF16 and (lacking := [name for name in options.architectures if capability(name) < 80]):
+        cause = f"bf16 needs a GPU from SM80 on, and --arch names {listing(lacking)}"
+        raise InputError(cause, "compile with --dtype fp16, or leave that architecture out")
+
+
 def _architectures(backend: Backend, given: list[int | str]) -> tuple[str, ...]:
     if given and not backend.architectures:
         others = listing(name for name, each in BACKENDS.items() if each.architectures)
-        cause = f"the target `{backend.name}` is not built for GPUs other than the one at hand"
+        cause = f"--arch is only for {others}, and the target is `{backend.name}`"
         raise InputError(cause, f"remove --arch, or use --target {others}")
     names = set()
     for each in given:
@@ -46,7 +58,9 @@ def _architectures(backend: Backend, given: list[int | str]) -> tuple[str, ...]:
         if name not in backend.architectures:
             known = ", ".join(str(capability(x)) for x in backend.architectures)
             cause = f"the target `{backend.name}` has no architecture `{each}`"
-            raise InputError(cause, f"give one of {known}, and repeat --arch for each")
+            raise InputError(
+                cause, f"give one of {known}, and repeat --arch for each; for an H100, use --target tensorrt"
+            )
         names.add(name)
     return tuple(sorted(names, key=capability))
 

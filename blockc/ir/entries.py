@@ -4,7 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from blockc.bundle import signature
-from blockc.bundle.signature import BATCH, DECODE, ENCODE, FORWARD, MEMORY_LENGTHS, PAST_LENGTHS, READ, TOKENS
+from blockc.bundle.signature import (
+    BATCH,
+    DECODE,
+    ENCODE,
+    FORWARD,
+    KEY_BLOCKS,
+    MEMORY_LENGTHS,
+    PAST_LENGTHS,
+    READ,
+    TOKENS,
+)
 from blockc.ir import ops
 from blockc.ir.graph import Graph, Node, Scope
 from blockc.ir.passes import drop_unused
@@ -25,11 +35,15 @@ class Program:
         return "\n\n".join(map(str, self.entries.values()))
 
 
-def make_program(spec: Spec, graph: Graph, static_cache: bool) -> Program:
-    """With `static_cache`, every KV cache has room for `limits.sequence`. Otherwise each caller chooses."""
+def make_program(spec: Spec, graph: Graph, static_cache: bool, max_keys: int | None = None) -> Program:
+    """With `static_cache`, every KV cache has room for `limits.sequence`. Otherwise each caller chooses.
+
+    If a cache is longer than `max_keys`, each call says how much of it is in use.
+    """
     if not spec.generates:
         return Program({FORWARD: _packed(_pooling_at_reads(graph))}, {FORWARD: graph})
-    decode = _decode(graph, spec.limits.sequence if static_cache else "capacity")
+    limit = spec.limits.sequence
+    decode = _decode(graph, limit if static_cache else "capacity", limit > (max_keys or limit))
     if not spec.encoder:
         return Program({DECODE: decode}, {FORWARD: graph})
     encode = _encode(graph)
@@ -94,21 +108,23 @@ def _encode(graph: Graph) -> Graph:
     )
 
 
-def _decode(graph: Graph, capacity: int | str) -> Graph:
+def _decode(graph: Graph, capacity: int | str, is_long: bool) -> Graph:
     """New tokens and the caches go in. The logits that are read and the updated caches come out."""
     inputs = {
         TOKENS: ops.indices(BATCH, signature.SEQUENCE),
         PAST_LENGTHS: ops.indices(BATCH),
         READ: _READ_TYPE,
         MEMORY_LENGTHS: ops.indices(BATCH),
+        KEY_BLOCKS: ops.indices(KEY_BLOCKS),
         **graph.inputs,
     }
+    layout = (TOKENS, PAST_LENGTHS, KEY_BLOCKS) if is_long else (TOKENS, PAST_LENGTHS)
     outputs = list(graph.outputs)
 
     def for_decoding(node: Node) -> Node:
         match node.op:
             case ops.LayoutFromMask():
-                return replace(node, op=ops.DecodeLayout(), inputs=(TOKENS, PAST_LENGTHS))
+                return replace(node, op=ops.DecodeLayout(), inputs=layout)
             case ops.Pack():
                 return replace(node, inputs=(TOKENS, *node.inputs[1:]))
             case ops.Attach():

@@ -97,7 +97,7 @@ class PackedLayout(Op):
 class DecodeLayout(Op):
     """The layout of unpadded tokens that follow, in each row, some number of cached ones."""
 
-    def infer(self, tokens: Type, past_lengths: Type) -> list[Type]:
+    def infer(self, tokens: Type, past_lengths: Type, key_blocks: Type | None = None) -> list[Type]:
         _expect([tokens, past_lengths], [indices(BATCH, SEQUENCE), indices(BATCH)])
         return [_layout(f"{BATCH}*{SEQUENCE}", SEQUENCE)]
 

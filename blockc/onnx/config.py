@@ -38,6 +38,8 @@ class LoweringConfig:
     """Whether the backend's rule for experts takes quantised matrices."""
     static_cache: bool = False
     """Whether a cache is updated in place only by TensorScatter, and only at a fixed length."""
+    max_step_keys: int | None = None
+    """The most keys that the backend's kernel for steps takes. A longer cache is cut to its used part."""
     outlines_layers: bool = False
     """Whether each distinct layer becomes a function, for a compiler to compile once."""
     step_tokens: int = 512

@@ -41,8 +41,8 @@ def packed_layout(to: Lowering, op: ops.PackedLayout, *tensors: Value) -> TokenL
 
 
 @_decomposition
-def decode_layout(to: Lowering, op: ops.DecodeLayout, tokens: Value, past_lengths: Value) -> TokenLayout:
-    return DecodeLayout(to.emit, tokens, past_lengths)
+def decode_layout(to: Lowering, op: ops.DecodeLayout, *inputs: Value) -> TokenLayout:
+    return DecodeLayout(to.emit, *inputs)
 
 
 @_decomposition

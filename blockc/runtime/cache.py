@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from blockc.backends.buckets import key_blocks
 from blockc.backends.runner import CHOSEN, DRAWS, BoundCache, EntryRunner, Step, Tensors
 from blockc.bundle.manifest import Manifest
 from blockc.bundle.signature import (
     ADAPTER_IDS,
+    KEY_BLOCKS,
     MEMORY_LENGTHS,
     PAST_LENGTHS,
     READ,
@@ -55,6 +57,7 @@ class Cache:
         """`adapters` holds each row's adapter id."""
         assert manifest.decoding
         self._runner = runner
+        self._pool = pool
         self._manifest = manifest
         self._decoding = manifest.decoding
         self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
@@ -126,7 +129,7 @@ class Cache:
                 "make a larger cache, or clear the row",
             )
         for rows in self._groups(counts):
-            count = counts[rows.start]
+            count = max(counts[rows])
             block = np.stack([new if len(new) else np.zeros(count, np.int64) for new in ids[rows]])
             for start in range(0, count, max_chunk):
                 chunk = np.ascontiguousarray(block[:, start : start + max_chunk])
@@ -182,7 +185,15 @@ class Cache:
                 groups[-1] = slice(groups[-1].start, row + 1)
             else:
                 groups.append(slice(row, row + 1))
+        if self._manifest.device == CUDA and len(groups) == 1 and counts[groups[0].start] == 1:
+            return [self._widened(groups[0])]
         return groups
+
+    def _widened(self, rows: slice) -> slice:
+        """Each slice of rows needs a CUDA graph of its own, so a step takes one of a few."""
+        stop = min(1 << (rows.stop - 1).bit_length(), len(self._lengths))
+        others = np.r_[self._lengths[: rows.start], self._lengths[rows.stop : stop]]
+        return rows if others.any() or stop > self._manifest.signature.max_batch else slice(0, stop)
 
     def _joins(self, group: slice, row: int, counts: list[int]) -> bool:
         size = row + 1 - group.start
@@ -199,11 +210,16 @@ class Cache:
             self._bound = rows, self._runner.bind(caches)
         stride = 1 if everywhere else tokens.shape[1]
         read = np.arange(stride - 1, tokens.size, stride)
-        results = self._bound[1](
-            {TOKENS: tokens, READ: read} | {name: x[rows] for name, x in {**self._by_row, **by_row}.items()}
-        )
+        inputs = {TOKENS: tokens, READ: read} | {
+            name: x[rows] for name, x in {**self._by_row, **by_row}.items()
+        }
+        if KEY_BLOCKS in self._decoding.inputs:
+            longest = int(self._lengths[rows].max()) + tokens.shape[1]
+            inputs[KEY_BLOCKS] = np.zeros(key_blocks(longest), np.int64)
+        results = self._pool.making_room(self._bound[1], inputs)
         if self._manifest.device == CUDA and _has_overflowed(results):
-            self._release.detach()  # a weight of zero would not hide NaN from the buffers' next user
+            # These buffers are never used again: attention multiplies stale values by 0, and 0 * NaN is NaN.
+            self._release.detach()
         return results
 
 

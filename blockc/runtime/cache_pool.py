@@ -6,7 +6,8 @@ A cache is not cleared for its next user, because attention gives no weight to w
 
 import threading
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from blockc.backends.buckets import COARSE
 from blockc.backends.runner import BoundCache, EntryRunner
@@ -14,6 +15,8 @@ from blockc.bundle.manifest import Manifest
 from blockc.bundle.signature import BATCH, sized
 from blockc.devices import CUDA
 from blockc.errors import MachineError
+
+T = TypeVar("T")
 
 MAX_IDLE = 4
 _MIN_CAPACITY = 256
@@ -46,26 +49,30 @@ class CachePool:
             idle = [self._idle.popleft() for _ in range(len(self._idle))]
             alike = [x for x in idle if x.row_shapes == row_shapes]
             found = min((x for x in reversed(alike) if x.rows >= rows), key=lambda x: x.rows, default=None)
-            # Without a fit, the new buffers will serve all that the smaller ones did.
+            # If none has enough rows, they are all dropped: the new buffers can take their place.
             spent = [found] if found else alike
             self._idle.extend(x for x in idle if not any(x is other for other in spent))
         del idle, alike, spent
-        return found or self._allocate(rows, row_shapes)
+        return found or self.making_room(self._allocate, rows, row_shapes)
 
     def give_back(self, buffers: Buffers) -> None:
         """It takes no lock, since the garbage collector may call it at any time."""
         self._idle.append(buffers)
 
+    def making_room(self, function: Callable[..., T], *arguments: object) -> T:
+        """Calls the function, and if that fails, once more without the idle caches' memory."""
+        try:
+            return function(*arguments)
+        except MachineError:
+            if not self._idle:
+                raise
+        with self._taking:
+            self._idle.clear()
+        return function(*arguments)
+
     def _allocate(self, rows: int, row_shapes: list[tuple[int, ...]]) -> Buffers:
-        while True:
-            try:
-                caches = [
-                    BoundCache(spec.past, spec.present, self._runner.zeros(spec.past, (rows, *shape)))
-                    for spec, shape in zip(self._specs, row_shapes, strict=True)
-                ]
-                return Buffers(rows, row_shapes, caches)
-            except MachineError:
-                if not self._idle:
-                    raise
-                with self._taking:
-                    self._idle.clear()  # they may hold the memory that is lacking
+        caches = [
+            BoundCache(spec.past, spec.present, self._runner.zeros(spec.past, (rows, *shape)))
+            for spec, shape in zip(self._specs, row_shapes, strict=True)
+        ]
+        return Buffers(rows, row_shapes, caches)

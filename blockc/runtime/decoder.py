@@ -22,9 +22,8 @@ class Decoder:
 
     def new_cache(self, capacity: int, adapters: np.ndarray, sources: Sequence[np.ndarray] = ()) -> Cache:
         """A row for each of the adapter ids. Any encoder reads its `sources` now."""
-        return Cache(
-            self.runner, self._pool, self.manifest, capacity, adapters, self._encode(sources, adapters)
-        )
+        memory = self._pool.making_room(self._encode, sources, adapters)
+        return Cache(self.runner, self._pool, self.manifest, capacity, adapters, memory)
 
     def run(
         self,
@@ -47,7 +46,8 @@ class Decoder:
             own = select(inputs, call)
             places, rows = self._unpadded(own, SEQUENCE)
             adapters = own.get(ADAPTER_IDS, np.zeros(len(rows), np.int64))
-            memory = self._encode(self._unpadded(own, MEMORY)[1], adapters) if self.encoder else None
+            sources = self._unpadded(own, MEMORY)[1] if self.encoder else []
+            memory = self._pool.making_room(self._encode, sources, adapters)
             found |= memory.inner_values if memory else {}
             cache = Cache(self.runner, self._pool, self.manifest, max(1, *map(len, rows)), adapters, memory)
             in_batch = np.arange(shape[0])[call]

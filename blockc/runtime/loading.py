@@ -14,7 +14,7 @@ from blockc.errors import BlockcError, reporting_lack_of_memory
 from blockc.runtime.arguments import whole_number
 from blockc.runtime.engine import Engine
 from blockc.runtime.replay import replay
-from blockc.runtime.sampling import check_sampler
+from blockc.runtime.sampler_check import check_sampler, check_sampling_steps
 
 
 @reporting_lack_of_memory
@@ -78,9 +78,18 @@ def start_engine(bundle: Bundle, threads: int | None = None, spin: bool = True) 
 
 def replay_probes(engine: Engine, everything: bool) -> dict[str, Measure]:
     """The bundle's stored probes, in each way that a service can call the engine."""
+    check_sampling(engine, everything)
     if engine.bundle.manifest.head_alone:
         replay(probing(engine, head_alone=True), engine.bundle, everything)
     return replay(probing(engine), engine.bundle, everything)
+
+
+def check_sampling(engine: Engine, in_steps: bool) -> None:
+    if engine.bundle.manifest.decoding and (sampler := engine.decoder.runner.sampler):
+        vocab = int(engine.signature.outputs["logits"].shape[-1])
+        check_sampler(sampler, vocab)
+        if in_steps:
+            check_sampling_steps(engine.decoder, vocab)
 
 
 def probing(engine: Engine, head_alone: bool = False) -> Callable[..., Tensors]:
@@ -90,8 +99,6 @@ def probing(engine: Engine, head_alone: bool = False) -> Callable[..., Tensors]:
     """
     manifest = engine.bundle.manifest
     if manifest.decoding:
-        if sampler := engine.decoder.runner.sampler:
-            check_sampler(sampler, int(manifest.signature.outputs["logits"].shape[-1]))
         return lambda **inputs: engine.decoder.run(inputs, in_pieces=True)
     if head_alone and (head := manifest.head_alone):
         return lambda **inputs: engine.run(**inputs) | engine.run(outputs=[head], **inputs)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockc.backends.runner import Sampler
-from blockc.errors import CheckError, InputError
+from blockc.errors import InputError
 from blockc.runtime.arguments import whole_number
 
 
@@ -67,21 +66,3 @@ class Draw(NamedTuple):
             weights[weights < descending[np.searchsorted(cumulative, self.top_p * cumulative[-1])]] = 0
         cumulative = weights.cumsum()
         return int(np.searchsorted(cumulative, self.uniform * cumulative[-1], side="right"))
-
-
-def check_sampler(sampler: Sampler, vocab: int) -> None:
-    """Raises `CheckError` unless the device chooses the host's token in each way of sampling."""
-    draws = [
-        Draw(),
-        Draw(1.0, 0, 1.0, 0.37),
-        Draw(0.7, 5, 1.0, 0.93),
-        Draw(1.3, 0, 0.8, 0.81),
-        Draw(1, 40, 0.9, 0.6),
-    ]
-    logits = 3 * np.random.default_rng(0).standard_normal((len(draws), vocab), np.float32)
-    found = sampler.choose(logits, np.array(draws, np.float64)).tolist()
-    if found != (expected := [draw.choose(row) for draw, row in zip(draws, logits, strict=True)]):
-        raise CheckError(
-            f"on this machine the GPU chooses the tokens {found}, where the host chooses {expected}",
-            "upgrade the driver, or compile again with another version of the package `triton`",
-        )

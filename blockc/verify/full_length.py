@@ -6,14 +6,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from blockc.bundle.manifest import FullLength, Manifest
+from blockc.bundle.folder import Bundle
+from blockc.bundle.manifest import FullLength
 from blockc.bundle.signature import ADAPTER_IDS, EXPERT_IDS, MEMORY, SEQUENCE
 from blockc.bundle.summary import describe
-from blockc.errors import CheckError
+from blockc.errors import CheckError, MachineError, is_lack_of_memory
 from blockc.progress import Progress
 from blockc.runtime.budget import folded
 from blockc.runtime.decoder import Decoder
 from blockc.runtime.engine import Engine
+from blockc.runtime.loading import start_engine
 from blockc.spec import Spec
 from blockc.verify.input_generator import InputGenerator
 from blockc.verify.probes import flops_of_a_row, holds_all_scores
@@ -51,19 +53,31 @@ def reachable_length(spec: Spec, dtype: torch.dtype, spare_bytes: int) -> int:
     return bisect_left(range(1, spec.limits.sequence + 1), True, key=is_too_long)
 
 
-def full_length_probe(manifest: Manifest, spec: Spec, spare_bytes: int, longest: int) -> Probe | None:
-    """None if it would be no longer than the `longest` probe so far."""
+def check_full_length(
+    bundle: Bundle, reference: Reference, spare_bytes: int, longest: int, progress: Progress
+) -> FullLength | None:
+    """Raises `CheckError` if the engine is wrong. None if no row longer than the `longest` probe fits."""
+    manifest = bundle.manifest
+    spec = reference.spec
     dtype = exact_type(manifest.precision)
     length = reachable_length(spec, dtype, spare_bytes)
-    if length <= longest:
-        return None
     memory = reachable_length(spec.encoder, dtype, spare_bytes) if spec.encoder else length
-    generator = InputGenerator(manifest.signature, seed=5)
-    return generator.make("full length", ["1" * length], memories=["1" * memory])[0]
+    while length > longest:
+        generator = InputGenerator(manifest.signature, seed=5)
+        probe = generator.make("full length", ["1" * length], memories=["1" * memory])[0]
+        try:
+            return _check_row(start_engine(bundle), reference, probe, progress)
+        except (MachineError, RuntimeError) as error:
+            if not is_lack_of_memory(error):
+                raise
+        # The length was an estimate, and other programs may use the GPU too.
+        length //= 2
+        memory = max(1, memory // 2)
+    return None
 
 
-def check_full_length(engine: Engine, reference: Reference, probe: Probe, progress: Progress) -> FullLength:
-    """Raises `CheckError` if the engine is wrong. It closes the engine, to make room for the reference."""
+def _check_row(engine: Engine, reference: Reference, probe: Probe, progress: Progress) -> FullLength:
+    """It closes the engine, to make room for the reference."""
     manifest = engine.bundle.manifest
     precision = manifest.precision
     tokens = probe.real.shape[1]
@@ -75,7 +89,7 @@ def check_full_length(engine: Engine, reference: Reference, probe: Probe, progre
     exact = replace(reference, exact_type=exact_type(precision))
     answers = answer(exact, rows, [precision], progress, chosen, last_tokens=COMPARED_TOKENS)
     outputs = measure(found, answers, rows, precision)
-    # A fault at this length reaches all late tokens, and so few say little about the worst one's noise.
+    # Only the overall error is judged. One row has too few tokens to estimate the worst token's noise.
     for name, result in outputs.items():
         if not result.overall.passed:
             raise CheckError(

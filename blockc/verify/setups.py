@@ -15,7 +15,7 @@ from blockc.devices import CUDA
 from blockc.errors import CheckError
 from blockc.runtime.budget import rounds_activations
 from blockc.runtime.engine import Engine
-from blockc.runtime.loading import probing, start_engine
+from blockc.runtime.loading import check_sampling, probing, start_engine
 from blockc.verify.comparison import RunFailure, Setup
 from blockc.verify.probes import STEPPED
 from blockc.verify.runners import OnCpu
@@ -94,9 +94,8 @@ def _setup(on_cpu: OnCpu, precision: str, start: Callable[[], Runner]) -> Setup:
     setup = Setup(
         precision, start, manifest.decoding is not None, routers=manifest.routers, remedy=_REPORT_IT
     )
-    if rounds_activations(
-        precision
-    ):  # too coarse to judge a stage by, so the structure and the kernels decide
+    # Eight bits are too coarse to judge one stage by. The checks of the structure and the kernels decide.
+    if rounds_activations(precision):
         return setup
     return replace(setup, sublayers=lambda expected, _: judge_sublayers(on_cpu, expected, precision))
 
@@ -112,9 +111,14 @@ class _Served:
         engine = start()
         self.device = engine.device
         self._run = probing(engine, head_alone)
+        self._unchecked: Engine | None = engine
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
         try:
-            return dict(self._run(**inputs))
-        except CheckError as error:  # a result that is not finite
+            results = dict(self._run(**inputs))
+            if engine := self._unchecked:
+                self._unchecked = None
+                check_sampling(engine, in_steps=True)
+            return results
+        except CheckError as error:  # a result that is not finite, or a wrong token
             raise RunFailure(error.problems[0].cause) from None

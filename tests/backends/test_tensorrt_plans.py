@@ -188,6 +188,8 @@ def test_a_log_in_the_short_form_is_read_too():
         ({"target": "tensorrt", "optimize_for": "0x8"}, "such as 8x128"),
         ({"target": "tensorrt", "optimize_for": "9x8"}, "raise `limits.batch`"),
         ({"target": "inductor", "optimize_for": "1x49"}, "raise `limits.sequence`"),
+        ({"target": "tensorrt-rtx", "arch": 75, "dtype": "bf16"}, "from SM80 on, and --arch names SM75"),
+        ({"target": "tensorrt", "dtype": "fp8"}, "use --quantize fp8"),
         ({"target": "cuda", "quantize": "fp8"}, "tensorrt"),
         ({"device": "cpu", "quantize": "fp8"}, "`cpu` has no kernels"),
     ],
@@ -212,3 +214,11 @@ def test_the_benchmarks_exported_peer_builds(workload):
     entry = build_exported("tensorrt-rtx", module, workload, Path(), "SM89")
     assert Path(entry.plan).stat().st_size
     assert sum(node.op_type == "Attention" for node in onnx_ir.load(entry.graph).graph) == 2
+
+
+@needs_rtx
+@pytest.mark.parametrize("window", [None, 20000])
+def test_a_very_long_cache_builds(write_spec, window):
+    changes = {"limits": {"sequence": 65536, "batch": 2}, "block": {"attention": {"window": window}}}
+    bundle = blockc.compile(write_spec(**merged(LONG_DECODER, changes)), **RTX)
+    assert any(x.name.startswith("_gemv_mha") for x in step_kernels(bundle))

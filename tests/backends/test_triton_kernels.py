@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from blockc.backends.cuda.sampler import scratch_shape
 from blockc.backends.cuda.sampler_compiler import KERNELS, compile_sampler
 from blockc.onnx.interpreter.quantized import block_matrix
 from blockc.runtime.sampling import Draw
@@ -19,7 +20,7 @@ from tests.support.triton_interpreter import Interpreted, interpret  # noqa: E40
 
 def chosen_by_the_kernels(logits, draws, tile=None):
     rows, vocab = logits.shape
-    scratch, chosen = torch.full((rows, vocab), -1), torch.full((rows,), -7)
+    scratch, chosen = torch.full(scratch_shape(rows, vocab), -1), torch.full((rows,), -7)
     tensors = torch.from_numpy(logits), torch.tensor(draws, dtype=torch.float64), scratch, chosen
     for name, tiling in KERNELS.items():
         size = tile or tiling.tile

@@ -81,6 +81,7 @@ CASES = [
     ("Range", [ints(1), ints(8), ints(3)], {}),
     ("Reshape", [QKV[0], ints([0, -1, 0, 2])], {}),
     ("ScatterElements", [I, ints([[2, 0, 1], [1, 2, 0]]), I], {"axis": 1}),
+    ("Slice", [QKV[0], ints([0, 1]), ints([99, 3]), ints([0, 2])], {}),
     ("Split", [X, ints([3, 5])], {"axis": 1}),
     ("Transpose", [QKV[0]], {"perm": [1, 2, 0]}),
     ("Unsqueeze", [X, ints([3, 0])], {}),

@@ -65,7 +65,8 @@ class Session(Proxy):
         return Interpreter(self._model, list(self._integers))
 
     def io_binding(self):
-        return Binding()
+        places = zip(self.real.get_inputs(), self.real.get_input_memory_infos(), strict=True)
+        return Binding({x.name for x, place in places if place.name == "Cpu"})
 
     def run_with_iobinding(self, binding, options):
         with DRIVER.lock:
@@ -95,11 +96,18 @@ class Session(Proxy):
 class Binding:
     """Notes what is bound, for either session."""
 
-    def __init__(self):
-        self._inputs, self._outputs = {}, {}
+    def __init__(self, host_inputs):
+        self._inputs, self._outputs, self._on_host = {}, {}, {}
+        self._host_inputs = host_inputs
 
     def bind_input(self, name, *memory):
-        self._inputs[name] = memory
+        if name in self._host_inputs:  # the real one copies it at once, whatever the stream has yet to do
+            self._on_host[name] = _tensor(name, *memory).numpy().copy()
+        else:
+            self._inputs[name] = memory
+
+    def bind_cpu_input(self, name, array):
+        self._on_host[name] = array
 
     def bind_output(self, name, *memory):
         self._outputs[name] = memory
@@ -109,10 +117,13 @@ class Binding:
         for bind, tensors in ((real.bind_input, self._inputs), (real.bind_output, self._outputs)):
             for name, memory in tensors.items():
                 bind(name, *memory)
+        for name, array in self._on_host.items():
+            real.bind_cpu_input(name, array)
         return real
 
     def read(self):
-        return {name: _tensor(name, *memory) for name, memory in sorted(self._inputs.items())}
+        on_host = {name: torch.tensor(x) for name, x in self._on_host.items()}
+        return on_host | {name: _tensor(name, *memory) for name, memory in sorted(self._inputs.items())}
 
     def write(self, results):
         for name, memory in self._outputs.items():

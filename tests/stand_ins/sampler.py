@@ -30,7 +30,7 @@ def launch(ptx, name, grid, block, parameters):
         tensors = [
             device_tensor(logits, (rows, vocab), torch.float32, "logits"),
             device_tensor(draws, (rows, 4), torch.float64, "draws"),
-            device_tensor(weights, (rows, vocab), torch.int64, "weights"),
+            device_tensor(weights, (rows, 2, vocab), torch.int64, "weights"),
             device_tensor(chosen, (rows,), torch.int64, "chosen"),
         ]
         with torch._C.DisableTorchFunction():

@@ -140,6 +140,10 @@ class ICudaEngine:
     def get_tensor_shape(self, name):
         return real.Dims(self._tensors[name].shape)
 
+    def get_tensor_profile_shape(self, name, profile_index):
+        least, most = map(real.Dims, self._tensors[name].bounds[profile_index])
+        return [least, None, most]
+
     def get_tensor_dtype(self, name):
         return getattr(real.DataType, self._tensors[name].dtype)
 

@@ -131,3 +131,11 @@ def test_a_step_that_copies_from_the_host_is_never_replayed(write_spec, monkeypa
     assert engine.generate([[1, 2]], 8) == on_this_cpu(engine.bundle).generate([[1, 2]], 8)
     assert not gpu.calls["cuGraphLaunch"]
     assert "depends on the host" in caplog.text
+
+
+def test_an_older_onnx_runtime_replays_nothing_and_says_so(build, monkeypatch, gpu, caplog):
+    monkeypatch.setattr(onnxruntime, "__version__", "1.30.0")
+    engine = build({"target": "cuda"}, **merged(DECODER, {"layers": 1}))
+    assert engine.generate([[1, 2]], 8) == on_this_cpu(engine.bundle).generate([[1, 2]], 8)
+    assert not gpu.calls["cuGraphLaunch"]
+    assert "cannot replay CUDA graphs" in caplog.text

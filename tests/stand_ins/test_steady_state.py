@@ -8,8 +8,11 @@ import pytest
 import blockc
 from blockc import CheckError, MachineError
 from blockc.backends.cuda import sampler_compiler
+from blockc.backends.cuda.graph_cache import GraphCache
+from blockc.backends.cuda.runner import Worker
 from blockc.backends.cuda.sampler import GpuSampler
-from blockc.backends.runner import DEVICE_PASSES
+from blockc.backends.runner import DEVICE_PASSES, DRAWS
+from blockc.backends.tensorrt import lowering, profiles
 from blockc.runtime import cache_pool
 from blockc.runtime.sampling import Draw
 from tests.stand_ins.attention import splits_keys
@@ -158,3 +161,76 @@ def test_flash_attention_splits_the_cache_of_every_head_layout(build, attention)
     splits_keys.clear()
     cache.extend([[1], [2]])
     assert list(splits_keys) == [True]
+
+
+@needs_rtx
+def test_a_row_that_outgrows_the_steps_profile_goes_on(build, gpu, monkeypatch):
+    for module in (lowering, profiles):
+        monkeypatch.setattr(module, "MAX_STEP_KEYS", 256)
+    spec = merged(SMALL_DECODER, {"limits": {"sequence": 300, "batch": 2}})
+    engine = build({"target": "tensorrt", "dtype": "fp32"}, **spec)
+    oracle = build({"target": "cpu", "output": "oracle"}, **spec)
+    gpu.calls.clear()
+    prompts = [list(range(42)) * 6]
+    assert engine.generate(prompts, 8) == oracle.generate(prompts, 8)
+    assert gpu.calls["profile 1"]
+    assert gpu.calls["profile 0"] > 1
+
+
+def test_steps_keep_their_graph_as_rows_end(build, costs):
+    cache = build({"target": "cuda"}, **SMALL_DECODER).new_cache(4)
+    for _ in range(DEVICE_PASSES):
+        cache.choose([[3]] * 4, [Draw()] * 4)
+    for row in (0, 3):
+        cache.clear(row)
+    assert costs(lambda: cache.choose([[], [3], [3], []], [Draw()] * 4))["launches"] == 1
+    assert cache.lengths == [0, DEVICE_PASSES + 1, DEVICE_PASSES + 1, 0]
+
+
+def test_a_step_that_samples_from_the_wrong_memory_fails_the_check(write_spec, monkeypatch):
+    address = Worker._address
+    swapped = {"logits": "sampler.weights"}
+    monkeypatch.setattr(
+        Worker,
+        "_address",
+        lambda self, call, name: address(
+            self, call, swapped.get(name, name) if DRAWS in call.staging.slots else name
+        ),
+    )
+    with pytest.raises(CheckError, match="a step chooses the token"):
+        blockc.compile(write_spec(**SMALL_DECODER), target="cuda")
+
+
+def test_a_step_that_lacks_memory_takes_that_of_idle_caches(build):
+    engine = build({"target": "cuda"}, **SMALL_DECODER)
+    cache, idle = engine.new_cache(1), engine.new_cache(1)
+    del idle
+    step = engine.decoder.runner.bind
+
+    def bind(caches):
+        def short_of_memory(inputs):
+            if engine.decoder._pool._idle:
+                raise MachineError("out of memory")
+            return step(caches)(inputs)
+
+        return short_of_memory
+
+    engine.decoder.runner.bind = bind
+    assert cache.extend([[1, 2]]).any()
+    del engine.decoder.runner.bind
+
+
+def test_graphs_that_are_no_longer_used_make_room():
+    graphs = GraphCache(capacity=1, repeats=1)
+    graphs.keep("old", 1)
+    for _ in range(20):
+        graphs.get("new")
+    assert graphs.is_worth_keeping("new")
+
+
+def test_build_says_where_older_figures_were_measured(write_spec):
+    bundle = blockc.compile(
+        write_spec(**TOKENS, layers=1), target="inductor", device="cuda", quantize="int8", graph_only=True
+    )
+    assert "measured at compile time" not in bundle.summary()
+    assert f"measured at compile time, on {bundle.manifest.check.device}" in blockc.build(bundle).summary()

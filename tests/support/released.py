@@ -24,6 +24,7 @@ BUNDLES = {
     "cpu int4 decoder": (DECODER, {"target": "cpu", "quantize": "int4", "max_loss": 9}),
     "onnx translator": (_TRANSLATOR, {"target": "onnx"}),
     "cuda encoder": (TOKENS, {"target": "cuda"}),
+    "cuda decoder": (DECODER, {"target": "cuda"}),
     "tensorrt classifier": (_CLASSIFIER, _TENSORRT),
     "tensorrt linear decoder": (_LINEAR, _TENSORRT),
     "tensorrt translator": (_TRANSLATOR, _TENSORRT),

@@ -13,7 +13,7 @@ from blockc.driver.describe import signature_for
 from blockc.frontend.weights.seeded import seeded_weights
 from blockc.ir import tables
 from blockc.spec import read_spec
-from blockc.verify import Reference, probes
+from blockc.verify import Reference, full_length, probes
 from blockc.verify.full_length import reachable_length
 from blockc.verify.reference_gpu import ReferenceDevice
 from blockc.verify.reference_runner import answer
@@ -56,6 +56,16 @@ def test_a_fault_at_late_positions_fails_it(write_spec, only_a_gpu_reaches_the_l
     monkeypatch.setattr(tables.RopeTable, "load", lambda self: load(self)[torch.arange(700) % 600])
     with pytest.raises(CheckError, match="at the end of a row of 700 tokens"):
         blockc.compile(write_spec(**merged(spec, LONG)))
+
+
+def test_a_row_that_does_not_fit_is_halved(write_spec, only_a_gpu_reaches_the_limit, monkeypatch):
+    def short_of_memory(reference, rows, *others, **options):
+        if len(rows[0].inputs["input_ids"][0]) > 200:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return answer(reference, rows, *others, **options)
+
+    monkeypatch.setattr(full_length, "answer", short_of_memory)
+    assert blockc.compile(write_spec(**merged(DECODER, LONG))).manifest.check.full_length.tokens == 175
 
 
 def test_how_far_a_gpu_reaches(write_spec):

@@ -1,12 +1,17 @@
 """Decides which input shapes get a CUDA graph."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 _CALLS_PER_KEPT = 8
+
+
+def cache_key(places: Iterable[tuple[int, Sequence[int]]]) -> str:
+    """From each KV cache's address and shape. A graph suits any cache that lies where its own did."""
+    return str(list(places))  # unlike a tuple, a string remembers its hash
 
 
 class GraphCache(Generic[T]):

@@ -12,8 +12,8 @@ import numpy as np
 
 from blockc.backends.cuda.dlpack import DeviceArray, as_bits
 from blockc.backends.cuda.driver import CudaGraph, Memory, Stream, find_gpu
-from blockc.backends.cuda.graph_cache import GraphCache
-from blockc.backends.cuda.sampler import Addresses, GpuSampler, load_sampler
+from blockc.backends.cuda.graph_cache import GraphCache, cache_key
+from blockc.backends.cuda.sampler import Addresses, GpuSampler, load_sampler, scratch_shape
 from blockc.backends.cuda.staging import ALIGNMENT, Staging, step_outputs
 from blockc.backends.runner import CHOSEN, DRAWS, Arrays, BoundCache, EntryRunner, Step, Tensors
 from blockc.bundle.folder import Bundle
@@ -34,6 +34,8 @@ class Bindings(NamedTuple):
     inputs: dict[str, int]
     outputs: dict[str, int]
     """Both hold addresses on the device."""
+    on_host: dict[str, np.ndarray]
+    """The inputs that will be uploaded. They reach the device only after `Worker.prepare` has returned."""
 
     @property
     def is_step(self) -> bool:
@@ -46,8 +48,7 @@ class BoundCaches:
 
     def __init__(self, caches: Sequence[BoundCache], alignment: int) -> None:
         self.every = caches
-        self.key = str([(x.buffer.address, x.buffer.shape) for x in caches])
-        """A graph holds addresses as well as shapes. It suits any cache that lies where its own did."""
+        self.key = cache_key((x.buffer.address, x.buffer.shape) for x in caches)
         misaligned = [x for x in caches if x.buffer.address % alignment]
         self.staged_in = {x.past: x.buffer for x in misaligned}
         self.staged_out = {x.past: x.buffer for x in misaligned if x.present}
@@ -60,9 +61,8 @@ NO_CACHES = BoundCaches((), 1)
 class _Call:
     staging: Staging
     bindings: Bindings
-    inputs: dict[str, np.ndarray]
     results: dict[str, np.ndarray]
-    """Both lie in pinned memory."""
+    """In pinned memory."""
     graph: CudaGraph | None = None
     engine: Enqueue | None = None
     """Keeps alive whatever state of the runtime the graph has recorded."""
@@ -108,7 +108,7 @@ class Worker(ABC):
                 if isinstance(x, DeviceArray):
                     self.stream.copy(self._address(call, name), x.address, x.nbytes)
                 else:
-                    call.inputs[name][...] = x
+                    call.bindings.on_host[name][...] = x
             if call.graph:
                 call.graph.launch()
             else:
@@ -122,7 +122,7 @@ class Worker(ABC):
     def _lay_out(self, inputs: Arrays, wanted: Collection[str], caches: BoundCaches) -> _Call:
         staging = Staging(self._entry, inputs, wanted)
         if DRAWS in inputs:
-            staging.add(_WEIGHTS, staging.slots["logits"].shape, np.int64)
+            staging.add(_WEIGHTS, scratch_shape(*staging.slots["logits"].shape), np.int64)
         if len(self._host) < staging.host_bytes:
             self.graphs.clear()  # they hold the old addresses
             self._host = find_gpu().pinned(with_headroom(staging.host_bytes))
@@ -130,10 +130,12 @@ class Worker(ABC):
             self.graphs.clear()
             self._device = Memory(find_gpu(), with_headroom(staging.size))
         addresses = {name: self._device.address + slot.start for name, slot in staging.slots.items()}
+        on_host, results = staging.views(self._host)
         bindings = Bindings(
             {name: slot.shape for name, slot in staging.slots.items()},
             {name: addresses[name] for name in self._entry.inputs},
             {name: addresses[name] for name in self._entry.outputs},
+            on_host,
         )
         for past, present, buffer in caches.every:
             bindings.shapes[past] = buffer.shape
@@ -141,7 +143,7 @@ class Worker(ABC):
             if present:
                 bindings.shapes[present] = buffer.shape
                 bindings.outputs[present] = bindings.inputs[past]
-        return _Call(staging, bindings, *staging.views(self._host))
+        return _Call(staging, bindings, results)
 
     def _run_and_capture(self, key: Hashable, call: _Call) -> None:
         is_possible = not self._has_failed_to_capture and self.can_capture(call.bindings)
@@ -186,7 +188,7 @@ class GpuRunner(EntryRunner):
         self.entry = entry
         self.sampler = load_sampler(bundle, entry)
         self._dtype = manifest.dtype
-        self._states = [str(x.present) for x in manifest.decoding.states] if manifest.decoding else []
+        self._decoding = manifest.decoding
 
     @abstractmethod
     def worker(self) -> AbstractContextManager[Worker]:
@@ -213,7 +215,7 @@ class GpuRunner(EntryRunner):
         bound = BoundCaches(caches, self.cache_alignment)
 
         def step(inputs: Tensors) -> dict[str, np.ndarray]:
-            wanted = step_outputs(self.entry, self._states, inputs)
+            wanted = step_outputs(self.entry, self._decoding, inputs)
             return self._run({**inputs, **bound.staged_in}, wanted, bound, bound.staged_out)
 
         return step

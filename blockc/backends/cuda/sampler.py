@@ -24,6 +24,10 @@ class Addresses(NamedTuple):
     chosen: int
 
 
+def scratch_shape(rows: int, vocab: int) -> tuple[int, int, int]:
+    return rows, 2, vocab
+
+
 class GpuSampler(Sampler):
     def __init__(self, stored: StoredSampler) -> None:
         self._gpu = find_gpu()
@@ -40,7 +44,8 @@ class GpuSampler(Sampler):
     def choose(self, logits: np.ndarray, draws: np.ndarray) -> np.ndarray:
         gpu = self._gpu
         chosen = gpu.empty(logits.shape[:1], "<i8")
-        tensors = gpu.upload(logits), gpu.upload(draws), gpu.empty(logits.shape, "<i8"), chosen
+        scratch = gpu.empty(scratch_shape(*logits.shape), "<i8")
+        tensors = gpu.upload(logits), gpu.upload(draws), scratch, chosen
         with gpu.default_stream() as stream:
             self.enqueue(stream, Addresses(*(x.address for x in tensors)), *logits.shape)
         return gpu.download(chosen)

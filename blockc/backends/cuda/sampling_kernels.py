@@ -5,7 +5,7 @@ a seed gives the same token on every GPU. All kernels take the same arguments:
 
     logits   float32 [rows, vocab]
     draws    float64 [rows, 4]: temperature, top-k, top-p and the uniform number
-    weights  int64 [rows, vocab], scratch
+    weights  int64 [rows, 2, vocab], scratch: each token's weight, and the candidates of a bisection
     chosen   int64 [rows], the result
 """
 
@@ -49,7 +49,7 @@ def weigh(
         highest = tl.load(logits + row * vocab + likeliest).to(tl.float64)
         heaviest = (tl.full([], 2**62, tl.int64) // vocab).to(tl.float64)  # so that no sum overflows
         weight = tl.exp((x - highest) / temperature) * heaviest
-        tl.store(weights + row * vocab + ids, weight.to(tl.int64), ids < vocab)
+        tl.store(weights + row * 2 * vocab + ids, weight.to(tl.int64), ids < vocab)
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def draw(
         top_k = tl.load(draws + 4 * row + 1).to(tl.int64)
         top_p = tl.load(draws + 4 * row + 2)
         uniform = tl.load(draws + 4 * row + 3)
-        own = weights + row * vocab
+        own = weights + row * 2 * vocab
         heaviest = tl.load(own + likeliest)
         lightest = tl.full([], 1, tl.int64)
         if (top_k > 0) & (top_k < vocab):
@@ -104,23 +104,37 @@ def _threshold(
     """The highest weight such that the tokens at least that heavy reach the `needed` count, or sum.
 
     A bisection on a logarithmic scale. Its bounds move to weights that occur, so it ends in few passes.
+    Each pass copies the weights between the bounds side by side, and the next reads only those.
     """
+    first = tl.full([], 0, tl.int32)
+    candidates = first + vocab
     while low < high:
         middle = tl.sqrt(low.to(tl.float32) * high.to(tl.float32)).to(tl.int64)
         pivot = tl.where((low < middle) & (middle <= high), middle, (low + high + 1) // 2)
         reached = tl.zeros([TILE], tl.int64)
         above = tl.zeros([TILE], tl.int64) + high
         below = tl.zeros([TILE], tl.int64) + low
-        for start in range(0, vocab, TILE):
-            tile = _kept(weights, vocab, low, start, TILE)
+        copied = tl.full([], 0, tl.int32)
+        start = tl.full([], 0, tl.int32)
+        while start < candidates:
+            tile = _kept(weights + first, candidates, low, start, TILE)
+            tile = tl.where(tile <= high, tile, 0)
             is_above = tile >= pivot
             reached += tl.where(is_above, 1 if BY_COUNT else tile, 0)
             above = tl.where(is_above, tl.minimum(above, tile), above)
             below = tl.where(is_above, below, tl.maximum(below, tile))
+            stays = (tile > 0).to(tl.int32)
+            tl.debug_barrier()  # the copy may overwrite this tile
+            tl.store(weights + vocab + copied + tl.cumsum(stays, 0) - 1, tile, tile > 0)
+            copied += tl.sum(stays, 0)
+            start += TILE
+        tl.debug_barrier()
+        first, candidates = tl.zeros([], tl.int32) + vocab, copied
         if tl.sum(reached, 0) >= needed:
             low = tl.min(above, 0)
         else:
             high = tl.max(below, 0)
+            needed -= tl.sum(reached, 0)
     return low
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockc.backends.runner import CHOSEN, DRAWS
+from blockc.bundle.manifest import Decoding
 from blockc.bundle.signature import Entry
 
 ALIGNMENT = 256
@@ -58,6 +59,8 @@ class Staging:
         return inputs, {name: self.slots[name].within(host) for name in self.downloaded}
 
 
-def step_outputs(entry: Entry, states: Collection[str], inputs: Collection[str]) -> list[str]:
+def step_outputs(entry: Entry, decoding: Decoding | None, inputs: Collection[str]) -> list[str]:
     """What a call of `decode` must bring back."""
-    return [CHOSEN, *states] if DRAWS in inputs else list(entry.outputs)
+    if decoding and DRAWS in inputs:
+        return [CHOSEN, *(str(state.present) for state in decoding.states)]
+    return list(entry.outputs)

@@ -61,7 +61,8 @@ class Inductor(Backend):
             return FINE
         kernels = {x.kernel for x in manifest.fusions if x.pattern.endswith("attention")}
         is_flash = kernels == {"PackedAttention"} and manifest.dtype is not DType.FP32
-        return FEW if is_flash else COARSE
+        architectures = manifest.plan.architectures if manifest.plan else ()
+        return FEW if is_flash and all(capability(x) >= 80 for x in architectures) else COARSE
 
     def build(self, bundle: Bundle, architecture: str | None, progress: Progress) -> PlanInfo:
         from blockc.backends.inductor.aot.plan import build_plans

@@ -11,7 +11,7 @@ from blockc.onnx.attention.heads import by_row, rotated, separate, split_heads
 from blockc.onnx.attention.kv_cache import DecodeLayout, SlidingWindowCache
 from blockc.onnx.attention.layouts import PackedLayout
 from blockc.onnx.builder import Value
-from blockc.onnx.config import GROUPING_PASSES, LoweringConfig
+from blockc.onnx.config import GROUPING_PASSES, LoweringConfig, is_not_standard
 from blockc.onnx.outlining import call
 from blockc.onnx.rules import Lowering, rule
 
@@ -84,5 +84,6 @@ def config(dtype: DType) -> LoweringConfig:
         quantizes_experts=False,
         why_unfused="left to Inductor's own fusion",
         outlines_layers=True,
+        unsupported=lambda node: None if node.op_type == "MatMulNBits" else is_not_standard(node),
         step_tokens=2048 if is_half else LoweringConfig.step_tokens,
     )

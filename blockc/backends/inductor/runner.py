@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from blockc.backends.cores import usable_cores
-from blockc.backends.cuda.sampler import Addresses, GpuSampler, load_sampler
+from blockc.backends.cuda.graph_cache import cache_key
+from blockc.backends.cuda.sampler import Addresses, GpuSampler, load_sampler, scratch_shape
 from blockc.backends.cuda.staging import Staging, step_outputs
 from blockc.backends.inductor import grouped  # noqa: F401 (packages call its operator)
 from blockc.backends.inductor.cuda_graphs import CudaGraphCache, MemoryMeter
@@ -38,7 +39,7 @@ class InductorRunner(EntryRunner):
         path = bundle.path / entry.plan
         self._plan = plan = Plan.model_validate_json(path.read_bytes())
         self._entry = entry
-        self._states = [str(x.present) for x in manifest.decoding.states] if manifest.decoding else []
+        self._decoding = manifest.decoding
         self._tf32 = manifest.tf32
         self._turn = threading.Lock()
         self._threads = threads or min(torch.get_num_threads(), usable_cores() or torch.get_num_threads())
@@ -77,9 +78,10 @@ class InductorRunner(EntryRunner):
 
     def bind(self, caches: Sequence[BoundCache]) -> Step:
         held = {cache.past: cache.buffer for cache in caches}
-        # A graph holds addresses as well as shapes. It suits any cache that lies where its own did.
-        places = str([(x.data_ptr(), x.shape) for x in held.values()])
-        return lambda inputs: self._run(inputs, step_outputs(self._entry, self._states, inputs), held, places)
+        places = cache_key((x.data_ptr(), x.shape) for x in held.values())
+        return lambda inputs: self._run(
+            inputs, step_outputs(self._entry, self._decoding, inputs), held, places
+        )
 
     def _run(
         self, inputs: Tensors, wanted: Collection[str], caches: dict[str, Tensor], places: str = ""
@@ -107,7 +109,7 @@ class InductorRunner(EntryRunner):
             self._stream.synchronize()
             if graphs and meter:
                 graphs.capture(key, staging, lambda shared: self._enqueue(shared, caches), meter.peak)
-            return transfer.results
+            return transfer.copy_of_results()
 
     def _enqueue(
         self, transfer: Transfer, caches: dict[str, Tensor], meter: MemoryMeter | None = None
@@ -116,7 +118,7 @@ class InductorRunner(EntryRunner):
         values = self._compute(transfer.inputs | caches, meter)
         if self.sampler and DRAWS in values:
             logits = values["logits"].contiguous()
-            weights = torch.empty(logits.shape, dtype=torch.int64, device=self._device)
+            weights = torch.empty(scratch_shape(*logits.shape), dtype=torch.int64, device=self._device)
             values[CHOSEN] = torch.empty(len(logits), dtype=torch.int64, device=self._device)
             addresses = Addresses(*(x.data_ptr() for x in (logits, values[DRAWS], weights, values[CHOSEN])))
             self.sampler.enqueue(torch.cuda.current_stream().cuda_stream, addresses, *logits.shape)

@@ -1,6 +1,7 @@
 """ONNX Runtime's CUDA provider."""
 
 import ctypes
+import logging
 import sys
 import threading
 from collections.abc import Iterator
@@ -33,6 +34,12 @@ from blockc.onnx.conventions import INDEX_NODES
 PROVIDER = "CUDAExecutionProvider"
 _INSTALL = "run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, with no `onnxruntime` installed beside it"
 _CUDNN = "cudnn64_9.dll" if sys.platform == "win32" else "libcudnn.so.9"
+# Before this version, `Gemm` frees its vector of ones when a larger call comes, while a graph still reads it.
+_FIRST_TO_REPLAY = 1, 32
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
 @cache
@@ -100,7 +107,14 @@ class CudaWorker(Worker):
             self.session = open_session(bundle.path / entry.graph, options, PROVIDER, settings, _INSTALL)
         require_placement(self.session)
         parts = self.session.get_provider_graph_assignment_info()
-        self._waits_for_the_device = any(x.op_type == "NonZero" for part in parts for x in part.get_nodes())
+        waits_for_the_device = any(x.op_type == "NonZero" for part in parts for x in part.get_nodes())
+        places = zip(self.session.get_inputs(), self.session.get_input_memory_infos(), strict=True)
+        self._host_inputs = {x.name for x, place in places if place.name == "Cpu"}
+        """ONNX Runtime would copy these from the device as they are bound, and so before their upload."""
+        self._can_replay = not (waits_for_the_device or self._host_inputs)
+        if manifest.decoding and _version() < _FIRST_TO_REPLAY:
+            self._can_replay = False
+            logging.getLogger("blockc").warning("%s cannot replay CUDA graphs; 1.32 decodes faster", NAME)
         tensors = entry.inputs | entry.outputs
         self._types = {name: np.dtype(spec.dtype) for name, spec in tensors.items()}
         self._cache_type = manifest.dtype.onnx_type
@@ -108,7 +122,7 @@ class CudaWorker(Worker):
         self._no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def can_capture(self, bindings: Bindings) -> bool:
-        return bindings.is_step and not self._waits_for_the_device
+        return bindings.is_step and self._can_replay
 
     def prepare(self, bindings: Bindings, for_a_graph: bool) -> Enqueue:
         binding = self.session.io_binding()
@@ -117,5 +131,9 @@ class CudaWorker(Worker):
             (binding.bind_output, bindings.outputs),
         ):
             for name, address in addresses.items():
-                bind(name, CUDA, 0, self._types.get(name, self._cache_type), bindings.shapes[name], address)
+                if name in self._host_inputs:
+                    binding.bind_cpu_input(name, bindings.on_host[name])
+                else:
+                    dtype = self._types.get(name, self._cache_type)
+                    bind(name, CUDA, 0, dtype, bindings.shapes[name], address)
         return partial(run_binding, self.session, binding, self._no_wait)

@@ -1,4 +1,4 @@
-"""How the CUDA provider must be set up for a bundle, by blockc's runner and by Triton alike."""
+"""How the CUDA provider must be set up for a bundle. Triton Inference Server takes the first part too."""
 
 from blockc.bundle.manifest import Manifest
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from blockc.backends.tensorrt import support
+from blockc.backends.tensorrt.profiles import MAX_STEP_KEYS
 from blockc.dtypes import DType
 from blockc.ir import Graph, ops, passes
 from blockc.onnx import decompositions, quantized, standard_ops
@@ -69,7 +70,8 @@ def _has_window(op: ops.Attention) -> bool:
 
 def _is_wide(op: ops.Attention) -> bool:
     """Gathering a window reads it, writes it and reads it again, which pays only if the cache is longer."""
-    return 3 * (op.window or 0) >= op.max_length
+    window = op.window or 0
+    return 3 * window >= op.max_length or window > MAX_STEP_KEYS
 
 
 # A strongly typed network promises no more than the types in the graph, so a norm's casts are written out.
@@ -116,6 +118,7 @@ def config(dtype: DType, is_rtx: bool, has_key_lengths: bool) -> LoweringConfig:
         required_rules=(layer_norm_in_fp32,),
         quantizes_experts=False,
         static_cache=True,
+        max_step_keys=MAX_STEP_KEYS,
         unsupported=partial(support.unsupported, is_rtx),
         ignored=support.ignored,
     )

@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
-from blockc.backends.buckets import COARSE, MIN_LENGTH, axis_limits
+from blockc.backends.buckets import COARSE, MIN_LENGTH, axis_limits, key_blocks
+from blockc.bundle.folder import PROGRAM
 from blockc.bundle.kernels import PREFILL, STEP
 from blockc.bundle.manifest import Manifest
-from blockc.bundle.signature import BATCH, MEMORY, READS, SEQUENCE, TOKENS, Entry, token_axis
+from blockc.bundle.signature import BATCH, KEY_BLOCKS, MEMORY, READS, SEQUENCE, TOKENS, Entry, token_axis
 
 DEFAULT_SHAPE = 8, 128
+MAX_STEP_KEYS = 16384
+"""TensorRT-RTX 1.7 fails to build its kernel for steps from about 24,000 keys on."""
 
 
 class Bounds(NamedTuple):
@@ -20,7 +23,7 @@ Profile = dict[str, Bounds]
 
 
 def profiles_for(manifest: Manifest, entry: Entry) -> dict[str | None, Profile]:
-    """By phase, in the plan's order. A step's profile comes last, which is how the runner finds it."""
+    """By phase, in the plan's order. A call runs on the last one that takes its shapes."""
     limits = axis_limits(manifest, entry)
     rows, length = manifest.plan_options.optimize_for or DEFAULT_SHAPE
     rows = min(rows, manifest.signature.max_batch)
@@ -29,7 +32,7 @@ def profiles_for(manifest: Manifest, entry: Entry) -> dict[str | None, Profile]:
         # An axis that can only be 1 is dropped, and attention then finds no kernel.
         return {
             axis: Bounds(1, min(size, limits[axis]), max(limits[axis], MIN_LENGTH))
-            for axis, size in ({MEMORY: length} | tuned).items()
+            for axis, size in ({MEMORY: length, KEY_BLOCKS: key_blocks(length)} | tuned).items()
             if axis in limits
         }
 
@@ -38,10 +41,13 @@ def profiles_for(manifest: Manifest, entry: Entry) -> dict[str | None, Profile]:
             token_axis(axis): COARSE.tokens(rows * min(length, limits[axis])) for axis in (SEQUENCE, MEMORY)
         }
         return {None: profile({BATCH: rows, SEQUENCE: length, READS: rows} | tokens)}
-    # Prompts of different lengths are read one at a time. Only with exactly one token in each row does
-    # TensorRT pick the kernel that reads the cache where it lies.
+    # Prompts of different lengths are read one at a time.
+    prefill = profile({BATCH: 1, SEQUENCE: length, READS: 1})
+    reads_whole_cache = PROGRAM not in manifest.files  # as a graph of format 3 does, however long
+    if reads_whole_cache and manifest.signature.max_sequence > MAX_STEP_KEYS:
+        return {PREFILL: prefill}
+    # Only with exactly one token in each row does TensorRT pick the kernel that reads the cache in place.
+    limits[MEMORY] = min(limits[MEMORY], MAX_STEP_KEYS)
+    limits[KEY_BLOCKS] = key_blocks(MAX_STEP_KEYS)
     step = profile({BATCH: rows, READS: rows})
-    return {
-        PREFILL: profile({BATCH: 1, SEQUENCE: length, READS: 1}),
-        STEP: step | {SEQUENCE: Bounds(1, 1, 1), READS: step[BATCH]},
-    }
+    return {PREFILL: prefill, STEP: step | {SEQUENCE: Bounds(1, 1, 1), READS: step[BATCH]}}

@@ -56,6 +56,18 @@ class LoadedPlan:
         if lib.is_rtx:
             self._configure_rtx()
 
+    def profile_for(self, bindings: Bindings) -> int:
+        """A step whose rows have outgrown its own profile runs on that of prompts."""
+        last: int = self.engine.num_optimization_profiles - 1
+        fits = bindings.is_step and all(
+            size <= most
+            for name in bindings.inputs
+            for size, most in zip(
+                bindings.shapes[name], self.engine.get_tensor_profile_shape(name, last)[-1], strict=True
+            )
+        )
+        return last if fits else 0
+
     def new_context(self, profile: int, stream: int, for_a_graph: bool) -> Any:
         lib = self.library
         context = self.engine.create_execution_context(self._configurations[for_a_graph])
@@ -98,7 +110,7 @@ class TensorRTWorker(Worker):
     def prepare(self, bindings: Bindings, for_a_graph: bool) -> Enqueue:
         plan, stream = self._plan, self.stream.handle
         require = plan.library.require
-        profile = plan.engine.num_optimization_profiles - 1 if bindings.is_step else 0
+        profile = plan.profile_for(bindings)
         if for_a_graph:
             context = plan.new_context(profile, stream, for_a_graph=True)
         elif (context := self._contexts.get(profile)) is None:

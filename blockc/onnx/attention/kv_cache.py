@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from blockc.bundle.signature import KEYS_PER_BLOCK
 from blockc.ir import ops
 from blockc.onnx.attention.base import OnRows
 from blockc.onnx.attention.layouts import TokenLayout
@@ -12,8 +13,11 @@ from blockc.onnx.rules import Lowering
 class DecodeLayout(TokenLayout):
     """No token is padding, so tokens and rows are the same memory. The keys are the whole cache."""
 
-    def __init__(self, emit: GraphBuilder, tokens: Value, past_lengths: Value) -> None:
+    def __init__(
+        self, emit: GraphBuilder, tokens: Value, past_lengths: Value, key_blocks: Value | None = None
+    ) -> None:
         super().__init__(emit)
+        self._key_blocks = key_blocks
         self.past_lengths = past_lengths
         self._shape = emit.Shape(tokens)
         self.count = emit.Gather(self._shape, 1)
@@ -56,6 +60,9 @@ class DecodeLayout(TokenLayout):
     def read(self, op: ops.Attention, caches: Sequence[Value]) -> Sequence[Value]:
         """The keys and values for a kernel. The first call also learns the caches' capacity."""
         emit = self.emit
+        if (blocks := self._key_blocks) is not None:
+            end = self.once("keys", lambda: emit.Mul(emit.Shape(blocks), KEYS_PER_BLOCK))
+            caches = [emit.Slice(cache, [0], end, [2]) for cache in caches]
         self.distances = self.once(
             "distances", lambda: emit.Sub(self.queries, emit.arange(emit.size(caches[0], 2)))
         )

@@ -157,6 +157,13 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, /, *, axis: in
     return x.scatter(axis, indices, updates)
 
 
+@operator("Slice")
+def slice_(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor, /) -> Tensor:
+    for start, end, axis in zip(starts.tolist(), ends.tolist(), axes.tolist(), strict=True):
+        x = torch.ops.aten.slice(x, axis, start, end)
+    return x
+
+
 @operator("Split")
 def split(x: Tensor, sizes: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple(x.split_with_sizes(sizes.tolist(), axis))

@@ -159,7 +159,8 @@ class ModelInspection(Inspection):
             cause = f"`length` is {self.length}, and this model takes {takes}"
             raise InputError(cause, "correct it")
         done = engine.manifest.quantization if isinstance(engine, Bundle) else None
-        self._quantization = f" with {done.kind} weights" if done else ""
+        rounded = f" and {done.activations} activations" if done and done.rounds_activations else ""
+        self._quantization = f" with {done.kind} weights{rounded}" if done else ""
         self.costs = costs(spec, self.dtype, self.length)
         totals = (
             sum(getattr(x, name) for x in self.costs) for name in ("parameters", "flops", "cache_bytes")
