@@ -123,10 +123,13 @@ def test_prompts_of_any_length_take_flash_attention(build):
 
 def test_a_step_that_copies_from_the_host_is_never_replayed(write_spec, monkeypatch, gpu, caplog):
     """A sum with a size is such a copy, since sizes are on the host."""
-    through_the_host = property(lambda self: self.emit.Add(self.past_lengths, self.emit.Sub(self.count, 1)))
-    monkeypatch.setattr(
-        DecodeLayout, "last_positions", through_the_host.setter(lambda *_: None), raising=False
-    )
+    initialize = DecodeLayout.__init__
+
+    def through_the_host(self, emit, *inputs):
+        initialize(self, emit, *inputs)
+        self.last_positions = emit.Add(self.last_positions, emit.Sub(self.count, self.count))
+
+    monkeypatch.setattr(DecodeLayout, "__init__", through_the_host)
     engine = blockc.load(blockc.compile(write_spec(**DECODER, layers=1), target="cuda"))
     assert engine.generate([[1, 2]], 8) == on_this_cpu(engine.bundle).generate([[1, 2]], 8)
     assert not gpu.calls["cuGraphLaunch"]

@@ -7,11 +7,10 @@ import pytest
 
 import blockc
 from blockc import CheckError, MachineError
-from blockc.backends.cuda import sampler_compiler
+from blockc.backends.cuda import driver, sampler_compiler
 from blockc.backends.cuda.graph_cache import GraphCache
-from blockc.backends.cuda.runner import Worker
 from blockc.backends.cuda.sampler import GpuSampler
-from blockc.backends.runner import DEVICE_PASSES, DRAWS
+from blockc.backends.runner import DEVICE_PASSES
 from blockc.backends.tensorrt import lowering, profiles
 from blockc.runtime import cache_pool
 from blockc.runtime.sampling import Draw
@@ -166,12 +165,12 @@ def test_flash_attention_splits_the_cache_of_every_head_layout(build, attention)
 @needs_rtx
 def test_a_row_that_outgrows_the_steps_profile_goes_on(build, gpu, monkeypatch):
     for module in (lowering, profiles):
-        monkeypatch.setattr(module, "MAX_STEP_KEYS", 256)
-    spec = merged(SMALL_DECODER, {"limits": {"sequence": 300, "batch": 2}})
+        monkeypatch.setattr(module, "MAX_STEP_KEYS", 512)
+    spec = merged(SMALL_DECODER, {"limits": {"sequence": 600, "batch": 2}})
     engine = build({"target": "tensorrt", "dtype": "fp32"}, **spec)
     oracle = build({"target": "cpu", "output": "oracle"}, **spec)
     gpu.calls.clear()
-    prompts = [list(range(42)) * 6]
+    prompts = [list(range(34)) * 15]
     assert engine.generate(prompts, 8) == oracle.generate(prompts, 8)
     assert gpu.calls["profile 1"]
     assert gpu.calls["profile 0"] > 1
@@ -187,16 +186,14 @@ def test_steps_keep_their_graph_as_rows_end(build, costs):
     assert cache.lengths == [0, DEVICE_PASSES + 1, DEVICE_PASSES + 1, 0]
 
 
-def test_a_step_that_samples_from_the_wrong_memory_fails_the_check(write_spec, monkeypatch):
-    address = Worker._address
-    swapped = {"logits": "sampler.weights"}
-    monkeypatch.setattr(
-        Worker,
-        "_address",
-        lambda self, call, name: address(
-            self, call, swapped.get(name, name) if DRAWS in call.staging.slots else name
-        ),
-    )
+def test_a_step_that_never_samples_fails_the_check(write_spec, monkeypatch):
+    enqueue = GpuSampler.enqueue
+
+    def only_outside_steps(sampler, stream, *others):
+        if stream == int(driver._DEFAULT_STREAM):
+            enqueue(sampler, stream, *others)
+
+    monkeypatch.setattr(GpuSampler, "enqueue", only_outside_steps)
     with pytest.raises(CheckError, match="a step chooses the token"):
         blockc.compile(write_spec(**SMALL_DECODER), target="cuda")
 

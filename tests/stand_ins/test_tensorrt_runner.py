@@ -14,9 +14,9 @@ from blockc import InputError, MachineError
 from blockc.backends.cuda import driver
 from blockc.backends.cuda.dlpack import DL_CUDA, DeviceArray
 from blockc.backends.cuda.graph_cache import GraphCache
-from blockc.backends.cuda.runner import Bindings
 from blockc.backends.runner import DEVICE_PASSES
 from blockc.backends.tensorrt import runner as trt_runner
+from blockc.backends.tensorrt.runner import LoadedPlan
 from blockc.runtime.loading import start_engine
 from tests.stand_ins.driver import Status, Violation
 from tests.stand_ins.machine import use_gpu
@@ -143,7 +143,7 @@ def plant_a_context_for_all_graphs(patch):
 
 
 def plant_a_prompt_in_the_steps_profile(patch):
-    patch.setattr(Bindings, "is_step", True)
+    patch.setattr(LoadedPlan, "profile_for", lambda *_: 1)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_a_fault_at_late_positions_fails_it(write_spec, only_a_gpu_reaches_the_l
 
 def test_a_row_that_does_not_fit_is_halved(write_spec, only_a_gpu_reaches_the_limit, monkeypatch):
     def short_of_memory(reference, rows, *others, **options):
-        if len(rows[0].inputs["input_ids"][0]) > 200:
+        if rows[0].inputs["input_ids"].size > 200:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return answer(reference, rows, *others, **options)
 

@@ -87,7 +87,7 @@ class InductorRunner(EntryRunner):
         self, inputs: Tensors, wanted: Collection[str], caches: dict[str, Tensor], places: str = ""
     ) -> dict[str, np.ndarray]:
         with self._using_the_device():
-            if self._stream is None:
+            if self._stream is None:  # pragma: no cover (it needs real packages, and is no GPU's path)
                 values = self._compute(
                     {name: torch.tensor(x, device=CPU) for name, x in inputs.items()} | caches
                 )

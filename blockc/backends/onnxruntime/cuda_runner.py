@@ -112,6 +112,10 @@ class CudaWorker(Worker):
         self._host_inputs = {x.name for x, place in places if place.name == "Cpu"}
         """ONNX Runtime would copy these from the device as they are bound, and so before their upload."""
         self._can_replay = not (waits_for_the_device or self._host_inputs)
+        if manifest.decoding and self._host_inputs:
+            logging.getLogger("blockc").warning(
+                "%s gets no CUDA graphs until it is compiled again", bundle.path
+            )
         if manifest.decoding and _version() < _FIRST_TO_REPLAY:
             self._can_replay = False
             logging.getLogger("blockc").warning("%s cannot replay CUDA graphs; 1.32 decodes faster", NAME)
