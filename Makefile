@@ -60,9 +60,11 @@ bench: bench-encoder
 bench-encoder: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.encoder $(ARGS)
 
-# It asks for `onnxruntime`, which must not stand beside blockc's own build. So both run on that build.
+# onnxruntime-genai asks for `onnxruntime`, which must not stand beside blockc's own build, so both run on
+# that. llama.cpp is built for this CPU, which takes minutes: a generic build is several times slower.
 bench-decoder: .venv-bench/installed
 	.venv-bench/bin/pip install --quiet --no-deps --constraint constraints.txt onnxruntime-genai
+	CMAKE_ARGS=-DGGML_NATIVE=ON .venv-bench/bin/pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	.venv-bench/bin/python -m benchmarks.decoder $(ARGS)
 
 bench-scaling: .venv-bench/installed

@@ -1,6 +1,7 @@
-"""all-MiniLM-L6-v2 and BERT-base, in fp32 and int8: blockc beside its peers. Run `make bench`."""
+"""all-MiniLM-L6-v2 and BERT-base, in fp32, bf16 and int8: blockc beside its peers. Run `make bench`."""
 
 import argparse
+import re
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from benchmarks import peers, results
-from benchmarks.harness import Inputs, Start, Worker, race, run_python, typical_seconds
+from benchmarks.harness import Inputs, Start, Worker, limit_to_avx2, race, run_python, typical_seconds
 from benchmarks.text import paragraphs
 
 MINILM_SPEC = Path(__file__).parents[1] / "specs" / "minilm.yaml"
@@ -22,7 +23,9 @@ MODELS = {
     "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"),
     "BERT-base": ("google-bert/bert-base-uncased", "86b5e0934494bd15c9632b12f734a8a67f723594"),
 }
-OURS, OURS_INT8, THEIRS_INT8, ORACLE = "blockc", "blockc, int8", "CTranslate2, int8", "transformers"
+OURS, ON_CPU, ORACLE = "blockc", "blockc on `cpu`", "transformers, fp32"
+# The speed-ups that are aimed at: on a short or a ragged batch, and on a full one.
+TARGETS = {"fp32": (1.35, 1.0), "bf16": (1.5, 1.1), "int8": (2.0, 1.15)}
 # Relative L2 from transformers. Any fp32 engine that computes the same model is far inside it.
 SAME_OUTPUT = 1e-4
 
@@ -34,10 +37,11 @@ def workloads(model: Path) -> dict[str, Inputs]:
     """Each row is the start of another stretch of text, between the model's special tokens."""
     tokenizer, texts = Tokenizer.from_file(str(model / "tokenizer.json")), paragraphs()
     tokenizer.no_padding()
-    stretches = (" ".join(texts[start : start + 4]) for start in range(0, len(texts) - 4, 2))
+    stretches = (" ".join(texts[start : start + 16]) for start in range(0, len(texts) - 16, 2))
     ragged = np.clip(np.random.default_rng(0).lognormal(3.7, 0.6, 32), 6, 128).astype(int)
     batches = {}
-    for name, lengths in {"1x16": [16], "1x128": [128], "8x128": [128] * 8, "ragged": ragged}.items():
+    shapes = {"1x16": [16], "1x128": [128], "8x128": [128] * 8, "2x512": [512] * 2, "ragged": ragged}
+    for name, lengths in shapes.items():
         mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
         ids = np.zeros_like(mask)
         for row, length in zip(ids, lengths, strict=True):
@@ -49,20 +53,30 @@ def workloads(model: Path) -> dict[str, Inputs]:
 
 def build(model: Path, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    run_python("benchmarks.peers", "export_torchscript", model, folder)
-    run_python("benchmarks.peers", "convert_ctranslate2", model, folder)
+    for step in (
+        "export_torchscript",
+        "convert_ctranslate2",
+        "quantize_for_onnxruntime",
+        "quantize_for_openvino",
+    ):
+        run_python("benchmarks.peers", step, model, folder)
     run_python("blockc", "import", model, "--head", "none", "-o", folder / "spec.yaml", "--force")
-    for name, options in (("fp32", []), ("int8", ["--quantize", "int8"])):
-        run_python(
-            "blockc", "compile", folder / "spec.yaml", "--target", "cpu", "-o", folder / name, *options
-        )
+    builds = {
+        "fp32": "--target native",
+        "bf16": "--target native --dtype bf16",
+        "int8": "--target native --quantize int8",
+        "cpu-fp32": "--target cpu",
+        "cpu-int8": "--target cpu --quantize int8",
+    }
+    for name, options in builds.items():
+        run_python("blockc", "compile", folder / "spec.yaml", "-o", folder / name, *options.split())
 
 
 def time_the_tools(model: Path, folder: Path, repeats: int) -> None:
     times = [
         (
             run_python("benchmarks.peers", "export_dynamo", model, folder),
-            run_python("blockc", "compile", MINILM_SPEC, "--target", "cpu", "-o", folder / "timed"),
+            run_python("blockc", "compile", MINILM_SPEC, "--target", "native", "-o", folder / "timed"),
             run_python("blockc", "validate", folder / peers.DYNAMO, "--spec", MINILM_SPEC),
         )
         for _ in range(repeats)
@@ -75,15 +89,19 @@ def time_the_tools(model: Path, folder: Path, repeats: int) -> None:
 
 
 def engines(model: Path, folder: Path, threads: int) -> dict[str, Start]:
+    exported, converted = folder / peers.TORCHSCRIPT, folder / "ctranslate2"
     starts = {
-        OURS: (peers.start_blockc, folder / "fp32"),
+        **{f"{OURS}, {kind}": (peers.start_blockc, folder / kind) for kind in TARGETS},
+        **{f"{ON_CPU}, {kind}": (peers.start_blockc, folder / f"cpu-{kind}") for kind in ("fp32", "int8")},
         ORACLE: (peers.start_transformers, model),
-        "ONNX Runtime, exported graph": (peers.start_onnxruntime, folder / peers.TORCHSCRIPT),
-        "ONNX Runtime, optimised graph": (peers.start_onnxruntime, folder / peers.OPTIMISED),
-        "OpenVINO": (peers.start_openvino, folder / peers.TORCHSCRIPT),
-        "CTranslate2": (peers.start_ctranslate2, folder / "ctranslate2"),
-        OURS_INT8: (peers.start_blockc, folder / "int8"),
-        THEIRS_INT8: (partial(peers.start_ctranslate2, compute_type="int8"), folder / "ctranslate2"),
+        "ONNX Runtime, fp32": (peers.start_onnxruntime, exported),
+        "ONNX Runtime optimised, fp32": (peers.start_onnxruntime, folder / peers.OPTIMISED),
+        "ONNX Runtime, int8": (peers.start_onnxruntime, folder / peers.DYNAMIC_INT8),
+        "OpenVINO, fp32": (partial(peers.start_openvino, precision="f32"), exported),
+        "OpenVINO, bf16": (partial(peers.start_openvino, precision="bf16"), exported),
+        "OpenVINO, int8": (peers.start_openvino, folder / peers.OPENVINO_INT8),
+        "CTranslate2, fp32": (peers.start_ctranslate2, converted),
+        "CTranslate2, int8": (partial(peers.start_ctranslate2, compute_type="int8"), converted),
     }
     return {name: partial(*start, threads) for name, start in starts.items()}
 
@@ -101,17 +119,18 @@ def measure(
         note()
         with ExitStack() as stack:
             workers = {name: stack.enter_context(Worker(start)) for name, start in starts.items()}
+            oracle = workers.pop(ORACLE)
             for workload, inputs in batches.items():
+                truth = oracle.turn(inputs)[0][inputs["attention_mask"] == 1]
                 outputs, rounds = race(workers, inputs, seconds)
                 samples[workload] += rounds
                 real = inputs["attention_mask"] == 1
-                truth = outputs[ORACLE][real]
                 errors[workload] = {
                     name: float(np.linalg.norm(x[real] - truth) / np.linalg.norm(truth))
                     for name, x in outputs.items()
                 }
                 if wrong := [
-                    name for name, x in errors[workload].items() if "int8" not in name and not x < SAME_OUTPUT
+                    name for name, x in errors[workload].items() if "fp32" in name and not x < SAME_OUTPUT
                 ]:
                     raise SystemExit(f"{wrong} differ from transformers on {workload}: {errors[workload]}")
     return {workload: typical_seconds(rounds) for workload, rounds in samples.items()}, errors
@@ -120,11 +139,9 @@ def measure(
 def report(model: str, times: Table, errors: Table) -> None:
     print(f"| {model}, ms per batch | {' | '.join(times)} | error |\n| --- |{' ---: |' * (len(times) + 1)}")
     for name in next(iter(times.values())):
-        cells = " | ".join(f"{found[name] * 1e3:.1f}" for found in times.values())
+        cells = " | ".join(f"{found[name] * 1e3:.3g}" for found in times.values())
         error = max(found[name] for found in errors.values())
-        print(
-            f"| {name} | {cells} | {f'{error:.1%}' if 'int8' in name else f'{error:.0e}' if error else ''} |"
-        )
+        print(f"| {name} | {cells} | {f'{error:.0e}' if 'fp32' in name else f'{error:.1%}'} |")
     print()
 
 
@@ -132,26 +149,25 @@ def rows(
     model: str, folder: Path, batches: dict[str, Inputs], times: Table, errors: Table
 ) -> list[results.Row]:
     found = []
-    for workload, each in times.items():
-        lengths = batches[workload]["attention_mask"].sum(axis=1).tolist()
-        peer = min((name for name in each if name != OURS and "int8" not in name), key=each.get)
-        timed = folder / "fp32", lengths, each[OURS], False
-        target = 1.15 if workload == "ragged" else 1.0
-        found.append(results.Row(f"{model} fp32, {workload}", peer, each[peer] / each[OURS], target, timed))
-    for workload, each in times.items():
-        lengths = batches[workload]["attention_mask"].sum(axis=1).tolist()
-        ours, theirs = errors[workload][OURS_INT8], errors[workload][THEIRS_INT8]
-        found.append(
-            results.Row(
-                f"{model} int8, {workload}",
-                "CTranslate2",
-                each[THEIRS_INT8] / each[OURS_INT8],
-                1.1,
-                (folder / "int8", lengths, each[OURS_INT8], False),
-                f"error {ours:.1%} against {theirs:.1%}",
-                ours <= theirs / 2,
+    for kind, (on_short, on_full) in TARGETS.items():
+        ours = f"{OURS}, {kind}"
+        for workload, each in times.items() if ours in next(iter(times.values())) else ():
+            lengths = batches[workload]["attention_mask"].sum(axis=1).tolist()
+            peer = min((name for name in each if kind in name and OURS not in name), key=each.get)
+            error = errors[workload]
+            # In bf16 the fastest peer's error is the bound. In int8 it is the far lower one of `cpu`.
+            bound = error.get(peer if kind == "bf16" else f"{ON_CPU}, int8", error[peer])
+            found.append(
+                results.Row(
+                    f"{model} {kind}, {workload}",
+                    peer.partition(",")[0],
+                    each[peer] / each[ours],
+                    on_short if workload in ("1x16", "ragged") else on_full,
+                    (folder / kind, lengths, each[ours], False),
+                    "" if kind == "fp32" else f"error {error[ours]:.2%} against {bound:.2%}",
+                    kind == "fp32" or error[ours] <= bound,
+                )
             )
-        )
     return found
 
 
@@ -161,6 +177,7 @@ def main() -> None:
     parser.add_argument("--restarts", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6, help="for each workload after each restart")
     parser.add_argument("--builds", type=int, default=1, help="times to build; 0 reuses the last build")
+    parser.add_argument("--avx2", action="store_true", help="only the engines that can be limited to AVX2")
     options, found, limits = parser.parse_args(), [], []
     note = partial(results.note_limits, options.threads, limits)
 
@@ -172,12 +189,14 @@ def main() -> None:
             build(model, folder)
         if options.builds and name == "MiniLM":
             time_the_tools(model, folder, options.builds)
-        times, errors = measure(
-            engines(model, folder, options.threads), batches, options.restarts, options.seconds, note
-        )
+        starts = engines(model, folder, options.threads)
+        if options.avx2:
+            limit_to_avx2()
+            starts = {key: x for key, x in starts.items() if not re.search("ONNX|`cpu`|bf16", key)}
+        times, errors = measure(starts, batches, options.restarts, options.seconds, note)
         report(name, times, errors)
         found += rows(name, folder, batches, times, errors)
-    results.save("encoder", found, options.threads, limits)
+    results.save("encoder-avx2" if options.avx2 else "encoder", found, options.threads, limits)
     ragged = batches["ragged"]["attention_mask"]
     print(f"{options.threads} threads. Ragged: {list(ragged.shape)}, {ragged.mean():.0%} real tokens.")
     print(

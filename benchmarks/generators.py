@@ -1,34 +1,56 @@
-"""How each engine runs a decoder. Each yields greedy tokens as it finds them."""
+"""How each engine runs a decoder. For each step, each yields the token of every row."""
 
 import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-Stream = Callable[[list[int], int], Iterator[int]]
+from benchmarks.peers import load_blockc
+
+Prompts = list[list[int]]
+Stream = Callable[[Prompts, int, float | None], Iterator[list[int]]]
+"""Takes prompts of one length, the number of steps, and any top-p."""
 
 
-def timed(start: Callable[..., Stream], *arguments: Any) -> Callable[[Any], tuple[list[int], float, float]]:
-    """For a `Worker`. It gives the tokens, the seconds to the first, and the seconds for each other one."""
+class Timed(NamedTuple):
+    tokens: list[list[int]]
+    first: float
+    each: float
+    """Seconds to the first step's tokens, and for each further step."""
+
+
+def timed(start: Callable[..., Stream], *arguments: Any) -> Callable[[Any], Timed]:
+    """For a `Worker`."""
     stream = start(*arguments)
 
-    def run(request: Any) -> tuple[list[int], float, float]:
+    def run(request: Any) -> Timed:
         began = time.perf_counter()
-        tokens, times = zip(*((token, time.perf_counter()) for token in stream(*request)), strict=True)
-        return list(tokens), times[0] - began, (times[-1] - times[0]) / (len(times) - 1)
+        tokens, times = zip(*((step, time.perf_counter()) for step in stream(*request)), strict=True)
+        return Timed(list(tokens), times[0] - began, (times[-1] - times[0]) / (len(times) - 1))
 
     return run
 
 
 def start_blockc(bundle: Path, threads: int) -> Stream:
-    import blockc
+    engine = load_blockc(bundle, threads)
 
-    engine = blockc.load(bundle, threads=threads)
-    return lambda prompt, count: (token.id for token in engine.stream([prompt], count, ignore_eos=True))
+    def stream(prompts: Prompts, count: int, top_p: float | None) -> Iterator[list[int]]:
+        sampling = {"temperature": 1.0, "top_p": top_p, "seed": 0} if top_p else {}
+        tokens = engine.stream(prompts, count, ignore_eos=True, **sampling)
+        return ([next(tokens).id for _ in prompts] for _ in range(count))
+
+    return stream
+
+
+def start_llama(path: Path, threads: int) -> Stream:
+    from benchmarks.llama import Llama
+
+    return Llama(path, threads).stream
 
 
 def start_transformers(model: str, threads: int) -> Stream:
+    """Greedy only."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -36,12 +58,13 @@ def start_transformers(model: str, threads: int) -> Stream:
     decoder = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
     @torch.inference_mode()
-    def stream(prompt: list[int], count: int) -> Iterator[int]:
-        cache = None
+    def stream(prompts: Prompts, count: int, top_p: None) -> Iterator[list[int]]:
+        ids, cache = torch.tensor(prompts), None
         for _ in range(count):
-            outputs = decoder(torch.tensor([prompt]), cache=cache, logits_to_keep=1)
-            cache, prompt = outputs.past_key_values, [int(outputs.logits.argmax())]
-            yield prompt[0]
+            outputs = decoder(ids, past_key_values=cache, logits_to_keep=1)
+            cache = outputs.past_key_values
+            ids = outputs.logits.argmax(-1)
+            yield ids[:, 0].tolist()
 
     return stream
 
@@ -53,14 +76,16 @@ def start_genai(folder: Path, threads: int) -> Stream:
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
     model = genai.Model(config)
 
-    def stream(prompt: list[int], count: int) -> Iterator[int]:
+    def stream(prompts: Prompts, count: int, top_p: float | None) -> Iterator[list[int]]:
         options = genai.GeneratorParams(model)
-        options.set_search_options(max_length=len(prompt) + count, do_sample=False)
+        length = len(prompts[0]) + count
+        sampling = {"do_sample": True, "top_p": top_p, "top_k": 0} if top_p else {"do_sample": False}
+        options.set_search_options(batch_size=len(prompts), min_length=length, max_length=length, **sampling)
         generator = genai.Generator(model, options)
-        generator.append_tokens(prompt)
+        generator.append_tokens(prompts)
         for _ in range(count):
             generator.generate_next_token()
-            yield int(generator.get_next_tokens()[0])
+            yield generator.get_next_tokens().tolist()
 
     return stream
 
@@ -71,10 +96,10 @@ def start_ctranslate2(folder: Path, threads: int, compute_type: str = "float32")
     generator = ctranslate2.Generator(str(folder), compute_type=compute_type, intra_threads=threads)
     vocabulary = json.loads((folder / "vocabulary.json").read_bytes())
 
-    def stream(prompt: list[int], count: int) -> Iterator[int]:
-        steps = generator.generate_tokens(
-            [vocabulary[token] for token in prompt], max_length=count, end_token=[]
-        )
-        return (step.token_id for step in steps)
+    def stream(prompts: Prompts, count: int, top_p: float | None) -> Iterator[list[int]]:
+        sampling = {"sampling_topk": 0, "sampling_topp": top_p} if top_p else {}
+        words = [[vocabulary[token] for token in prompt] for prompt in prompts]
+        steps = generator.generate_tokens(words, max_length=count, end_token=[], **sampling)
+        return ([next(steps).token_id for _ in prompts] for _ in range(count))
 
     return stream

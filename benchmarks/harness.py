@@ -4,6 +4,7 @@ An idle process is suspended, because thread pools spin after their work and wou
 """
 
 import multiprocessing
+import os
 import random
 import statistics
 import subprocess
@@ -23,6 +24,14 @@ Start = Callable[[], Callable[[Any], Any]]
 
 # Short turns, because a shared machine's speed drifts within a second.
 _SECONDS_PER_TURN = 0.03
+
+
+LIMITED_TO_AVX2 = "BLOCKC_BENCH_AVX2"
+
+
+def limit_to_avx2() -> None:
+    """For the engines that start from now on. ONNX Runtime has no such switch, and llama.cpp must be built so."""
+    os.environ.update({LIMITED_TO_AVX2: "1", "ONEDNN_MAX_CPU_ISA": "AVX2", "CT2_FORCE_CPU_ISA": "AVX2"})
 
 
 def run_python(*arguments: object) -> float:

@@ -1,5 +1,6 @@
 """How each peer builds and runs a BERT encoder. `python -m benchmarks.peers STEP MODEL FOLDER` builds."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -7,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Inputs
+from benchmarks.harness import LIMITED_TO_AVX2, Inputs
 
 Run = Callable[[Inputs], np.ndarray]
 
 NAMES = ["input_ids", "attention_mask", "token_type_ids"]
 DYNAMO, TORCHSCRIPT, OPTIMISED = "dynamo.onnx", "torchscript.onnx", "optimised.onnx"
+DYNAMIC_INT8, OPENVINO_INT8 = "int8.onnx", "int8.xml"
+_ROWS_PER_GROUP = 4
 
 
 def _exportable(model: str) -> tuple[Any, tuple[Any, ...]]:
@@ -76,10 +79,64 @@ def convert_ctranslate2(model: str, folder: Path) -> None:
     TransformersConverter(model).convert(str(folder / "ctranslate2"), force=True)
 
 
-def start_blockc(bundle: Path, threads: int) -> Run:
-    import blockc
+def quantize_for_onnxruntime(model: str, folder: Path) -> None:
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
 
-    engine = blockc.load(bundle, threads=threads)
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(folder / OPTIMISED, folder / DYNAMIC_INT8, extra_options=options)
+
+
+def quantize_for_openvino(model: str, folder: Path) -> None:
+    import nncf
+    import openvino
+    from tokenizers import Tokenizer
+
+    from benchmarks.text import paragraphs
+
+    tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(128)
+    encodings = tokenizer.encode_batch(paragraphs()[-64:])
+    samples = [
+        dict(zip(NAMES, np.array([[x.ids], [x.attention_mask], [x.type_ids]]), strict=True))
+        for x in encodings
+    ]
+    graph = openvino.Core().read_model(folder / TORCHSCRIPT)
+    quantized = nncf.quantize(graph, nncf.Dataset(samples), model_type=nncf.ModelType.TRANSFORMER)
+    openvino.save_model(quantized, folder / OPENVINO_INT8, compress_to_fp16=False)
+
+
+def in_groups(run: Run) -> Run:
+    """As a careful user runs a ragged batch: sorted by length, and padded a few rows at a time."""
+
+    def grouped(inputs: Inputs) -> np.ndarray:
+        mask = inputs["attention_mask"]
+        if mask.all():
+            return run(inputs)
+        lengths = mask.sum(axis=1)
+        result = None
+        for rows in np.array_split(lengths.argsort(), -(-len(mask) // _ROWS_PER_GROUP)):
+            longest = lengths[rows].max()
+            found = run({name: x[rows, :longest] for name, x in inputs.items()})
+            result = np.zeros((*mask.shape, found.shape[-1]), np.float32) if result is None else result
+            result[rows, :longest] = found
+        return result
+
+    return grouped
+
+
+def load_blockc(bundle: Path, threads: int) -> Any:
+    import blockc
+    from blockc.backends.native import isa
+
+    if os.environ.get(LIMITED_TO_AVX2):
+        isa.this_cpu = lambda: isa.InstructionSet(lanes=8)
+    return blockc.load(bundle, threads=threads)
+
+
+def start_blockc(bundle: Path, threads: int) -> Run:
+    engine = load_blockc(bundle, threads)
     return lambda inputs: engine.run(**inputs)["last_hidden_state"]
 
 
@@ -104,21 +161,22 @@ def start_onnxruntime(graph: Path, threads: int) -> Run:
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     types = {tensor.name: np.int32 if "int32" in tensor.type else np.int64 for tensor in session.get_inputs()}
-    return lambda inputs: session.run(
-        None, {name: inputs[name].astype(kind, copy=False) for name, kind in types.items()}
-    )[0]
+    return in_groups(
+        lambda inputs: session.run(
+            None, {name: inputs[name].astype(kind, copy=False) for name, kind in types.items()}
+        )[0]
+    )
 
 
-def start_openvino(graph: Path, threads: int) -> Run:
+def start_openvino(graph: Path, threads: int, precision: str | None = None) -> Run:
     import openvino
 
     settings = {
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-    }
+    } | ({"INFERENCE_PRECISION_HINT": precision} if precision else {})
     request = openvino.Core().compile_model(str(graph), "CPU", settings).create_infer_request()
-    return lambda inputs: request.infer(dict(inputs))[0]
+    return in_groups(lambda inputs: request.infer(dict(inputs), share_outputs=True)[0])
 
 
 def start_ctranslate2(folder: Path, threads: int, compute_type: str = "float32") -> Run:
@@ -136,5 +194,11 @@ def start_ctranslate2(folder: Path, threads: int, compute_type: str = "float32")
 
 if __name__ == "__main__":
     step, source, output = sys.argv[1:]
-    steps = (export_dynamo, export_torchscript, convert_ctranslate2)
+    steps = (
+        export_dynamo,
+        export_torchscript,
+        convert_ctranslate2,
+        quantize_for_onnxruntime,
+        quantize_for_openvino,
+    )
     {build.__name__: build for build in steps}[step](source, Path(output))

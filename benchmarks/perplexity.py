@@ -46,3 +46,10 @@ def of_genai(folder: Path, rows: Rows) -> float:
             logits.append(np.array(generator.get_output("logits")).reshape(-1))
         by_row.append(_log_likelihoods(np.stack(logits), row))
     return _perplexity(by_row)
+
+
+def of_llama(path: Path, rows: Rows, threads: int) -> float:
+    from benchmarks.llama import Llama
+
+    model = Llama(path, threads)
+    return _perplexity([_log_likelihoods(model.logits(row), row) for row in rows])

@@ -52,7 +52,7 @@ def share(row: Row, limits: dict[str, float]) -> str:
     folder, lengths, seconds, is_step = row.timed
     bundle, length = open_bundle(Path(folder)), round(sum(lengths) / len(lengths))
     kind, least = least_seconds(
-        pinned_spec(bundle).spec, bundle.manifest, Limits(**limits), len(lengths), length, is_step
+        pinned_spec(bundle).spec, bundle, Limits(**limits), len(lengths), length, is_step
     )
     return f"{least / seconds:.0%} of {kind}"
 

@@ -57,7 +57,7 @@ def main() -> None:
         " ".join(each.split()[: options.words]) for each in random.Random(0).sample(sentences(), SENTENCES)
     ]
     with tempfile.TemporaryDirectory() as folder:
-        run_python("blockc", "compile", SPEC, "--target", "cpu", "-o", bundle := Path(folder, "minilm"))
+        run_python("blockc", "compile", SPEC, "--target", "native", "-o", bundle := Path(folder, "minilm"))
         engine, command = (
             blockc.load(bundle),
             [sys.executable, "-m", "blockc", "serve", bundle, "--port", "0"],

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from blockc.backends import BACKENDS
+from blockc.backends import BACKENDS, Default
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -16,7 +16,7 @@ import yaml
 import blockc
 from blockc import MachineError
 from blockc.driver import compile as stages
-from blockc.ir import run_passes
+from blockc.ir.passes import run_passes
 from tests.support import TINY, TOKENS, merged
 from tests.support.text_models import bert, chat_model
 
@@ -28,6 +28,7 @@ def pytest_addoption(parser):
         default="cuda",
         help="Where test_on_gpu.py runs its engines. Only `inductor` has the choice.",
     )
+    parser.addoption("--target", default="cpu", help="The target of the tests that name none.")
     parser.addoption("--require-one", action="store_true", help="Exit with 3 if every test is skipped.")
     parser.addoption("--update-golden", action="store_true", help="Record the IR anew in tests/ir/golden.")
 
@@ -46,11 +47,13 @@ def pytest_sessionfinish(session):
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    # Tests that name no target are about the CPU, on any machine.
-    monkeypatch.setattr(stages, "best_backend", lambda *_: BACKENDS["cpu"])
+    # Tests that name no target are about `cpu`, on any machine, unless --target names another.
+    monkeypatch.setattr(
+        stages, "best_backend", lambda *_: Default(BACKENDS[request.config.getoption("target")])
+    )
 
 
 @pytest.fixture

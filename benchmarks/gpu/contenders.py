@@ -85,7 +85,8 @@ def build_engine(target: str, model: str, source: Path, device: str, loads: list
     lowered = lower_program(program, choices.config)
     folder.mkdir()
     save(lowered, folder, WEIGHTS, silent)
-    manifest = draft_manifest(folder, file, weights, program, lowered, choices)
+    fusions = choices.backend.write_entries(folder, program, lowered, weights.parameters)
+    manifest = draft_manifest(folder, file, weights, program, lowered, choices, fusions)
     manifest = add_sampler(blockc.Bundle(folder, manifest))
     if choices.backend.builds_plans:
         manifest = add_plan(blockc.Bundle(folder, manifest), choices.backend.require_device(device), silent)

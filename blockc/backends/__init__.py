@@ -1,16 +1,30 @@
 """One folder for each runtime, with all that is particular to it. No code outside tests a target's name."""
 
+from typing import TYPE_CHECKING, NamedTuple
+
 from blockc.backends.base import Backend
 from blockc.backends.inductor import Inductor
+from blockc.backends.native import Native
 from blockc.backends.onnxruntime import OnnxRuntimeCpu, OnnxRuntimeCuda, StandardOnnx
 from blockc.backends.tensorrt import TensorRT, TensorRTRtx
 from blockc.devices import CPU, CUDA
 from blockc.dtypes import FP8
-from blockc.errors import InputError, MachineError, Problem, listing, suggest
+from blockc.errors import BlockcError, InputError, MachineError, Problem, listing, suggest
+
+if TYPE_CHECKING:
+    from blockc.spec import Spec
 
 BACKENDS: dict[str, Backend] = {
     each.name: each
-    for each in (OnnxRuntimeCpu(), StandardOnnx(), TensorRT(), TensorRTRtx(), OnnxRuntimeCuda(), Inductor())
+    for each in (
+        Native(),
+        OnnxRuntimeCpu(),
+        StandardOnnx(),
+        TensorRT(),
+        TensorRTRtx(),
+        OnnxRuntimeCuda(),
+        Inductor(),
+    )
 }
 """By their names as targets, and in order of preference."""
 
@@ -41,7 +55,13 @@ def backend_of(target: str) -> Backend:
     return BACKENDS[target]
 
 
-def best_backend(device: str | None = None, quantize: str | None = None) -> Backend:
+class Default(NamedTuple):
+    backend: Backend
+    passed_over: str | None = None
+    """Why a faster backend for the CPU was not taken."""
+
+
+def best_backend(spec: "Spec", device: str | None = None, quantize: str | None = None) -> Default:
     """The first that can build here. Unless `device` says which, one for a GPU comes before one for a CPU."""
     candidates = [each for each in BACKENDS.values() if quantize in each.formats] or list(BACKENDS.values())
     on_cpu = [each for each in candidates if CPU in each.devices]
@@ -49,7 +69,7 @@ def best_backend(device: str | None = None, quantize: str | None = None) -> Back
         raise InputError(f"no target for the CPU has kernels for {quantize}", "use --quantize int8")
     try:
         if device != CPU:
-            return _first_for_the_gpu([each for each in candidates if CUDA in each.devices])
+            return Default(_first_for_the_gpu([each for each in candidates if CUDA in each.devices]))
     except MachineError as error:
         if not on_cpu:
             names = listing(each.name for each in candidates)
@@ -59,7 +79,19 @@ def best_backend(device: str | None = None, quantize: str | None = None) -> Back
             raise MachineError([needs, *error.problems]) from None
         if device == CUDA:
             raise
-    return on_cpu[0]
+    fastest, second, *_ = on_cpu
+    try:
+        require_support(fastest, spec)
+        fastest.require_builder(CPU)
+    except BlockcError as error:
+        return Default(second, error.problems[0].cause)
+    return Default(fastest)
+
+
+def require_support(backend: Backend, spec: "Spec") -> None:
+    if lacking := backend.lacks(spec):
+        others = listing(each.name for each in BACKENDS.values() if not each.lacks(spec))
+        raise InputError(f"the target `{backend.name}` has no kernel for {lacking}", f"use one of {others}")
 
 
 def _first_for_the_gpu(candidates: list[Backend]) -> Backend:

@@ -5,16 +5,18 @@ which only loads bundles never imports the compiler.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from blockc.backends.buckets import Buckets
 from blockc.backends.plans import rebuild
 from blockc.backends.runner import EntryRunner, NodeTime
-from blockc.bundle.folder import KERNELS, Bundle
+from blockc.bundle.folder import ENTRY_GRAPHS, KERNELS, Bundle
 from blockc.bundle.kernels import KernelList, read_kernels
-from blockc.bundle.manifest import Manifest, PlanInfo
+from blockc.bundle.manifest import Fusion, Manifest, PlanInfo
 from blockc.bundle.signature import Entry
 from blockc.devices import CPU
 from blockc.dtypes import DType
@@ -23,7 +25,25 @@ from blockc.progress import Progress
 from blockc.quantization.formats import Format
 
 if TYPE_CHECKING:
+    from blockc.frontend.weights import Parameters
+    from blockc.ir.entries import Program
     from blockc.onnx.config import LoweringConfig
+    from blockc.onnx.lowering import Lowered
+    from blockc.spec import Spec
+
+
+class QuantizedProduct(NamedTuple):
+    parameters: tuple[str, ...]
+    """The matrices that it stacks."""
+    multiply: Callable[[np.ndarray], np.ndarray]
+
+
+class WorkingTypes(NamedTuple):
+    """What a roofline must know of an engine on a CPU."""
+
+    weights: DType = DType.FP32
+    """As they lie in memory, unless they are quantised."""
+    attention: DType = DType.FP32
 
 
 class Backend(ABC):
@@ -43,6 +63,10 @@ class Backend(ABC):
 
     Otherwise the check runs the graphs on the interpreter first, and then the engine where it can run.
     """
+    graphs_run_on: ClassVar[str | None] = None
+    """If the engine runs the IR itself, the target that can run the bundle's graphs. Implement `write_entries`."""
+    pads_rows: ClassVar[bool] = True
+    """Whether attention pays for the longest row in every row of a call."""
 
     @abstractmethod
     def lowering(self, dtype: DType) -> "LoweringConfig": ...
@@ -50,6 +74,20 @@ class Backend(ABC):
     @abstractmethod
     def load(self, bundle: Bundle, entry: Entry, threads: int | None, spin: bool) -> EntryRunner:
         """Raises `MachineError` if the entry cannot run here. `threads` and `spin` are `blockc.load`'s."""
+
+    def lacks(self, spec: "Spec") -> str | None:
+        """The part of the model that the backend has no kernel for."""
+        return None
+
+    def write_entries(
+        self, folder: Path, program: "Program", lowered: Mapping[str, "Lowered"], parameters: "Parameters"
+    ) -> list[Fusion]:
+        """Write what the engine runs beside the saved graphs, and return its fusions."""
+        return [fusion for name in program.entries for fusion in lowered[ENTRY_GRAPHS[name]].fusions]
+
+    def quantized_products(self, bundle: Bundle) -> Iterable[QuantizedProduct]:
+        """Those that the engine computes with kernels of its own, rather than with the graphs' nodes."""
+        return ()
 
     def build(self, bundle: Bundle, architecture: str | None, progress: Progress) -> PlanInfo:
         """Write each entry's plan into the bundle's folder, and their kernels with `write_kernels`."""
@@ -60,6 +98,9 @@ class Backend(ABC):
         if KERNELS not in bundle.manifest.files:
             raise InputError(f"{bundle.path} has no record of a plan's kernels", rebuild(bundle))
         return read_kernels(bundle)
+
+    def working_types(self, bundle: Bundle) -> WorkingTypes:
+        return WorkingTypes()
 
     def default_device(self, wants_gpu: bool) -> str:
         return self.devices[0]

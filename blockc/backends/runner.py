@@ -31,7 +31,7 @@ class BoundCache(NamedTuple):
 class NodeTime(NamedTuple):
     name: str
     start_ns: int
-    microseconds: int
+    microseconds: float
 
 
 class Runner(Protocol):

@@ -294,6 +294,9 @@ class Manifest(Ownership):
     head_alone: str | None = None
     """The output that `forward` can give without computing the last layer at every token."""
     proof: Proof | None = None
+    is_default_target: bool = False
+    passed_over: str | None = None
+    """Why the default target is not a faster one."""
 
     @model_validator(mode="after")
     def _has_its_entries(self) -> Self:
@@ -306,6 +309,10 @@ class Manifest(Ownership):
         """The manifest of an engine that would run `model.onnx`."""
         changes = {"entries": {FORWARD: self.exports[FORWARD]}, "decoding": None, "head_alone": None}
         return self.model_copy(update=changes)
+
+    def for_graphs_on(self, target: str) -> Self:
+        """The manifest of an engine that would run the fp32 graphs on that target, in place of the IR."""
+        return self.model_copy(update={"target": target, "dtype": DType.FP32})
 
     @property
     def lacks_sampler(self) -> bool:

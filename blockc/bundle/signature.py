@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -87,6 +87,16 @@ class Entry(Record):
     def packed_axes(self) -> list[str]:
         """The axes whose tokens the entry takes packed."""
         return [axis for axis in (MEMORY, SEQUENCE) if self.inputs.keys() & layout_inputs(axis)]
+
+    def with_sequence(self, length: int) -> Self:
+        """For a masked graph of images, none of whose inputs says how long its outputs are."""
+        outputs = {
+            name: spec.model_copy(
+                update={"shape": tuple(length if axis == SEQUENCE else axis for axis in spec.shape)}
+            )
+            for name, spec in self.outputs.items()
+        }
+        return self.model_copy(update={"outputs": outputs})
 
     def output_shapes(self, inputs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         sizes = {

@@ -21,7 +21,10 @@ def summarize(manifest: Manifest, path: Path) -> str:
     shape = manifest.plan_options.optimize_for
     tuned = f", tuned for {shape[0]}x{shape[1]}" if shape else ""
     rows = {
-        "target": [f"{target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else "")],
+        "target": [
+            f"{target}, {manifest.dtype}" + (" with TF32 products" if manifest.tf32 else ""),
+            *filter(None, [manifest.passed_over]),
+        ],
         "plan": [f"{plan.library}, for {', '.join(plan.architectures)}{tuned}", *plan.notes] if plan else [],
         "parameters": [f"{manifest.parameters:,}, {_origin(manifest.weights)}"],
         "IGNORED": list(manifest.weights.ignored),

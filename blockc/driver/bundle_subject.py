@@ -56,9 +56,8 @@ class BundleSubject(Subject):
         self.cover_tables(read_graph(self.graph), manifest.dtype)
         served = (read_graph(bundle.path / entry.graph) for entry in manifest.entries.values())
         self.findings = [finding for model in served for finding in find(model, self.target)]
-        twins = (
-            {} if manifest.dtype is DType.FP32 else {name: self._widened(name) for name in manifest.graphs}
-        )
+        is_half = manifest.dtype is not DType.FP32 and not backend_of(manifest.target).graphs_run_on
+        twins = {name: self._widened(name) for name in manifest.graphs} if is_half else {}
         self.setups = list(cpu_setups(bundle, twins))
         if why_not_run:
             self.limits.append(f"{not_run(manifest)}, only its graph on the CPU: {why_not_run}")
@@ -104,7 +103,7 @@ class BundleSubject(Subject):
             if backend.builds_plans and not manifest.plan:
                 raise MachineError("its plan is not built", "run `blockc build` first")
         except MachineError as error:
-            if require_device:
+            if require_device or backend.graphs_run_on:
                 raise
             return error.problems[0].cause
         return None

@@ -24,7 +24,7 @@ from blockc.verify.divergence import compare_predictions, small_batches
 from blockc.verify.full_length import check_full_length
 from blockc.verify.probes import affordable_tokens
 from blockc.verify.reference_gpu import reference_device
-from blockc.verify.setups import best_engine, cpu_setups, device_setups
+from blockc.verify.setups import best_engine, cpu_setups, device_setups, precisions_of
 from blockc.verify.verdict import check_result, require_checkable_on_device, require_passing
 
 _MIN_AGREEMENT_TOKENS = 256
@@ -53,7 +53,7 @@ def build_and_check(
     device = reference_device(file.spec, can_run and manifest.device == CUDA)
     reference = Reference(file.spec, evidence.compiled, device=device.name)
     probes = make_probes(file.spec, manifest.signature)
-    expected = expect(file, reference, probes, [manifest.graph_precision, manifest.precision], progress)
+    expected = expect(file, reference, probes, precisions_of(manifest), progress)
     if not backend_of(manifest.target).can_trace:
         require_checkable_on_device(expected, manifest.precision)
     outcomes = require_passing(cpu_setups(bundle, evidence.twins), expected, progress)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from blockc.backends import best_backend, get_backend
+from blockc.backends import best_backend, get_backend, require_support
 from blockc.bundle.folder import (
     ENTRY_GRAPHS,
     EXPORT_GRAPHS,
@@ -29,8 +29,9 @@ from blockc.driver.text import save_text
 from blockc.dtypes import DType
 from blockc.errors import InputError, Problem, listing, reporting_lack_of_memory
 from blockc.frontend.weights import Parameters, load_weights
-from blockc.ir import build_graph, run_passes
+from blockc.ir.builder import build_graph
 from blockc.ir.entries import Program, make_program
+from blockc.ir.passes import run_passes
 from blockc.ir.storage import write_program
 from blockc.onnx.config import LoweringConfig
 from blockc.onnx.lowering import Lowered, lower, save
@@ -71,7 +72,7 @@ def compile(
         spec: The YAML file.
         output: The bundle's folder. Default: `build/NAME`. It changes only if the check passes.
         weights: A checkpoint file, folder or Hugging Face id, in place of `weights.source`.
-        target: `cpu`, `onnx`, `cuda`, `tensorrt`, `tensorrt-rtx` or `inductor`. Default: the best here.
+        target: `native`, `cpu`, `onnx`, `cuda`, `tensorrt`, `tensorrt-rtx` or `inductor`. Default: the best here.
         device: `cpu` or `cuda`. Default: the target's; for `inductor`, a GPU if there is one.
         dtype: `fp32`, `fp16` or `bf16`. Default: fp32 on a CPU; else bf16 for a bf16 checkpoint, or fp16.
         quantize: `int8`, `int4` or `fp8`, for the large matrices.
@@ -97,9 +98,12 @@ def compile(
     file = read_spec(spec, set, weights)
     if require_device and device == CPU:
         raise InputError("--require-device asks for a GPU, and --device for the CPU", "remove one of the two")
+    default = None
     if target is None:
-        target = best_backend(CUDA if require_device else device, quantize).name
+        default = best_backend(file.spec, CUDA if require_device else device, quantize)
+        target = default.backend.name
     backend = get_backend(target, dtype, quantize)
+    require_support(backend, file.spec)
     device = device_for(backend, device, wants_gpu=require_device or graph_only)
     destination = Path("build", file.spec.name) if output is None else Path(output)
     if tf32 and (dtype != DType.FP32 or device != CUDA):
@@ -124,7 +128,7 @@ def compile(
         dtype = DType(dtype or default_dtype(backend, device, loaded.is_bf16))
         backend.require_dtype(dtype, machine.architecture)
         require_dtype(dtype, plan_options)
-        choices = Choices(backend, device, dtype, tf32, fuse, plan_options)
+        choices = Choices(backend, device, dtype, tf32, fuse, plan_options, default)
         signature = signature_for(file.spec, loaded.parameters)
         reference = Reference(file.spec, loaded.rounded(dtype))
         quantized = None
@@ -135,7 +139,7 @@ def compile(
 
         program = optimized_program(file.spec, reference.parameters, choices.config)
         lowered = lower_program(program, choices.config)
-        if require_fused:
+        if require_fused and not backend.graphs_run_on:
             _require_fused(lowered[GRAPH].fusions, file)
         comparison = (
             None if against is None else compare(file, loaded.parameters, signature, against, progress)
@@ -143,13 +147,14 @@ def compile(
         save(lowered, folder, WEIGHTS, progress)
         quantization = quantized.record(file, lowered[GRAPH]) if quantized else None
         write_program(folder / PROGRAM, program, reference.parameters)
+        fusions = backend.write_entries(folder, program, lowered, reference.parameters)
         progress("Hashing the files", 0, 1)
         manifest = draft_manifest(
-            folder, file, loaded, program, lowered, choices, text, comparison, quantization
+            folder, file, loaded, program, lowered, choices, fusions, text, comparison, quantization
         )
         manifest = add_sampler(Bundle(folder, manifest))
         in_fp32 = replace(choices.config, dtype=DType.FP32)
-        twins = {} if dtype is DType.FP32 else lower_program(program, in_fp32)
+        twins = {} if choices.config.dtype is DType.FP32 else lower_program(program, in_fp32)
         evidence = Evidence(
             file,
             loaded.parameters,

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from itertools import zip_longest
 from pathlib import Path
 
+from blockc.backends import Default
 from blockc.backends.base import Backend
 from blockc.bundle.folder import ENTRY_GRAPHS, EXPORT_GRAPHS, PLANS, sha256
 from blockc.bundle.manifest import (
@@ -14,6 +15,7 @@ from blockc.bundle.manifest import (
     CacheSpec,
     Comparison,
     Decoding,
+    Fusion,
     Manifest,
     PlanOptions,
     Proof,
@@ -38,7 +40,8 @@ from blockc.dtypes import DType
 from blockc.frontend.weights import Parameters, Weights
 from blockc.frontend.weights.proof import valid_proof
 from blockc.frontend.weights.sources import Source
-from blockc.ir import Graph, build_graph, ops
+from blockc.ir import Graph, ops
+from blockc.ir.builder import build_graph
 from blockc.ir.entries import Program
 from blockc.onnx.config import LoweringConfig
 from blockc.onnx.lowering import Lowered
@@ -55,6 +58,8 @@ class Choices:
     tf32: bool = False
     fuse: bool = True
     plan_options: PlanOptions = field(default_factory=PlanOptions)
+    default: Default | None = None
+    """Set if the user named no target."""
 
     @cached_property
     def config(self) -> LoweringConfig:
@@ -94,6 +99,7 @@ def draft_manifest(
     program: Program,
     lowered: Mapping[str, Lowered],
     choices: Choices,
+    fusions: Iterable[Fusion] = (),
     text: Text | None = None,
     against: Comparison | None = None,
     quantization: Quantization | None = None,
@@ -114,6 +120,8 @@ def draft_manifest(
         files={path.name: sha256(path) for path in sorted(folder.iterdir())},
         name=file.spec.name,
         target=choices.backend.name,
+        is_default_target=choices.default is not None,
+        passed_over=choices.default.passed_over if choices.default else None,
         device=choices.device,
         dtype=choices.dtype,
         tf32=choices.tf32,
@@ -132,7 +140,7 @@ def draft_manifest(
         against=against,
         proof=Proof(layers=proof.layers, tokens=proof.tokens) if proof else None,
         unconfirmed=unconfirmed_values(file, against, proof) if weights.source else {},
-        fusions=tuple(fusion for entry in entries.values() for fusion in lowered[entry.graph].fusions),
+        fusions=tuple(fusions),
         taps=dict(graph.taps),
         spec=asdict(file.spec),
         settings=file.settings,

@@ -17,7 +17,7 @@ from blockc.dtypes import DType
 from blockc.errors import InputError, listing
 from blockc.frontend.weights import Parameters, load_weights
 from blockc.frontend.weights.tensors import Rounded, Shifted
-from blockc.ir import build_graph
+from blockc.ir.builder import build_graph
 from blockc.runtime.text import Tokenizer
 from blockc.spec import SpecFile
 from blockc.verify import Reference

@@ -18,7 +18,8 @@ from blockc.bundle.signature import (
 from blockc.ir import ops
 from blockc.ir.graph import Graph, Node, Scope
 from blockc.ir.passes import drop_unused
-from blockc.spec.model import Pooling, Spec
+from blockc.kinds import Pooling
+from blockc.spec.model import Spec
 
 _READ_TYPE = ops.indices(signature.READS)
 _PARTS = ("key", "value")

@@ -4,14 +4,20 @@ Activations are matrices with one row for each token of the batch. Only the oper
 token layout know which row of the batch a token belongs to.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from blockc.bundle.signature import BATCH, SEQUENCE, layout_inputs, token_axis
 from blockc.errors import CompilerBug
-from blockc.frontend.weights import Weight
-from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling, Sparse
+from blockc.kinds import Nonlinearity, NormKind, Pairs, Pooling
+
+if TYPE_CHECKING:  # a service reads the IR, and has no torch
+    from blockc.frontend.weights import Weight
+    from blockc.spec.model import Sparse
 
 
 class Element(StrEnum):

@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 import torch
 
-from blockc.spec.model import Pairs, RopeFrequencies
+from blockc.kinds import Pairs
+from blockc.spec.model import RopeFrequencies
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from blockc.bundle.signature import MEMORY
 from blockc.ir import ops
+from blockc.kinds import Nonlinearity, NormKind, Pairs, Pooling
 from blockc.onnx.attention.base import MASKABLE, AttentionPattern
 from blockc.onnx.attention.heads import by_head, merge_heads
 from blockc.onnx.attention.kv_cache import DecodeLayout
@@ -16,7 +17,6 @@ from blockc.onnx.attention.layouts import Attached, MaskLayout, PackedLayout, Pa
 from blockc.onnx.builder import FLOAT, Value, is_float
 from blockc.onnx.conventions import MEMORY_SLOTS, TOKEN_SLOTS
 from blockc.onnx.rules import Lowering, Rule, rule
-from blockc.spec.model import Nonlinearity, NormKind, Pairs, Pooling
 
 RULES: list[Rule] = []
 

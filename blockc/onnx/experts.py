@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from blockc.frontend.weights import Weight
 from blockc.frontend.weights.tensors import Interleaved, Reshaped, Stacked, Transposed, side_by_side
 from blockc.ir import ops
+from blockc.kinds import Nonlinearity
 from blockc.onnx.builder import INT64, GraphBuilder, Value
 from blockc.onnx.conventions import MICROSOFT
 from blockc.onnx.outlining import call
 from blockc.onnx.quantized import format_of
 from blockc.onnx.rules import Lowering, rule
-from blockc.spec.model import Nonlinearity
 
 # The fused kernel's name for each nonlinearity, plain or gated. The kernel's GELU is the tanh approximation.
 KERNEL_ACTIVATIONS = {

@@ -13,8 +13,9 @@ from blockc.bundle.manifest import Fusion, StoredMatrix
 from blockc.bundle.signature import DECODE
 from blockc.errors import CompilerBug
 from blockc.frontend.weights import Weight
-from blockc.ir import Graph, Node, ops, run_passes
+from blockc.ir import Graph, Node, ops
 from blockc.ir.outlining import group_layers
+from blockc.ir.passes import run_passes
 from blockc.onnx.builder import FLOAT, INT64, GraphBuilder, Value, is_float
 from blockc.onnx.config import LoweringConfig
 from blockc.onnx.conventions import INDEX_NODES, MIN_EXTERNAL_BYTES
@@ -24,7 +25,7 @@ from blockc.progress import Progress
 from blockc.version import __version__
 
 _TENSOR_SCATTER_OPSET = 24
-_FUSIBLE: dict[type[ops.Op], str] = {
+FUSIBLE: dict[type[ops.Op], str] = {
     ops.Attention: "attention",
     ops.LinearAttention: "linear attention",
     ops.MoE: "experts",
@@ -136,7 +137,7 @@ def _typed(emit: GraphBuilder, value: Value, kind: ops.Type) -> Value:
 def _fusions(choices: list[Choice], config: LoweringConfig) -> list[Fusion]:
     sites: dict[tuple[str, str], list[Choice]] = {}
     for choice in choices:
-        if pattern := _FUSIBLE.get(type(choice.op)):
+        if pattern := FUSIBLE.get(type(choice.op)):
             sites.setdefault((choice.scope, pattern), []).append(choice)
     fusions = []
     for (scope, pattern), own in sites.items():

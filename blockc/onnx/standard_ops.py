@@ -3,13 +3,13 @@
 import math
 
 from blockc.ir import ops
+from blockc.kinds import Nonlinearity, NormKind, Pairs
 from blockc.onnx.attention import patterns
 from blockc.onnx.attention.base import MASKABLE, NEED_NO_MASK, AttentionPattern
 from blockc.onnx.attention.heads import by_head, by_row, merge_heads
 from blockc.onnx.attention.layouts import PackedLayout
 from blockc.onnx.builder import Operand, Value
 from blockc.onnx.rules import Lowering, rule
-from blockc.spec.model import Nonlinearity, NormKind, Pairs
 
 _GELUS = {Nonlinearity.GELU: "none", Nonlinearity.GELU_TANH: "tanh"}
 

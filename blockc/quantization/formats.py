@@ -20,6 +20,8 @@ class Format:
     """With a scale for each token: whether the kernel's inputs are signed, as a GPU's are and x86's not."""
     is_float: bool = False
     """Whether the 8 bits are FP8 rather than an integer."""
+    has_bf16_scales: bool = False
+    """Whether the scales are exact in bf16, so that a kernel can read half as many bytes of them."""
 
     def fitted(self, inputs: int) -> "Format | None":
         """The format with the largest block size that divides `inputs`. None if no kernel has such a size."""

@@ -116,6 +116,7 @@ def _quantize_together(
     if not (format := request.format.fitted(matrix.shape[1])):
         return f"since their inputs are no multiple of {request.format.smallest_block}"
     scale_type = torch.float32 if format.activations == "token" else dtype
+    scale_type = torch.bfloat16 if format.has_bf16_scales else scale_type
     if x is None or not len(x):  # an expert that no token reached
         whole = quantize_matrix(matrix, None, format, scale_type)
     else:

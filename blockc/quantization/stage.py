@@ -24,6 +24,7 @@ from blockc.quantization.formats import Format
 from blockc.quantization.kernel_check import check_kernels
 from blockc.quantization.loss_check import check_loss, default_bound
 from blockc.quantization.matrix import Quantized
+from blockc.quantization.product_check import check_products
 from blockc.quantization.quantizer import KINDS, Request, quantize
 from blockc.runtime.engine import Engine
 from blockc.runtime.text import Tokenizer
@@ -135,5 +136,6 @@ def check_quantization(
     """The kernels on the CPU, and the loss on this engine. The structure is checked as in any engine."""
     progress("Checking the kernels", 0, 1)
     kernels = check_kernels(engine.bundle, file, probes)
+    check_products(engine.bundle, file, quantized.parameters)
     progress("Measuring the loss", 0, 1)
     return kernels, tuple(check_loss(engine, file, original, quantized, held_out))

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from blockc.kinds import Pooling
 from blockc.reference.attention import Attention
 from blockc.reference.feed_forward import FeedForward
 from blockc.reference.parts import NONLINEARITIES, Context, Sublayer, make_norm, real_tokens, softcap
 from blockc.reference.positions import sinusoids
-from blockc.spec.model import LearnedPositions, Placement, Pooling, RopeFrequencies, Spec
+from blockc.spec.model import LearnedPositions, Placement, RopeFrequencies, Spec
 from blockc.spec.parameters import ties
 
 

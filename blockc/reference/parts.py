@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from blockc.kinds import Nonlinearity, NormKind
 from blockc.spec import model
-from blockc.spec.model import Nonlinearity, Norm, NormKind
+from blockc.spec.model import Norm
 
 NONLINEARITIES: dict[Nonlinearity, Callable[[Tensor], Tensor]] = {
     Nonlinearity.RELU: functional.relu,

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from blockc.spec.model import Pairs, RopeFrequencies
+from blockc.kinds import Pairs
+from blockc.spec.model import RopeFrequencies
 
 
 def _cos_sin(rope: RopeFrequencies, like: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:

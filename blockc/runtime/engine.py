@@ -53,7 +53,9 @@ class Engine:
         if manifest.text:
             self.tokenizer = Tokenizer(bundle.path, manifest.text, signature, CHAT_TEMPLATE in manifest.files)
         self._process = os.getpid()
-        buckets = backend_of(manifest.target).buckets(manifest)
+        backend = backend_of(manifest.target)
+        buckets = backend.buckets(manifest)
+        self._groups_rows = manifest.device == CPU and backend.pads_rows and not manifest.decoding
         packers = {
             name: Packer(runners[name], manifest.entries[name], signature, buckets)
             for name in runners.keys() - {DECODE}
@@ -355,7 +357,7 @@ class Engine:
         manifest = self.bundle.manifest
         mask = self.signature.mask(tensors)
         limit = self.signature.max_batch
-        if len(mask) > 1 and manifest.device == CPU and not manifest.decoding:
+        if len(mask) > 1 and self._groups_rows:
             return plan_calls(mask.sum(axis=1), limit, manifest.spec["width"])
         return in_order(len(mask), limit)
 

@@ -1,5 +1,6 @@
 """From a bundle's folder to an engine that has been seen to work here."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ from blockc.bundle.folder import MANIFEST, Bundle
 from blockc.bundle.manifest import Measure, Ownership
 from blockc.bundle.opening import open_bundle
 from blockc.devices import CUDA
-from blockc.errors import BlockcError, reporting_lack_of_memory
+from blockc.errors import BlockcError, MachineError, reporting_lack_of_memory
 from blockc.runtime.arguments import whole_number
 from blockc.runtime.engine import Engine
 from blockc.runtime.replay import replay
@@ -21,12 +22,13 @@ from blockc.runtime.sampler_check import check_sampler, check_sampling_steps
 def load(bundle: str | os.PathLike[str], *, threads: int | None = None, spin: bool = True) -> Engine:
     """Verify a bundle's files, start its engine, and replay one of its probes.
 
-    If a GPU engine was not checked on this model of GPU with this library, all of them are replayed.
+    All of them are replayed on another model of GPU, another GPU library, or for `native` another
+    instruction set, than the bundle was checked on.
 
     Args:
         bundle: The folder that `blockc compile` wrote.
         threads: The CPU threads that one call may use. Default: one for each core that the process may use.
-        spin: If False, ONNX Runtime's idle threads sleep at once, which leaves their cores to other work.
+        spin: If False, idle threads sleep at once, which leaves their cores to other work.
 
     Raises:
         InputError: The folder is not a whole, unchanged bundle.
@@ -61,10 +63,27 @@ def _identity(folder: Path) -> list[tuple[int, int, int]] | None:
 def _load(folder: Path, threads: int | None, spin: bool) -> Engine:
     bundle = open_bundle(folder)
     check = bundle.passed_check()
-    engine = start_engine(bundle, threads, spin)
-    is_new_here = bundle.manifest.device == CUDA and engine.device != check.device
-    replay_probes(engine, everything=is_new_here)
+    engine = start_engine(_runnable(bundle), threads, spin)
+    has_own_kernels = bundle.manifest.device == CUDA or backend_of(bundle.manifest.target).graphs_run_on
+    replay_probes(engine, everything=bool(has_own_kernels) and engine.device != check.device)
     return engine
+
+
+def _runnable(bundle: Bundle) -> Bundle:
+    """A bundle whose target nobody named must load on any CPU. Where its kernels cannot run, its graphs do."""
+    manifest = bundle.manifest
+    backend = backend_of(manifest.target)
+    if not (backend.graphs_run_on and manifest.is_default_target):
+        return bundle
+    try:
+        backend.require_device(manifest.device)
+    except MachineError as error:
+        target = backend.graphs_run_on
+        logging.getLogger("blockc").warning(
+            "%s runs on `%s`: %s", bundle.path, target, error.problems[0].cause
+        )
+        return Bundle(bundle.path, manifest.for_graphs_on(target))
+    return bundle
 
 
 def start_engine(bundle: Bundle, threads: int | None = None, spin: bool = True) -> Engine:

@@ -179,7 +179,8 @@ class Packer:
         """All tokens are read if any output needs them, and otherwise just the one that each row pools."""
         starts, counts, owners, *_ = map(layout.inputs.__getitem__, layout_inputs(SEQUENCE))
         name = LAST_READS if LAST_READS in self._entry.inputs else FIRST_READS
-        pooled = np.where(counts, starts + counts - 1 if name == LAST_READS else starts, 0)
+        pooled = starts + np.maximum(counts - 1, 0) if name == LAST_READS else starts
+        pooled = np.minimum(pooled, len(owners) - 1)  # a spare row at the end may have no token
         if any(self._entry.outputs[output].shape[0] != BATCH for output in outputs):
             return {READ: np.arange(len(owners)), name: pooled}
         return {READ: pooled, name: np.arange(len(pooled))}

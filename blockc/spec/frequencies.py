@@ -2,7 +2,8 @@
 
 import math
 
-from blockc.spec.model import Pairs, RopeFrequencies, ScalingKind
+from blockc.kinds import Pairs
+from blockc.spec.model import RopeFrequencies, ScalingKind
 from blockc.spec.schema import ScalingSection
 
 # Turns over the original context, as published with Llama 3.1 and in YaRN (arXiv 2309.00071).

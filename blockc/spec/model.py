@@ -4,10 +4,10 @@ import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
 
-
-class NormKind(StrEnum):
-    LAYER = "layer"
-    RMS = "rms"
+from blockc.kinds import Nonlinearity as Nonlinearity
+from blockc.kinds import NormKind as NormKind
+from blockc.kinds import Pairs as Pairs
+from blockc.kinds import Pooling as Pooling
 
 
 class Placement(StrEnum):
@@ -52,15 +52,6 @@ class Initialisation(StrEnum):
     KAIMING = "kaiming"
 
 
-class Nonlinearity(StrEnum):
-    RELU = "relu"
-    GELU = "gelu"
-    GELU_TANH = "gelu_tanh"
-    SILU = "silu"
-    SIGMOID = "sigmoid"
-    TANH = "tanh"
-
-
 class Activation(StrEnum):
     RELU = "relu"
     GELU = "gelu"
@@ -97,13 +88,6 @@ class PositionKind(StrEnum):
     ALIBI = "alibi"
 
 
-class Pairs(StrEnum):
-    """Which two channels share a frequency: i and i + half, or 2i and 2i + 1."""
-
-    HALVES = "halves"
-    INTERLEAVED = "interleaved"
-
-
 class ScalingKind(StrEnum):
     LINEAR = "linear"
     LLAMA3 = "llama3"
@@ -123,12 +107,6 @@ class Score(StrEnum):
     IDENTITY = "identity"
     SIGMOID = "sigmoid"
     TANH = "tanh"
-
-
-class Pooling(StrEnum):
-    MEAN = "mean"
-    FIRST = "first"
-    LAST = "last"
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,13 @@ import numpy as np
 
 from blockc.bundle.manifest import Comparison
 from blockc.errors import InputError
+from blockc.kinds import Nonlinearity, NormKind, Pairs, Pooling
 from blockc.spec import Spec, SpecFile, parameter_shapes
 from blockc.spec.model import (
     Activation,
     AdapterPlacement,
     AttentionKind,
-    Nonlinearity,
-    NormKind,
-    Pairs,
     Placement,
-    Pooling,
     PositionKind,
     RopeFrequencies,
 )

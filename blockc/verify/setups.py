@@ -10,6 +10,7 @@ import onnx_ir
 from blockc.backends import backend_of
 from blockc.backends.runner import DEVICE_PASSES, Runner, Tensors
 from blockc.bundle.folder import Bundle
+from blockc.bundle.manifest import Manifest
 from blockc.bundle.signature import ENCODE, FORWARD
 from blockc.devices import CUDA
 from blockc.errors import CheckError
@@ -26,12 +27,24 @@ _REPORT_IT = (
 )
 
 
+def precisions_of(manifest: Manifest) -> list[str]:
+    """Those of the setups below."""
+    target = backend_of(manifest.target).graphs_run_on
+    graphs = manifest.for_graphs_on(target) if target else manifest
+    return [graphs.graph_precision, manifest.precision]
+
+
 def cpu_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> Iterator[Setup]:
     """In fp32 and then in the graphs' own precision: first the export, and then the entries.
 
     Half precision hides wiring faults, so each such graph comes with a twin in fp32.
     """
     manifest = bundle.manifest
+    if target := backend_of(manifest.target).graphs_run_on:
+        yield from _kernel_setups(bundle)
+        graphs = cpu_setups(Bundle(bundle.path, manifest.for_graphs_on(target)), twins)
+        yield from (replace(each, is_engine=False) for each in graphs)
+        return
     for precision in dict.fromkeys(["fp32", manifest.graph_precision]):
         exact = precision == "fp32"
         on_cpu = OnCpu(bundle, twins if exact else None, exact)
@@ -55,6 +68,19 @@ def cpu_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> Iterator[S
             )
             setup = _setup(other, precision, partial(_Served, other.engine))
             yield replace(setup, probes=STEPPED, variant=f"after {entries[ENCODE].graph}")
+
+
+def _kernel_setups(bundle: Bundle) -> Iterator[Setup]:
+    """An engine that runs none of the graphs takes every probe itself: without rounding, and then as it is."""
+    manifest = bundle.manifest
+    for precision in dict.fromkeys(["fp32", manifest.precision]):
+        on_cpu = OnCpu(bundle, exact=precision == "fp32")
+        is_engine = precision == manifest.precision
+        start = partial(start_engine, bundle) if is_engine else on_cpu.engine
+        setup = _setup(on_cpu, precision, partial(_Served, start))
+        yield (setup := replace(setup, is_engine=is_engine, variant=f"on `{manifest.target}`"))
+        if manifest.head_alone:
+            yield _head_alone(setup, start)
 
 
 def device_setups(bundle: Bundle) -> Iterator[Setup]:

@@ -44,7 +44,9 @@ def check_result(
     """The record of these outcomes, and the expectation that follows the engine's choice of experts."""
 
     def first(precision: str, on_cache: bool = False) -> Outcome:
-        return next(x for x in outcomes if (x.setup.precision, x.setup.on_cache) == (precision, on_cache))
+        return next(
+            x for x in outcomes if x.setup.precision == precision and (x.setup.on_cache or not on_cache)
+        )
 
     whole = first(manifest.graph_precision)
     probes = whole.expected.probes

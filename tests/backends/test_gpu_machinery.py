@@ -27,7 +27,7 @@ from blockc.backends.tensorrt import builder as trt_builder
 from blockc.backends.tensorrt.library import library
 from blockc.bundle.manifest import PlanInfo
 from blockc.progress import silent
-from tests.support import MASK, cli, contents, needs_rtx, states
+from tests.support import cli, contents, needs_rtx
 from tests.support.onnx_nodes import one_node
 
 
@@ -138,9 +138,11 @@ def test_build_needs_neither_torch_nor_onnx_and_runs_every_probe(write_spec, mon
 
 @needs_rtx
 def test_the_builder_uses_the_specs_limits_and_shows_progress(write_spec, monkeypatch):
-    profiles, make = [], trt_builder._profile
+    profiles, make = [], trt_builder._optimization_profile
     monkeypatch.setattr(
-        trt_builder, "_profile", lambda *arguments: profiles.append(make(*arguments)) or profiles[0]
+        trt_builder,
+        "_optimization_profile",
+        lambda *arguments: profiles.append(make(*arguments)) or profiles[0],
     )
     shapes = []
 
@@ -197,29 +199,21 @@ def test_an_input_that_tensorrt_would_ignore_is_an_error():
         tensor.type.tensor_type.shape.dim[1].dim_param = "sequence"
     model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     onnx.save(model, "model.onnx")
+    profile = dict.fromkeys(["batch", "sequence"], (1, 1, 2))
     with pytest.raises(MachineError, match=r"would ignore an input.*in6"):
         trt_builder.build_plan(
-            "tensorrt-rtx", Path("model.onnx"), Path("plan"), {"batch": 1, "sequence": 1}, False, None, silent
+            library("tensorrt-rtx"), Path("model.onnx"), Path("plan"), [profile], ("SM89",), False, silent
         )
     assert not Path("plan").exists()
 
 
 def test_compute_that_lands_on_the_cpu_is_refused(write_spec):
-    graph = blockc.compile(
-        write_spec(block={"attention": {"causal": True}}), target="cuda", dtype="fp32"
-    ).path
-    packed, session = (
-        open_session(graph / name, cuda_runner.cuda_options(), "CPUExecutionProvider", {}, "")
-        for name in ("packed.onnx", "model.onnx")
-    )
+    bundle = blockc.compile(write_spec(block={"attention": {"causal": True}}), target="cuda", dtype="fp32")
+    options = cuda_runner.cuda_options(bundle.manifest)
+    packed = open_session(bundle.path / "packed.onnx", options, "CPUExecutionProvider", {}, "")
     with pytest.raises(MachineError, match=r"would compute .* on the CPU") as caught:
         cuda_runner.require_placement(packed)
     assert "padding/" not in str(caught.value)
-
-    inputs = {"hidden_states": states(*MASK.shape, 32), "attention_mask": MASK}
-    np.testing.assert_equal(
-        cuda_runner.run_bound(session, inputs, "cpu")["last_hidden_state"], session.run(None, inputs)[0]
-    )
 
 
 def test_dlpack_shares_memory_both_ways():

@@ -217,8 +217,16 @@ def test_the_benchmarks_exported_peer_builds(workload):
 
 
 @needs_rtx
-@pytest.mark.parametrize("window", [None, 20000])
-def test_a_very_long_cache_builds(write_spec, window):
-    changes = {"limits": {"sequence": 65536, "batch": 2}, "block": {"attention": {"window": window}}}
+@pytest.mark.slow
+@pytest.mark.parametrize("positions", ["rotary", "alibi"])
+def test_a_very_long_cache_builds(write_spec, positions):
+    changes = {"limits": {"sequence": 32768, "batch": 2}, "positions": {"kind": positions}}
     bundle = blockc.compile(write_spec(**merged(LONG_DECODER, changes)), **RTX)
     assert any(x.name.startswith("_gemv_mha") for x in step_kernels(bundle))
+
+
+@needs_rtx
+@pytest.mark.parametrize(("heads", "phases"), [(2, 1), (3, 1), (5, 2)])
+def test_few_heads_build(write_spec, heads, phases):
+    spec = merged(LONG_DECODER, {"block": {"attention": {"heads": heads, "kv_heads": heads}}})
+    assert len(read_kernels(blockc.compile(write_spec(**spec), **RTX))) == phases

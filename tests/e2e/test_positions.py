@@ -15,7 +15,7 @@ from blockc import InputError
 from blockc.backends import BACKENDS
 from blockc.dtypes import DType
 from blockc.frontend.weights import load_weights
-from blockc.ir import build_graph
+from blockc.ir.builder import build_graph
 from blockc.onnx.lowering import lower
 from blockc.spec import read_spec
 from tests.support import (

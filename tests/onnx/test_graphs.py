@@ -11,7 +11,9 @@ import pytest
 import blockc
 from blockc.errors import CompilerBug
 from blockc.frontend.weights import load_weights
-from blockc.ir import build_graph, ops, passes, run_passes
+from blockc.ir import ops, passes
+from blockc.ir.builder import build_graph
+from blockc.ir.passes import run_passes
 from blockc.spec import read_spec
 from tests.support import (
     MASK,

@@ -12,12 +12,13 @@ from blockc import CheckError, InputError
 from blockc.backends import BACKENDS
 from blockc.dtypes import DType
 from blockc.frontend.weights import load_weights
-from blockc.ir import build_graph, ops
+from blockc.ir import ops
+from blockc.ir.builder import build_graph
+from blockc.kinds import Nonlinearity
 from blockc.onnx.lowering import lower, save
 from blockc.onnx.rules import Lowering, rule
 from blockc.progress import silent
 from blockc.spec import read_spec
-from blockc.spec.model import Nonlinearity
 from blockc.verify.executor import Executor
 from blockc.verify.rounding import Rounding
 from blockc.verify.runners import OnCpu

@@ -17,12 +17,12 @@ import blockc
 from blockc import CheckError, InputError
 from blockc.backends.onnxruntime.cpu_runner import CpuRunner
 from blockc.ir import ops
+from blockc.kinds import Nonlinearity
 from blockc.onnx.builder import GraphBuilder
 from blockc.onnx.interpreter.table import OPERATORS
 from blockc.quantization.encoding import decode, encode
 from blockc.quantization.formats import Format
 from blockc.quantization.rounding import quantize_matrix
-from blockc.spec.model import Nonlinearity
 from blockc.verify.executor import Executor
 from tests.stand_ins.process import assert_cuda_provider_runs
 from tests.support import (

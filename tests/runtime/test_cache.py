@@ -13,7 +13,8 @@ import blockc
 from blockc import CheckError, InputError
 from blockc.driver import compile as stages
 from blockc.frontend.weights import load_weights
-from blockc.ir import build_graph, ops
+from blockc.ir import ops
+from blockc.ir.builder import build_graph
 from blockc.ir.entries import make_program
 from blockc.onnx.attention.kv_cache import DecodeLayout
 from blockc.runtime.budget import folded

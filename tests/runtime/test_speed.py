@@ -90,15 +90,15 @@ def test_the_least_time_follows_from_the_sizes(write_spec):
     bundle = blockc.compile(write_spec(**DECODER), quantize="int8")
     spec, matrices = pinned_spec(bundle).spec, 2 * (32 * 128 + 64 * 32 + 2 * 32 * 128) + 50 * 32
     slow_memory, slow_products = (
-        Limits(fp32_flops=1e15, int8_flops=1e15, bytes_per_second=1),
-        Limits(fp32_flops=1e15, int8_flops=1, bytes_per_second=1e15),
+        Limits(fp32_flops=1e15, bf16_flops=1e15, int8_flops=1e15, bytes_per_second=1),
+        Limits(fp32_flops=1e15, bf16_flops=1e15, int8_flops=1, bytes_per_second=1e15),
     )
-    kind, seconds = least_seconds(spec, bundle.manifest, slow_memory, 1, 10, is_step=True)
+    kind, seconds = least_seconds(spec, bundle, slow_memory, 1, 10, is_step=True)
     assert (kind, seconds) == (
         "memory",
         pytest.approx(1.1 * matrices + 2 * 2 * 32 * 10 * 4 + 4 * 896, rel=0.02),
     )
-    assert least_seconds(spec, bundle.manifest, slow_products, 3, 10, is_step=True) == (
+    assert least_seconds(spec, bundle, slow_products, 3, 10, is_step=True) == (
         "compute",
         pytest.approx(6 * matrices),
     )
@@ -125,7 +125,7 @@ def test_other_kinds_of_input(monkeypatch, name):
     from blockc.tools.timing import measuring
 
     monkeypatch.setattr(
-        measuring, "measure_limits", lambda _: Limits(fp32_flops=1, int8_flops=1, bytes_per_second=1)
+        measuring, "measure_limits", lambda _: Limits(fp32_flops=1, bf16_flops=1, int8_flops=1, bytes_per_second=1)
     )
     bundle = blockc.compile(
         ROOT / "specs" / f"{name}.yaml", set=[] if name == "patches" else ["limits.sequence=40"]

@@ -3,7 +3,8 @@
 import copy
 import random
 
-from blockc.spec.model import Activation, Nonlinearity, Placement
+from blockc.kinds import Nonlinearity
+from blockc.spec.model import Activation, Placement
 
 
 def _basic_spec(seed, layers=None):

@@ -140,7 +140,7 @@ def test_a_gpu_model_keeps_the_precision_that_was_checked(write_spec):
     (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
     assert (cuda.name, dict(cuda.parameters), config.optimization.graph.level) == (
         "cuda",
-        {"use_tf32": "0"},
+        {"sdpa_kernel": "19", "use_tf32": "0"},
         2,
     )
     assert config.instance_group[0].kind == triton.ModelInstanceGroup.KIND_GPU

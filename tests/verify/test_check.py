@@ -1,6 +1,6 @@
 """The check passes right engines and fails wrong ones."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -10,8 +10,8 @@ import yaml
 import blockc
 from blockc import CheckError
 from blockc.ir import ops
+from blockc.kinds import Nonlinearity
 from blockc.onnx.attention import layouts
-from blockc.spec.model import Nonlinearity
 from tests.support import TOKENS, changing, saved, torch_encoder
 from tests.support.random_specs import random_spec
 
@@ -43,11 +43,17 @@ def swap_gate_and_up(node, nodes):
     return nodes[other.get(str(node.scope), str(node.scope))].op
 
 
+@dataclass(frozen=True)
 class Reordered:
     """A projection's heads in another order."""
 
-    def __init__(self, source, order, axis):
-        self.source, self.order, self.axis, self.shape = source, order, axis, source.shape
+    source: object
+    order: tuple
+    axis: int
+
+    @property
+    def shape(self):
+        return self.source.shape
 
     def load(self):
         heads = self.source.load().chunk(len(self.order), self.axis)
@@ -57,7 +63,7 @@ class Reordered:
 def group_heads_round_robin(node, _):
     """Query head h then reads key head h % 2, where it should read h // 2."""
     axis = {"query": 0, "output": 1}.get(node.scope.path.rpartition(".")[2])
-    return node.op if axis is None else replace(node.op, weight=Reordered(node.op.weight, [0, 2, 1, 3], axis))
+    return node.op if axis is None else replace(node.op, weight=Reordered(node.op.weight, (0, 2, 1, 3), axis))
 
 
 FAULTS = {

@@ -17,7 +17,7 @@ from blockc.backends.cuda.sampler import Addresses, GpuSampler, load_sampler, sc
 from blockc.backends.cuda.staging import ALIGNMENT, Staging, step_outputs
 from blockc.backends.runner import CHOSEN, DRAWS, Arrays, BoundCache, EntryRunner, Step, Tensors
 from blockc.bundle.folder import Bundle
-from blockc.bundle.signature import TOKENS, Entry
+from blockc.bundle.signature import SEQUENCE, TOKENS, Entry
 from blockc.errors import MachineError
 
 _MAX_GRAPHS = 64
@@ -185,7 +185,8 @@ class GpuRunner(EntryRunner):
 
     def __init__(self, bundle: Bundle, entry: Entry) -> None:
         manifest = bundle.manifest
-        self.entry = entry
+        signature = manifest.signature
+        self.entry = entry if SEQUENCE in signature.masks else entry.with_sequence(signature.max_sequence)
         self.sampler = load_sampler(bundle, entry)
         self._dtype = manifest.dtype
         self._decoding = manifest.decoding

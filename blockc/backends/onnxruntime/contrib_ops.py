@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from blockc.ir import ops
 from blockc.ir.ops import Feature
+from blockc.kinds import Nonlinearity, NormKind, Pairs
 from blockc.onnx.attention.base import NEED_NO_MASK
 from blockc.onnx.attention.blocks import Overlapping
 from blockc.onnx.attention.heads import rotated, separate
@@ -13,7 +14,6 @@ from blockc.onnx.builder import INT32, INT64, Value
 from blockc.onnx.conventions import MICROSOFT
 from blockc.onnx.quantized import format_of
 from blockc.onnx.rules import Lowering, rule
-from blockc.spec.model import Nonlinearity, NormKind, Pairs
 
 _GQA_FEATURES = NEED_NO_MASK | {Feature.CAUSAL, Feature.CACHED, Feature.WINDOW, Feature.SOFTCAP}
 

@@ -86,7 +86,7 @@ class CudaRunner(GpuRunner):
         self.device = f"{find_gpu().name} ({NAME})"
         self._turn = threading.Lock()
         with find_gpu().current():
-            self._worker = CudaWorker(bundle, entry, self.sampler)
+            self._worker = CudaWorker(bundle, self.entry, self.sampler)
 
     @contextmanager
     def worker(self) -> Iterator[Worker]:

@@ -7,6 +7,7 @@ from blockc.backends.tensorrt import support
 from blockc.backends.tensorrt.profiles import MAX_STEP_KEYS
 from blockc.dtypes import DType
 from blockc.ir import Graph, ops, passes
+from blockc.kinds import NormKind
 from blockc.onnx import decompositions, quantized, standard_ops
 from blockc.onnx.attention import patterns
 from blockc.onnx.attention.base import NEED_NO_MASK
@@ -17,7 +18,6 @@ from blockc.onnx.config import GROUPING_PASSES, LoweringConfig
 from blockc.onnx.conventions import TRT_ATTENTION
 from blockc.onnx.outlining import call
 from blockc.onnx.rules import DELEGATES, Lowering, rule
-from blockc.spec.model import NormKind
 
 _MIN_HEAD, _MAX_HEAD = 16, 256
 

@@ -7,6 +7,7 @@ from blockc.bundle.folder import PROGRAM
 from blockc.bundle.kernels import PREFILL, STEP
 from blockc.bundle.manifest import Manifest
 from blockc.bundle.signature import BATCH, KEY_BLOCKS, MEMORY, READS, SEQUENCE, TOKENS, Entry, token_axis
+from blockc.dtypes import DType
 
 DEFAULT_SHAPE = 8, 128
 MAX_STEP_KEYS = 16384
@@ -43,11 +44,22 @@ def profiles_for(manifest: Manifest, entry: Entry) -> dict[str | None, Profile]:
         return {None: profile({BATCH: rows, SEQUENCE: length, READS: rows} | tokens)}
     # Prompts of different lengths are read one at a time.
     prefill = profile({BATCH: 1, SEQUENCE: length, READS: 1})
-    reads_whole_cache = PROGRAM not in manifest.files  # as a graph of format 3 does, however long
-    if reads_whole_cache and manifest.signature.max_sequence > MAX_STEP_KEYS:
+    if not _has_a_kernel_for_steps(manifest):
         return {PREFILL: prefill}
     # Only with exactly one token in each row does TensorRT pick the kernel that reads the cache in place.
     limits[MEMORY] = min(limits[MEMORY], MAX_STEP_KEYS)
     limits[KEY_BLOCKS] = key_blocks(MAX_STEP_KEYS)
     step = profile({BATCH: rows, READS: rows})
     return {PREFILL: prefill, STEP: step | {SEQUENCE: Bounds(1, 1, 1), READS: step[BATCH]}}
+
+
+def _has_a_kernel_for_steps(manifest: Manifest) -> bool:
+    """Otherwise a profile of single tokens would fail the build."""
+    reads_whole_cache = PROGRAM not in manifest.files  # as a graph of format 3 does, however long
+    if reads_whole_cache and manifest.signature.max_sequence > MAX_STEP_KEYS:
+        return False
+    sublayers = (
+        layer.get(name) for layer in manifest.spec["layers"] for name in ("attention", "cross_attention")
+    )
+    # That kernel needs four heads. A single head is never fused.
+    return manifest.dtype is DType.FP32 or all(each["heads"] not in (2, 3) for each in sublayers if each)

@@ -4,15 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PlainValidator, TypeAdapter
 
-from blockc.spec.model import (
-    Activation,
-    AdapterPlacement,
-    AttentionKind,
-    GlobalDefault,
-    Nonlinearity,
-    NormKind,
-    Placement,
-)
+from blockc.kinds import Nonlinearity, NormKind
+from blockc.spec.model import Activation, AdapterPlacement, AttentionKind, GlobalDefault, Placement
 from blockc.spec.schema.fields import (
     MAX_TOKENS,
     AnyActivation,

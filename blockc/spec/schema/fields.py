@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from blockc.spec.model import Activation, Nonlinearity, NormKind, Placement
+from blockc.kinds import Nonlinearity, NormKind
+from blockc.spec.model import Activation, Placement
 
 MAX_LAYERS = 1024
 # Graphs count positions in fp32, which is exact up to here.

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from blockc.spec.model import Pairs, PositionKind, ScalingKind
+from blockc.kinds import Pairs
+from blockc.spec.model import PositionKind, ScalingKind
 from blockc.spec.schema.block import (
     AttentionChanges,
     BlockNormSection,

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter
 
-from blockc.spec.model import HeadKind, Initialisation, Pooling, Score
+from blockc.kinds import Pooling
+from blockc.spec.model import HeadKind, Initialisation, Score
 from blockc.spec.schema.block import BlockSection, OuterNorm
 from blockc.spec.schema.fields import (
     MAX_LAYERS,

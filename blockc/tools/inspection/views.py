@@ -24,7 +24,7 @@ from blockc.dtypes import DType
 from blockc.errors import CheckError, InputError, listing, one_line, printable
 from blockc.frontend.weights import Weights, load_weights
 from blockc.frontend.weights.seeded import seeded_weights
-from blockc.ir import build_graph
+from blockc.ir.builder import build_graph
 from blockc.ir.graph import Scope
 from blockc.ir.storage import read_program
 from blockc.onnx.lowering import lower
@@ -81,7 +81,7 @@ def inspect(
             raise InputError("of these options, a bare graph takes only --target", "remove the others")
         return GraphInspection(path, target)
     file = read_spec(path, set, weights)
-    backend = get_backend(target or best_backend().name, dtype)
+    backend = get_backend(target or best_backend(file.spec).backend.name, dtype)
     device = device_for(backend, None)
     # As `compile` would choose, which takes a look at the checkpoint only where the target has a choice.
     dtype = DType(dtype or default_dtype(backend, device, device == CUDA and load_weights(file).is_bf16))

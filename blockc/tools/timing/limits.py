@@ -1,4 +1,4 @@
-"""This machine's limits, measured with the runtime's own kernels on work that suits them best."""
+"""This machine's limits, from loops of bare instructions, or else from ONNX Runtime's kernels at their best."""
 
 import time
 
@@ -6,8 +6,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from blockc.backends.native import isa
 from blockc.backends.onnxruntime.library import new_options, open_session
 from blockc.bundle.signature import Record
+from blockc.errors import MachineError
 
 _SIDE = 1024
 # Larger than any cache that a few cores can use.
@@ -17,17 +19,31 @@ _SECONDS = 0.4
 
 class Limits(Record):
     fp32_flops: float
+    bf16_flops: float
     int8_flops: float
     bytes_per_second: float
 
 
 def measure_limits(threads: int) -> Limits:
+    try:
+        isa.this_cpu()
+    except MachineError:
+        return _of_onnx_runtime(threads)
+    from blockc.backends.native import peaks
+
+    rates = {f"{kind}_flops": peaks.operations_per_second(kind, threads) for kind in ("fp32", "bf16", "int8")}
+    return Limits(**rates, bytes_per_second=peaks.bytes_per_second(threads))
+
+
+def _of_onnx_runtime(threads: int) -> Limits:
     random = np.random.default_rng(0)
     floats = random.random((_SIDE, _SIDE), np.float32)
     int8s = random.integers(-64, 64, (_SIDE, _SIDE), np.int8)
     large = random.random((_SIDE, _STREAMED_BYTES // (4 * _SIDE)), np.float32)
+    fp32_flops = 2 * _SIDE**3 / _best_seconds("MatMul", floats, floats, threads)
     return Limits(
-        fp32_flops=2 * _SIDE**3 / _best_seconds("MatMul", floats, floats, threads),
+        fp32_flops=fp32_flops,
+        bf16_flops=fp32_flops,
         int8_flops=2 * _SIDE**3 / _best_seconds("MatMulInteger", int8s.view(np.uint8), int8s, threads),
         bytes_per_second=large.nbytes / _best_seconds("MatMul", floats[:1], large, threads),
     )

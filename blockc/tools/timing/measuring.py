@@ -94,7 +94,7 @@ def bench(
     for case, times in zip(cases, samples, strict=True):
         median, mean = statistics.median(times), statistics.fmean(times)
         bound_by, least = (
-            least_seconds(spec, manifest, limits, batch, length, case.is_step) if limits else (None, 0)
+            least_seconds(spec, opened, limits, batch, length, case.is_step) if limits else (None, 0)
         )
         workloads.append(
             Workload(

@@ -8,8 +8,9 @@ import numpy as np
 
 from blockc.bundle.signature import MEMORY, SEQUENCE, Signature
 from blockc.errors import InputError
+from blockc.kinds import Pooling
 from blockc.spec import Spec
-from blockc.spec.model import LearnedPositions, Pooling
+from blockc.spec.model import LearnedPositions
 from blockc.verify.external.interface import POSITIONS, SIDES, Interface
 from blockc.verify.input_generator import InputGenerator
 from blockc.verify.probes import GAPS, LEFT, LONG_ROWS, RIGHT, make_probes

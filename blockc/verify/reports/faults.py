@@ -8,7 +8,8 @@ import torch
 
 from blockc.frontend.weights import Weight
 from blockc.frontend.weights.tensors import Filled, Rounded, Scaled
-from blockc.spec.model import Activation, Attention, AttentionKind, Layer, Pairs, Placement
+from blockc.kinds import Pairs
+from blockc.spec.model import Activation, Attention, AttentionKind, Layer, Placement
 from blockc.verify.reference_runner import Reference
 
 _LOOKALIKES = {

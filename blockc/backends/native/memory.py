@@ -1,0 +1,48 @@
+"""Aligned memory on huge pages. With small ones, reading the weights would miss the TLB every 4 KB."""
+
+import math
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+_HUGE_PAGE = 2**21
+_ALIGNMENT = 64
+
+
+class Arena:
+    """Hands out zeroed arrays, one behind the other. Memory is freed when no array of its block is left."""
+
+    def __init__(self, block_bytes: int = 0) -> None:
+        self._block_bytes = block_bytes
+        self._free = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            self._free = _block(max(size, self._block_bytes))
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _ALIGNMENT :]
+        return taken.view(dtype).reshape(shape)
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        own = self.take(array.shape, array.dtype)
+        own[...] = array
+        return own
+
+
+def _block(size: int) -> np.ndarray:
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else 1
+    try:
+        mapped = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"{size:,} bytes: {error.strerror}") from None
+    with suppress(OSError):  # a kernel may be built without them
+        mapped.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(mapped, np.uint8)
+    return block[-address_of(block) % alignment :][:size]
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.ctypes.data
