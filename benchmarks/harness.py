@@ -30,7 +30,7 @@ LIMITED_TO_AVX2 = "BLOCKC_BENCH_AVX2"
 
 
 def limit_to_avx2() -> None:
-    """For the engines that start from now on. ONNX Runtime has no such switch, and llama.cpp must be built so."""
+    """For engines that start from now on. ONNX Runtime has no such switch, and llama.cpp is built so."""
     os.environ.update({LIMITED_TO_AVX2: "1", "ONEDNN_MAX_CPU_ISA": "AVX2", "CT2_FORCE_CPU_ISA": "AVX2"})
 
 

@@ -64,7 +64,7 @@ class Backend(ABC):
     Otherwise the check runs the graphs on the interpreter first, and then the engine where it can run.
     """
     graphs_run_on: ClassVar[str | None] = None
-    """If the engine runs the IR itself, the target that can run the bundle's graphs. Implement `write_entries`."""
+    """If the engine runs the IR itself, the target that runs the graphs. Implement `write_entries`."""
     pads_rows: ClassVar[bool] = True
     """Whether attention pays for the longest row in every row of a call."""
 

@@ -72,7 +72,8 @@ def compile(
         spec: The YAML file.
         output: The bundle's folder. Default: `build/NAME`. It changes only if the check passes.
         weights: A checkpoint file, folder or Hugging Face id, in place of `weights.source`.
-        target: `native`, `cpu`, `onnx`, `cuda`, `tensorrt`, `tensorrt-rtx` or `inductor`. Default: the best here.
+        target: `native`, `cpu`, `onnx`, `cuda`, `tensorrt`, `tensorrt-rtx` or `inductor`.
+            Default: the best here.
         device: `cpu` or `cuda`. Default: the target's; for `inductor`, a GPU if there is one.
         dtype: `fp32`, `fp16` or `bf16`. Default: fp32 on a CPU; else bf16 for a bf16 checkpoint, or fp16.
         quantize: `int8`, `int4` or `fp8`, for the large matrices.

@@ -21,7 +21,7 @@ _ROWS = 13
 def check_products(bundle: Bundle, file: SpecFile, parameters: Parameters) -> None:
     for product in backend_of(bundle.manifest.target).quantized_products(bundle):
         stacked = Stacked(tuple(parameters[name] for name in product.parameters))
-        first = quantized_parts(stacked)[0]
+        (first,) = quantized_parts(stacked.parts[0])
         x = _inputs(first)
         matrix = stacked.load()
         rounded = first.rounded_input(x.double())
@@ -37,7 +37,7 @@ def check_products(bundle: Bundle, file: SpecFile, parameters: Parameters) -> No
 
 
 def _inputs(matrix: Quantized) -> Tensor:
-    """Rows that lie between the codes but far from any tie. The first is all highest codes, which would saturate."""
+    """Values between the codes, but far from any tie. The first row would show a sum that saturates."""
     generator = torch.Generator().manual_seed(0)
     lowest, highest = 1 - matrix.input_zero, 255 - matrix.input_zero
     shape = _ROWS, matrix.shape[1] // matrix.block, matrix.block

@@ -70,7 +70,7 @@ def _load(folder: Path, threads: int | None, spin: bool) -> Engine:
 
 
 def _runnable(bundle: Bundle) -> Bundle:
-    """A bundle whose target nobody named must load on any CPU. Where its kernels cannot run, its graphs do."""
+    """A bundle of the default target must load on any CPU. Where its kernels cannot run, its graphs do."""
     manifest = bundle.manifest
     backend = backend_of(manifest.target)
     if not (backend.graphs_run_on and manifest.is_default_target):

@@ -71,7 +71,7 @@ def cpu_setups(bundle: Bundle, twins: Mapping[str, onnx_ir.Model]) -> Iterator[S
 
 
 def _kernel_setups(bundle: Bundle) -> Iterator[Setup]:
-    """An engine that runs none of the graphs takes every probe itself: without rounding, and then as it is."""
+    """An engine that runs none of the graphs takes every probe itself: unrounded, and then as it is."""
     manifest = bundle.manifest
     for precision in dict.fromkeys(["fp32", manifest.precision]):
         on_cpu = OnCpu(bundle, exact=precision == "fp32")

@@ -25,7 +25,7 @@ def test_the_ir_is_as_recorded(spec, request):
     """The first target's IR is recorded whole, and each other's as its difference from that."""
     settings = {"layers": 2 if read_spec(spec).written.overrides else 1, "weights": {"seed": 0}}
     file = read_spec(spec, settings | ({"encoder.layers": 1} if read_spec(spec).spec.encoder else {}))
-    first, *others = BACKENDS
+    first, *others = sorted(BACKENDS, key=lambda name: name != "cpu")
     whole = ir_lines(file, first)
     lines = [f"# {first}", *whole]
     for target in others:

@@ -125,7 +125,9 @@ def test_other_kinds_of_input(monkeypatch, name):
     from blockc.tools.timing import measuring
 
     monkeypatch.setattr(
-        measuring, "measure_limits", lambda _: Limits(fp32_flops=1, bf16_flops=1, int8_flops=1, bytes_per_second=1)
+        measuring,
+        "measure_limits",
+        lambda _: Limits(fp32_flops=1, bf16_flops=1, int8_flops=1, bytes_per_second=1),
     )
     bundle = blockc.compile(
         ROOT / "specs" / f"{name}.yaml", set=[] if name == "patches" else ["limits.sequence=40"]

@@ -28,7 +28,7 @@ CLIENTS, REQUESTS, WARM_UP = 32, 10_000, 2000
 @pytest.fixture(scope="module")
 def minilm(tmp_path_factory):
     return blockc.compile(
-        ROOT / "specs/minilm.yaml", tmp_path_factory.mktemp("minilm") / "minilm", target="cpu"
+        ROOT / "specs/minilm.yaml", tmp_path_factory.mktemp("minilm") / "minilm", target="native"
     )
 
 

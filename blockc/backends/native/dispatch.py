@@ -8,6 +8,7 @@ The threads share a board of int64 words, in lines that no two counters share.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from blockc.backends.native.codegen.instructions import (
     atomic,
@@ -48,7 +49,7 @@ _FUTEX, _WAIT, _WAKE = 202, 128, 129
 def lead(
     board: Value, threads: Value, steps: Value, first: Value, stop: Value, frame: Value, scratch: Value
 ) -> None:
-    """Runs steps from `first` on, and returns the next one. A step is a kernel's address and that of its slots."""
+    """Runs steps from `first` on, and returns the next. A step is the addresses of a kernel and its slots."""
     words = Pointer.at(board, I64)
     began = cycles()
     for number in loop(first, stop):
@@ -58,7 +59,7 @@ def lead(
             if is_shared:
                 _deal(words, minimum(threads, jobs), jobs, step, frame)
                 _work(words, minimum(threads, jobs), scalar(0), scratch)
-                _wait(lambda jobs=jobs: load_acquire(words + DONE) < jobs)
+                _wait(partial(_is_unfinished, words, jobs))
             else:
                 for job in loop(0, jobs):
                     call_at(step[0], frame, step[1], job, scratch)
@@ -73,14 +74,13 @@ def follow(board: Value, threads: Value, thread: Value, scratch: Value, spin_cyc
     words = Pointer.at(board, I64)
     own = words + FIRST_RANGE + thread * LINE
     with as_long_as(lambda: load_acquire(words + STOP).equals(0)):
-        began = cycles()
-        _wait(lambda: ~_has_jobs(load_acquire(own)) & (cycles() - began < spin_cycles))
-        for has_jobs in either(_has_jobs(load_acquire(own))):
+        _wait(partial(_stays_awake, own, cycles() + spin_cycles))
+        for has_jobs in either(_offers_jobs(own)):
             if has_jobs:
                 _work(words, threads, thread, scratch)
                 continue
             atomic("xchg", words + ASLEEP, 1)
-            with when(~_has_jobs(load_acquire(own)) & load_acquire(words + STOP).equals(0)):
+            with when(~_offers_jobs(own) & load_acquire(words + STOP).equals(0)):
                 _futex(words + ASLEEP, _WAIT, 1)
     _wake(words)  # this thread may have set the flag again, just as another went to sleep on it
 
@@ -106,12 +106,24 @@ def _has_jobs(jobs: Value) -> Value:
     return jobs & 0xFFFFFFFF < jobs >> 32
 
 
+def _offers_jobs(line: Pointer) -> Value:
+    return _has_jobs(load_acquire(line + _RANGE))
+
+
+def _stays_awake(line: Pointer, bedtime: Value) -> Value:
+    return ~_offers_jobs(line) & (cycles() < bedtime)
+
+
+def _is_unfinished(words: Pointer, jobs: Value) -> Value:
+    return load_acquire(words + DONE) < jobs
+
+
 def _work(words: Pointer, threads: Value, thread: Value, scratch: Value) -> None:
     """The thread's own range, and then the others'."""
     for turn in loop(0, threads):
         line = words + FIRST_RANGE + (thread + turn) % threads * LINE
         finished = Variable(0)
-        with as_long_as(lambda line=line: _has_jobs(load_acquire(line + _RANGE))):
+        with as_long_as(partial(_offers_jobs, line)):
             claimed = atomic("add", line + _RANGE, 1)
             # Only a job that is claimed keeps the leader from going on, so the step is read afterwards.
             with when(_has_jobs(claimed)):
@@ -137,4 +149,4 @@ def _wake(words: Pointer) -> None:
 
 
 def _futex(word: Pointer, operation: int, argument: int) -> None:
-    call("syscall", I64.llvm, *map(scalar, (_FUTEX, word.address, operation, argument, 0)))
+    call("syscall", I64.llvm, scalar(_FUTEX), word.address, *map(scalar, (operation, argument, 0)))

@@ -94,7 +94,7 @@ class _Locator:
             return StoredByBlock(
                 names, weight.shape, first.format.bits, first.block, codes, scales, zero_points
             )
-        extras = map(tensors.get, ("smoothing", "outliers", "outlier_weights"))
+        extras = tensors.get("smoothing"), tensors.get("outliers"), tensors.get("outlier_weights")
         return StoredByToken(names, weight.shape, first.input_zero, codes, scales, *extras)
 
     def _place(self, tensor: onnx_ir.TensorProtocol) -> StoredTensor:

@@ -22,9 +22,9 @@ class Arena:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
             self._free = _block(max(size, self._block_bytes))
-        taken = self._free[:size]
+        taken: np.ndarray = self._free[:size].view(dtype).reshape(shape)
         self._free = self._free[size + -size % _ALIGNMENT :]
-        return taken.view(dtype).reshape(shape)
+        return taken
 
     def copy(self, array: np.ndarray) -> np.ndarray:
         own = self.take(array.shape, array.dtype)

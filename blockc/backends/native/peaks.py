@@ -1,5 +1,6 @@
 """This machine's limits, from loops of bare instructions."""
 
+import operator
 import time
 from dataclasses import dataclass
 from functools import reduce
@@ -59,7 +60,7 @@ class _Multiply(Kernel):
                     total.value = dot_bf16(total.value, x, x)
                 else:  # of its own total, or without VNNI the product would be computed only once
                     total.value = dot_bytes(total.value, x if target().has_vnni else total.value, x)
-        unknown.store(0, reduce(Value.__or__, (total.value.view(I32) for total in totals)) & x)
+        unknown.store(0, reduce(operator.or_, (total.value.view(I32) for total in totals)) & x)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from blockc.backends.cores import usable_cores
 from blockc.backends.native import isa
@@ -178,12 +179,11 @@ class _BoundStep:
         runner = self._runner
         workspace = runner._workspace()
         shapes = [(name, x.shape) for name, x in inputs.items()]
-        if shapes == self._shapes and workspace.user is self._shapes:
-            for name, x in self._arrays.items():
-                x[...] = inputs[name]
-        else:
+        if shapes != self._shapes or workspace.user is not self._shapes:
             self._enter(workspace, inputs)
             workspace.user = self._shapes = shapes
+        for name, x in self._arrays.items():
+            x[...] = inputs[name]
         runner._launch(workspace, 0, runner._model_steps + (DRAWS in inputs))
         runner._idle.append(workspace)
         return dict(self._results)
@@ -198,7 +198,7 @@ class _BoundStep:
             raise _misuse(f"a step has {sizes[BATCH]} rows, and its cache {self._rows}")
         sizes[_STEP_TOKENS] = sizes[BATCH] * sizes[SEQUENCE]
         self._shapes = None
-        self._arrays = {name: x.copy() for name, x in arrays.items()}
+        self._arrays = {name: _empty(x.shape, x.dtype) for name, x in arrays.items()}
         self._results = _allocate(given, sizes)
         for slot, value in self._places.items():
             workspace.frame[slot] = value
@@ -220,15 +220,19 @@ def _checked(ports: dict[str, Port], inputs: Tensors) -> tuple[dict[str, np.ndar
     return arrays, sizes
 
 
+def _empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    return np.empty(shape, dtype)
+
+
 def _allocate(ports: dict[str, Port], sizes: dict[str, int]) -> dict[str, np.ndarray]:
-    return {name: np.empty(sized(port.shape, sizes), port.buffer.type.numpy) for name, port in ports.items()}
+    return {name: _empty(sized(port.shape, sizes), port.buffer.type.numpy) for name, port in ports.items()}
 
 
 def _cache_shape(port: CachePort, rows: int, capacity: int) -> tuple[int, ...]:
     """In bytes. Only the first two axes say where something lies."""
     heads = port.heads
-    words = (heads.key_words if port.is_key else heads.value_words)(heads.lanes)
-    return rows, port.kv_heads, capacity, int(words) * port.buffer.type.size // heads.lanes
+    words = heads.key_words(heads.lanes) if port.is_key else heads.value_words(heads.lanes)
+    return rows, port.kv_heads, capacity, words * port.buffer.type.size // heads.lanes
 
 
 def _misuse(cause: str) -> InputError:

@@ -31,6 +31,7 @@ from blockc.errors import InputError
 
 _WEIGHT_BLOCK_BYTES = 2**26
 _ALIASING_BYTES = 1024
+_HEADROOM = 1.25
 
 
 class Step(NamedTuple):
@@ -153,7 +154,7 @@ class Workspace:
         if all(frame[slot] <= capacity for slot, capacity in self._capacities.items()):
             return
         wanted = {
-            slot: max(capacity, frame[slot] + frame[slot] // 4) for slot, capacity in self._capacities.items()
+            slot: max(capacity, int(_HEADROOM * frame[slot])) for slot, capacity in self._capacities.items()
         }
         self._memory = []
         self._capacities = dict.fromkeys(wanted, 0)  # in case there is not enough memory
@@ -169,7 +170,7 @@ class Workspace:
 def _plan_buffers(
     temporaries: dict[int, Allocation], slots_by_step: tuple[list[int], ...]
 ) -> list[Allocation]:
-    """A buffer takes the memory of one of its size that is no longer needed, so memory does not grow with depth."""
+    """A buffer takes over the memory of a spent one of its size, so memory does not grow with depth."""
     last_use = {slot: at for at, slots in enumerate(slots_by_step) for slot in slots}
     free: dict[tuple[Size, int], list[Allocation]] = defaultdict(list)
     placed: dict[int, Allocation] = {}

@@ -122,7 +122,9 @@ class Scheduler:
         return self._fuser.buffer(self._matrix(name))
 
     def _takes_pairs(self, op: ops.Op) -> bool:
-        arithmetic = self._operands.arithmetic(op.weight) if isinstance(op, ops.Linear) else None
+        if not isinstance(op, ops.Linear):
+            return False
+        arithmetic = self._operands.arithmetic(op.weight)
         return isinstance(arithmetic, Floats) and arithmetic.pairs and op.weight.shape[1] % 2 == 0
 
     def _result_type(self) -> Type:

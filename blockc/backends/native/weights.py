@@ -176,8 +176,7 @@ class WeightFile:
         blocks = (
             (_nibbles(codes) if matrix.bits == 4 else codes).reshape(*scales.shape, -1).astype(np.float32)
         )
-        values = (blocks - zero_points[..., None]) * scales[..., None]
-        return values.reshape(matrix.shape)
+        return np.reshape((blocks - zero_points[..., None]) * scales[..., None], matrix.shape)
 
 
 def _nibbles(packed: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""This machine's limits, from loops of bare instructions, or else from ONNX Runtime's kernels at their best."""
+"""This machine's limits, from loops of bare instructions, or else from ONNX Runtime's best kernels."""
 
 import time
 

@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -43,8 +43,8 @@ def profile(
     )
 
 
-def _by_stage(nodes: Sequence[NodeTime], span: range) -> Counter[str]:
-    times: Counter[str] = Counter()
+def _by_stage(nodes: Sequence[NodeTime], span: range) -> dict[str, float]:
+    times: dict[str, float] = defaultdict(float)
     for node in nodes:
         if node.start_ns in span:
             times[stage_of(node.name) or _OTHER] += node.microseconds

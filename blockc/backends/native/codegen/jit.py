@@ -26,7 +26,7 @@ _addresses: dict[tuple[object, InstructionSet], int] = {}
 
 
 def compiled(key: object, isa: InstructionSet, parameters: int, emit: Callable[..., None]) -> int:
-    """The function's address, for as long as the process lives. The `repr` of `key` must determine its code."""
+    """The function's address, valid until the process ends. The `repr` of `key` must determine its code."""
     with _linking:
         if (key, isa) not in _addresses:
             name = "f" + hashlib.sha256(repr((key, isa, _generator_version())).encode()).hexdigest()[:40]

@@ -49,8 +49,8 @@ def _fit(
 
 
 def _polynomial(coefficients: list[float], x: Value) -> Value:
-    *lower, result = alike(x, *coefficients)[1:]
-    for coefficient in reversed(lower):
+    result = alike(x, coefficients[-1])[1]
+    for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)
     return result
 
@@ -66,7 +66,7 @@ def _exp2_weight(x: float) -> float:
 def _exp2_in_range(x: Value, degree: int, kind: Type = F32) -> Value:
     """2^n goes straight into the exponent's bits, and a polynomial gives 2^(x - n). 2^0 is exactly 1."""
     mantissa, integers = (23, I32) if kind is F32 else (52, I64)
-    shifter = 1.5 * 2**mantissa  # adding it leaves the nearest integer in the lowest bits
+    shifter: float = 1.5 * 2**mantissa  # adding it leaves the nearest integer in the lowest bits
     shifted = x + shifter
     fraction = x - (shifted - shifter)
     power = _polynomial([1.0, *_fit(_exp2_slope, _exp2_weight, -0.5, 0.5, degree - 1)], fraction)
@@ -110,7 +110,7 @@ def _tail_weight(x: float) -> float:
 
 
 def gelu(x: Value, coarse: bool = False) -> Value:
-    """relu(x) - |x| * P(Z > |x|). The logarithm of that tail is almost a parabola, so it needs no division."""
+    """relu(x) - |x| * P(Z > |x|). The logarithm of that tail is almost a parabola, and so fits well."""
     size = minimum(abs(x), _GELU_END)
     exponent = _polynomial(_fit(_log_normal_tail, _tail_weight, 0, _GELU_END, 3 if coarse else 8), size)
     return fma(-size, _exp2_in_range(exponent, 3 if coarse else 5), maximum(x, 0.0))

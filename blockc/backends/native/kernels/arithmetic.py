@@ -1,4 +1,4 @@
-"""The ways to multiply rows by a matrix. Each says how its weights lie, how it wants its input, and sums a panel.
+"""The ways to multiply rows by a matrix. Each lays out its weights, and sums a panel of them.
 
 A panel is the weights of `isa.panel` neighbouring outputs, in the order in which a tile reads them.
 """
@@ -109,7 +109,7 @@ def _integer_rows() -> int:
 
 @dataclass(frozen=True)
 class Floats(Arithmetic):
-    """fp32 products, of weights that are widened as they are read. Or, in `pairs`, products of bf16 numbers."""
+    """fp32 products, of weights that are widened as they are read. In `pairs`, products of bf16 numbers."""
 
     storage: Type = F32
     pairs: bool = False
@@ -163,7 +163,7 @@ class Floats(Arithmetic):
 class ByToken(Arithmetic):
     """Unsigned bytes with a scale for each token, times signed ones with a scale for each output.
 
-    A few outlier channels are multiplied in fp32. A row of the input is its scale, those channels, and its bytes.
+    A few outlier channels are multiplied in fp32. An input row holds its scale, those channels and its bytes.
     """
 
     outliers: int
@@ -183,7 +183,7 @@ class ByToken(Arithmetic):
         input_zero: int,
         isa: InstructionSet,
     ) -> np.ndarray:
-        """In each panel: what the input's zero point takes from each sum, the bytes, the scales, the outliers."""
+        """A panel holds the correction for the input's zero point, the bytes, the scales and the outliers."""
         corrections = -input_zero * codes.sum(axis=1, dtype=np.int32, keepdims=True)
         floats = np.column_stack([scales, outliers])
         parts = (
@@ -228,7 +228,7 @@ class ByToken(Arithmetic):
 class ByBlock(Arithmetic):
     """Signed bytes times unsigned weights of 8 or 4 bits, both with a scale for each block of inputs.
 
-    A block of the input is its bytes, its scale, and what the weights' zero point takes from the sum for each unit.
+    An input block holds its bytes, its scale, and its negated sum, which corrects for the zero points.
     """
 
     bits: int
@@ -250,7 +250,7 @@ class ByBlock(Arithmetic):
     def pack(
         self, codes: np.ndarray, scales: np.ndarray, zero_points: np.ndarray, isa: InstructionSet
     ) -> np.ndarray:
-        """`codes` is as the bundle stores it. The two halves of a byte of 4-bit weights are neighbouring inputs."""
+        """`codes` is as the bundle stores it: in 4 bits, a byte holds two neighbouring inputs' weights."""
         words = interleave(codes.reshape(len(codes), -1).view(np.uint32), isa.panel)
         parts = [
             words.reshape(len(words), scales.shape[1], -1),

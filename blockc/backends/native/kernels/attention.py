@@ -1,4 +1,4 @@
-"""Attention with a running softmax (FlashAttention, arXiv 2205.14135), so that memory is linear in the length.
+"""Attention with a running softmax (FlashAttention, arXiv 2205.14135), in memory linear in the length.
 
 A job takes some queries of one row that share a key head, and meets the keys a block at a time. Blocks that
 no query sees are skipped. Scores are in units of log 2, which spares the exponential a product.

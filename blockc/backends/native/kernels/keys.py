@@ -1,6 +1,7 @@
 """Keys and values, laid out as the weights of attention's two products. A KV cache has the same layout."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from blockc.backends.native.codegen.language import (
     BF16,
     F32,
     I32,
-    Index,
     Pointer,
     Value,
     fma,
@@ -29,6 +29,8 @@ from blockc.backends.native.kernels.arithmetic import Floats, interleave
 from blockc.backends.native.kernels.base import Buffer, Kernel, Size, checked, require, round_up, scratch
 from blockc.backends.native.kernels.layout import Layout
 from blockc.kinds import Pairs
+
+Count = TypeVar("Count", int, Value)
 
 KEY_VECTORS = 2
 """The vectors of keys across a tile of scores."""
@@ -81,10 +83,10 @@ class Heads:
     def padded(self) -> int:
         return round_up(self.size, self.lanes)
 
-    def key_words(self, keys: Index) -> Index:
+    def key_words(self, keys: Count) -> Count:
         return keys * self.steps
 
-    def value_words(self, keys: Index) -> Index:
+    def value_words(self, keys: Count) -> Count:
         return keys // self.arithmetic.group * self.padded
 
     def capacity_for(self, keys: int) -> int:
@@ -109,7 +111,7 @@ class Heads:
             self.rotary.apply(head, position)
 
     def write(self, new: "NewKeys", start: Value, stop: Value, keys: Pointer, values: Pointer) -> None:
-        """The tokens at these positions, which lie within one vector of keys. Both pointers lead to that vector."""
+        """The tokens at these positions, which lie within the vector of keys that both pointers lead to."""
         base = start - start % self.lanes
         self._write_keys(new, base, start, stop, keys)
         self._write_values(new, base, start, stop, values)

@@ -118,7 +118,7 @@ class Sample(Kernel):
         return low.value
 
     def _first_past(self, weights: Pointer, lightest: Value, target_sum: Value) -> Value:
-        """The last kept token before which the sum is at most the target: first its vector, and then its lane."""
+        """The last kept token before which the sum is at most the target. Its vector is found first."""
         lanes = target().lanes
         found, before = Variable(0), Variable(_float64(0))
         for step, count in ((lanes, self._padded), (1, lanes)):
