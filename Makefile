@@ -7,6 +7,7 @@ ON_STAND_INS := $(PYTEST) -p tests.stand_ins.plugin tests/stand_ins tests/test_o
 COVERAGE := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),--cov)
 # The targets for a GPU machine install nothing, so that they need no network.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+ORACLES := $(patsubst %,tests/e2e/test_%.py,catalogue decoder_blocks oracles positions real_models)
 # The stand-in for an H100 patches the internals of this version.
 CUDA_TORCH := torch==2.14.1
 
@@ -32,6 +33,7 @@ test-tools: .venv/installed
 test-slow: .venv/installed .venv-optimum/installed .venv-ray/installed
 	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt onnxruntime-genai
 	$(PYTEST) -m 'slow and not stand_in'
+	$(PYTEST) --target native tests/frontend/test_families.py $(ORACLES) -k 'not rtx'
 	$(ON_STAND_INS) -m 'slow and stand_in'
 
 # PyTorch's CUDA build takes 6 GB. No GPU is needed.

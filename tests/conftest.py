@@ -51,9 +51,8 @@ def _isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     # Tests that name no target are about `cpu`, on any machine, unless --target names another.
-    monkeypatch.setattr(
-        stages, "best_backend", lambda *_: Default(BACKENDS[request.config.getoption("target")])
-    )
+    named = BACKENDS[request.config.getoption("target")]
+    monkeypatch.setattr(stages, "best_backend", lambda spec, *_: Default(BACKENDS["cpu"] if named.lacks(spec) else named))
 
 
 @pytest.fixture

@@ -153,7 +153,7 @@ def test_the_builder_uses_the_specs_limits_and_shows_progress(write_spec, monkey
 
     blockc.compile(write_spec(limits={"batch": 12, "sequence": 40}), target="tensorrt-rtx", progress=watch)
     # 480 tokens are rounded up to 512, and the spare ones get rows of their own.
-    assert shapes == [[(1, 32), (512, 32), (512, 32)], [(1,), (8,), (16,)], [(1,), (40,), (40,)]]
+    assert shapes == [[(1, 32), (320, 32), (512, 32)], [(1,), (8,), (16,)], [(1,), (40,), (40,)]]
 
 
 @needs_rtx

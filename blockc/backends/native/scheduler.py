@@ -212,6 +212,7 @@ class Scheduler:
         (pack,) = self._users[self._node.outputs[0]]
         tokens = self._values[pack.inputs[1]]
         layout = tokens.layout
+        self._matrix(tokens.sources)  # no other input says how many tokens the call has
         width, inputs = op.projection.weight.shape
         shape = tuple(map(int, self._types[pixels].shape[1:]))
         places = int(op.class_token is not None), layout.owners, layout.positions
