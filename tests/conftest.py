@@ -52,7 +52,9 @@ def _isolated(tmp_path, monkeypatch, request):
     torch.manual_seed(0)
     # Tests that name no target are about `cpu`, on any machine, unless --target names another.
     named = BACKENDS[request.config.getoption("target")]
-    monkeypatch.setattr(stages, "best_backend", lambda spec, *_: Default(BACKENDS["cpu"] if named.lacks(spec) else named))
+    monkeypatch.setattr(
+        stages, "best_backend", lambda spec, *_: Default(BACKENDS["cpu"] if named.lacks(spec) else named)
+    )
 
 
 @pytest.fixture

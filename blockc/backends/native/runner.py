@@ -1,5 +1,7 @@
 """Runs one entry on generated kernels."""
 
+import math
+import threading
 import time
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -39,6 +41,8 @@ from blockc.ir.serialization import reading_ir
 
 _INDEXES = {READ: token_axis(SEQUENCE), FIRST_READS: READS, LAST_READS: READS}
 """The axis into which each of these inputs points."""
+_LONGEST_HEAD_ON_HUGE_PAGES = 2**18
+_CACHE_BLOCK_BYTES = 2**23
 _STEP_TOKENS = f"{BATCH}*{SEQUENCE}"
 
 
@@ -75,6 +79,8 @@ class NativeRunner(EntryRunner, Sampler):
         self.times: list[NodeTime] | None = None
         """If it is a list, each kernel runs by itself and adds its time."""
         self._idle = deque[Workspace]()
+        self._short_caches = Arena(_CACHE_BLOCK_BYTES)
+        self._allocating = threading.Lock()
 
     @property
     def sampler(self) -> Sampler | None:  # type: ignore[override]
@@ -129,7 +135,12 @@ class NativeRunner(EntryRunner, Sampler):
     def zeros(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         rows, _, length, _ = shape
         port = self._caches[name]
-        return Arena().take(_cache_shape(port, rows, port.heads.capacity_for(length)), np.uint8)
+        shape = _cache_shape(port, rows, port.heads.capacity_for(length))
+        # A huge page costs far less to touch than its small ones, but a long row may never reach most of it.
+        if math.prod(shape[2:]) > _LONGEST_HEAD_ON_HUGE_PAGES:
+            return Arena(huge_pages=False).take(shape, np.uint8)
+        with self._allocating:
+            return self._short_caches.take(shape, np.uint8)
 
     def hold(self, name: str, values: np.ndarray) -> np.ndarray:
         port = self._caches[name]

@@ -16,7 +16,7 @@ from blockc.backends.native.codegen.language import (
 from blockc.backends.native.fusion import Axis, Fuser, Matrix, elementwise, stored
 from blockc.backends.native.kernels import attention, experts, keys, rows
 from blockc.backends.native.kernels import expressions as ex
-from blockc.backends.native.kernels.arithmetic import Floats
+from blockc.backends.native.kernels.arithmetic import ByToken, Floats
 from blockc.backends.native.kernels.base import Buffer, Size
 from blockc.backends.native.kernels.layout import Layout, LayOutPacked, LayOutStep
 from blockc.backends.native.operands import Operands, Precision
@@ -121,17 +121,22 @@ class Scheduler:
     def _buffer(self, name: str) -> Buffer:
         return self._fuser.buffer(self._matrix(name))
 
-    def _takes_pairs(self, op: ops.Op) -> bool:
+    def _reads_bf16(self, op: ops.Op) -> bool:
+        """Whether the operator rounds its input at least as coarsely."""
+        if isinstance(op, ops.Attention):
+            return self._attention_arithmetic(op).pairs and not op.rope
         if not isinstance(op, ops.Linear):
             return False
         arithmetic = self._operands.arithmetic(op.weight)
-        return isinstance(arithmetic, Floats) and arithmetic.pairs and op.weight.shape[1] % 2 == 0
+        if isinstance(arithmetic, Floats):
+            return arithmetic.pairs and op.weight.shape[1] % 2 == 0
+        return isinstance(arithmetic, ByToken)
 
     def _result_type(self) -> Type:
-        """A value that only bf16 products read is written in bf16, which spares a pass over it."""
+        """A value that all its users would round is written in bf16, which halves its traffic."""
         name = self._node.outputs[0]
         users = self._users[name]
-        is_narrow = users and name not in self._results and all(self._takes_pairs(node.op) for node in users)
+        is_narrow = users and name not in self._results and all(self._reads_bf16(node.op) for node in users)
         return BF16 if is_narrow else F32
 
     def _elementwise(self, expression: ex.Expression, *operands: Matrix) -> Matrix:
@@ -241,7 +246,7 @@ class Scheduler:
 
     @_lower.register
     def _(self, op: ops.Linear, x: str) -> Matrix:
-        return self._fuser.linear(op, self._matrix(x))
+        return replace(self._fuser.linear(op, self._matrix(x)), type=self._result_type())
 
     def _activated(self, op: ops.Activate, x: Matrix) -> Matrix:
         return elementwise(ex.Activate(x.expression, op.kind, self._precision.is_coarse), x)
@@ -308,7 +313,7 @@ class Scheduler:
                 hidden = elementwise(
                     ex.Multiply(hidden.expression, fuser.linear(mlp.up, own).expression), hidden
                 )
-            hidden.type = BF16 if self._takes_pairs(mlp.down) else F32
+            hidden.type = BF16 if self._reads_bf16(mlp.down) else F32
             update = fuser.buffer(fuser.linear(mlp.down, hidden))
             fuser.stage(axis, experts.Combine(update, tokens, own_shares, result))
         return stored(result, x.axis), stored(chosen, x.axis)
@@ -372,18 +377,20 @@ class Scheduler:
         self._schedule.add(self._fuser.scope, kernel)
         return stored(result, tokens.axis)
 
-    def _heads(self, op: ops.Attention) -> keys.Heads:
+    def _attention_arithmetic(self, op: ops.Attention) -> Floats:
         """In a coarse engine a cache is in bf16 on any CPU, since reading it is most of a long row's step."""
         isa = self._schedule.isa
         is_narrow = self._precision.is_coarse and (op.cached or isa.has_bf16)
-        arithmetic = Floats(BF16, pairs=isa.has_bf16) if is_narrow else Floats()
+        return Floats(BF16, pairs=isa.has_bf16) if is_narrow else Floats()
+
+    def _heads(self, op: ops.Attention) -> keys.Heads:
         rotary = None
         if rope := op.rope:
             if rope.size > op.head_size:
                 raise ValueError(f"a head of {op.head_size} has no {rope.size} channels to rotate")
             cos, sin = (self._operands.rows(table, *rope.cos.shape) for table in (rope.cos, rope.sin))
             rotary = keys.Rotary(cos, sin, self._schedule.size(rope.cos.shape[0]), rope.pairs)
-        return keys.Heads(op.head_size, arithmetic, isa.lanes, rotary)
+        return keys.Heads(op.head_size, self._attention_arithmetic(op), self._schedule.isa.lanes, rotary)
 
     def _cache(self, op: ops.Attention, heads: keys.Heads, names: tuple[str, ...]) -> keys.Cache:
         capacity = self._schedule.size()

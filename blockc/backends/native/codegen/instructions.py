@@ -23,7 +23,7 @@ from blockc.backends.native.codegen.language import (
 )
 
 CACHE_LINE = 64
-_READ, _INTO_L2, _DATA = 0, 2, 1
+_READ, _INTO_L1, _DATA = 0, 3, 1
 
 
 def _x86(on_avx2: str, on_avx512: str, result: Type, *operands: Value) -> Value:
@@ -71,7 +71,7 @@ def nearest_integer(x: Value) -> Value:
 
 def prefetch(place: Pointer) -> None:
     """Any address will do: a prefetch never faults."""
-    call("llvm.prefetch.p0", ir.VoidType(), place.llvm, *map(I32.llvm, (_READ, _INTO_L2, _DATA)))
+    call("llvm.prefetch.p0", ir.VoidType(), place.llvm, *map(I32.llvm, (_READ, _INTO_L1, _DATA)))
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

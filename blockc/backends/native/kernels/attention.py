@@ -7,6 +7,7 @@ no query sees are skipped. Scores are in units of log 2, which spares the expone
 import math
 from dataclasses import dataclass
 
+from blockc.backends.native.codegen.instructions import prefetch
 from blockc.backends.native.codegen.language import (
     BF16,
     F32,
@@ -203,21 +204,29 @@ class _Job:
         start = maximum(block, from_key - from_key % (KEY_VECTORS * heads.lanes))
         stop = minimum(block + _KEY_BLOCK, self.to_keys[first + rows - 1])
         with when(start < stop):
-            highest = self._score(first, rows, start, stop, keys + heads.key_words(start - block))
+            next_keys = keys + heads.key_words(_KEY_BLOCK)
+            keys += heads.key_words(start - block)
+            values += heads.value_words(start - block)
+            # A step reads each key once, from memory. So each product fetches what the other reads next.
+            is_step = rows < self.op.tile_rows
+            highest = self._score(first, rows, start, stop, keys, values if is_step else None)
             decays = self._weigh(first, highest, stop - start)
-            self._mix(first, decays, stop - start, values + heads.value_words(start - block))
+            self._mix(first, decays, stop - start, values, next_keys if is_step else None)
 
-    def _score(self, first: Value, rows: int, start: Value, stop: Value, keys: Pointer) -> list[Value]:
+    def _score(
+        self, first: Value, rows: int, start: Value, stop: Value, keys: Pointer, ahead: Pointer | None
+    ) -> list[Value]:
         """Fills `scores`, and returns each query's highest score so far."""
         heads, lanes = self.heads, self.heads.lanes
         span = KEY_VECTORS * lanes
         queries = (self.queries + first * heads.padded).view(self.arithmetic.input_word)
         highest = [Variable(splat(self.highest[first + row])) for row in range(rows)]
         for key in loop(start, stop, span):
-            panel = keys + heads.key_words(key - start)
+            panel = heads.key_words(key - start)
             tile = Tile(rows, KEY_VECTORS, zeros)
             for step in loop(0, heads.steps):
-                weights = [panel.load((column * heads.steps + step) * lanes) for column in range(KEY_VECTORS)]
+                offsets = [panel + (column * heads.steps + step) * lanes for column in range(KEY_VECTORS)]
+                weights = _load_and_fetch(keys, ahead, offsets)
                 tile.add(self.arithmetic.dot, queries + step, heads.padded // self.arithmetic.group, weights)
             sees_all = (key >= self.from_keys[first + rows - 1]) & (key + span <= self.to_keys[first])
             for is_unmasked in either(sees_all):
@@ -261,7 +270,9 @@ class _Job:
             place.store(0, fma(place.load(), decays[row], total.value))
         return decays
 
-    def _mix(self, first: Value, decays: list[Value], keys: Value, values: Pointer) -> None:
+    def _mix(
+        self, first: Value, decays: list[Value], keys: Value, values: Pointer, ahead: Pointer | None
+    ) -> None:
         heads, lanes, group = self.heads, self.heads.lanes, self.arithmetic.group
         count = heads.padded // lanes
         columns = next(
@@ -271,9 +282,8 @@ class _Job:
         for left in loop(0, heads.padded, columns * lanes):
             tile = Tile(len(decays), columns, zeros)
             for step in loop(0, ceil_div(keys, group)):
-                vectors = [
-                    values.load(step * heads.padded + left + column * lanes) for column in range(columns)
-                ]
+                offsets = [step * heads.padded + left + column * lanes for column in range(columns)]
+                vectors = _load_and_fetch(values, ahead, offsets)
                 tile.add(self.arithmetic.dot, weights + step, _KEY_BLOCK // group, vectors)
             for row, column, total in tile:
                 place = self.mixed + (first + row) * heads.padded + left + column * lanes
@@ -288,3 +298,10 @@ class _Job:
         result = self.op.result.row(token) + head * heads.size
         for column, mask in vectors(heads.size):
             result.store(column, self.mixed.load(query * heads.padded + column) * inverse, mask)
+
+
+def _load_and_fetch(now: Pointer, ahead: Pointer | None, offsets: list[Value]) -> list[Value]:
+    if ahead:
+        for offset in offsets:
+            prefetch(ahead + offset)
+    return [now.load(offset) for offset in offsets]
