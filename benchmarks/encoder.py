@@ -1,8 +1,12 @@
 """all-MiniLM-L6-v2 and BERT-base, in fp32, bf16 and int8: blockc beside its peers. Run `make bench`."""
 
 import argparse
+import os
 import re
 import statistics
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -88,6 +92,24 @@ def time_the_tools(model: Path, folder: Path, repeats: int) -> None:
     )
 
 
+def time_loading(folder: Path) -> None:
+    """Each in a new process, after `import blockc`."""
+    program = "import sys, time, blockc; t = time.time(); blockc.load(sys.argv[1]); print(time.time() - t)"
+
+    def seconds(bundle: str, cache: str) -> float:
+        command = [sys.executable, "-c", program, folder / bundle]
+        return float(subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": cache}))
+
+    times = []
+    for _ in range(5):
+        with tempfile.TemporaryDirectory() as cache:
+            times.append([seconds(bundle, cache) for bundle in ("fp32", "fp32", "cpu-fp32")])
+    cold, warm, on_cpu = map(statistics.median, zip(*times, strict=True))
+    print(
+        f"blockc.load: {cold:.2f} s, and {warm:.2f} s with its code in the cache; on `cpu`, {on_cpu:.2f} s\n"
+    )
+
+
 def engines(model: Path, folder: Path, threads: int) -> dict[str, Start]:
     exported, converted = folder / peers.TORCHSCRIPT, folder / "ctranslate2"
     starts = {
@@ -103,7 +125,9 @@ def engines(model: Path, folder: Path, threads: int) -> dict[str, Start]:
         "CTranslate2, fp32": (peers.start_ctranslate2, converted),
         "CTranslate2, int8": (partial(peers.start_ctranslate2, compute_type="int8"), converted),
     }
-    return {name: partial(*start, threads) for name, start in starts.items()}
+    crowded = partial(peers.start_blockc, folder / "int8", 8 * threads)
+    own = {name: partial(*start, threads) for name, start in starts.items()}
+    return own | {f"{OURS} with 8 threads a core, int8": crowded}
 
 
 def measure(
@@ -174,8 +198,8 @@ def rows(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
-    parser.add_argument("--restarts", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6, help="for each workload after each restart")
+    parser.add_argument("--restarts", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=4, help="for each workload after each restart")
     parser.add_argument("--builds", type=int, default=1, help="times to build; 0 reuses the last build")
     parser.add_argument("--avx2", action="store_true", help="only the engines that can be limited to AVX2")
     options, found, limits = parser.parse_args(), [], []
@@ -187,8 +211,9 @@ def main() -> None:
         folder, batches = results.FOLDER / name, workloads(model)
         if options.builds:
             build(model, folder)
-        if options.builds and name == "MiniLM":
-            time_the_tools(model, folder, options.builds)
+        if name == "MiniLM" and not options.avx2:
+            time_the_tools(model, folder, options.builds or 1)
+            time_loading(folder)
         starts = engines(model, folder, options.threads)
         if options.avx2:
             limit_to_avx2()

@@ -5,14 +5,18 @@ no query sees are skipped. Scores are in units of log 2, which spares the expone
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from blockc.backends.native.codegen.instructions import prefetch
+from blockc.backends.native.codegen.instructions import (
+    prefetch,
+)
 from blockc.backends.native.codegen.language import (
     BF16,
     F32,
     I32,
     I64,
+    Index,
     Pointer,
     Value,
     Variable,
@@ -274,12 +278,8 @@ class _Job:
         self, first: Value, decays: list[Value], keys: Value, values: Pointer, ahead: Pointer | None
     ) -> None:
         heads, lanes, group = self.heads, self.heads.lanes, self.arithmetic.group
-        count = heads.padded // lanes
-        columns = next(
-            size for size in (4, 2, 1) if count % size == 0 and size * len(decays) <= 2 * self.op.tile_rows
-        )
         weights = self.weights.view(self.arithmetic.input_word)
-        for left in loop(0, heads.padded, columns * lanes):
+        for left, columns in _column_tiles(heads.padded // lanes, len(decays)):
             tile = Tile(len(decays), columns, zeros)
             for step in loop(0, ceil_div(keys, group)):
                 offsets = [step * heads.padded + left + column * lanes for column in range(columns)]
@@ -305,3 +305,14 @@ def _load_and_fetch(now: Pointer, ahead: Pointer | None, offsets: list[Value]) -
         for offset in offsets:
             prefetch(ahead + offset)
     return [now.load(offset) for offset in offsets]
+
+
+def _column_tiles(count: int, rows: int) -> Iterator[tuple[Index, int]]:
+    """Each tile's first channel and its number of vectors. Narrow tiles would wait for their own sums."""
+    isa = target()
+    most = min(4, (isa.registers - 4) // rows)
+    even = -(-count // -(-count // most))
+    whole = count - count % even
+    yield from ((left, even) for left in loop(0, whole * isa.lanes, even * isa.lanes))
+    if whole < count:
+        yield whole * isa.lanes, count - whole
