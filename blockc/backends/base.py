@@ -65,6 +65,8 @@ class Backend(ABC):
     """
     graphs_run_on: ClassVar[str | None] = None
     """If the engine runs the IR itself, the target that runs the graphs. Implement `write_entries`."""
+    rounds_only_matrices: ClassVar[bool] = False
+    """Whether tables, gains and biases stay in fp32 whatever the dtype."""
     pads_rows: ClassVar[bool] = True
     """Whether attention pays for the longest row in every row of a call."""
 

@@ -49,14 +49,16 @@ class BundleSubject(Subject):
             cause = f"{file.path} has other inputs, outputs or limits than {bundle.path}"
             raise InputError(cause, "give the spec and the --set that it was compiled with")
         self._device = reference_device(file.spec, self._can_run and manifest.device == CUDA)
-        parameters = {**self.weights.rounded(manifest.dtype), **stored_matrices(bundle)}
+        backend = backend_of(manifest.target)
+        rounded = self.weights.rounded(manifest.dtype, backend.rounds_only_matrices)
+        parameters = {**rounded, **stored_matrices(bundle)}
         self.reference = Reference(file.spec, parameters, device=self._device.name)
         self.contract = InputContract(file.spec, manifest.signature)
         self.probes = make_probes(file.spec, manifest.signature)
         self.cover_tables(read_graph(self.graph), manifest.dtype)
         served = (read_graph(bundle.path / entry.graph) for entry in manifest.entries.values())
         self.findings = [finding for model in served for finding in find(model, self.target)]
-        is_half = manifest.dtype is not DType.FP32 and not backend_of(manifest.target).graphs_run_on
+        is_half = manifest.dtype is not DType.FP32 and not backend.graphs_run_on
         twins = {name: self._widened(name) for name in manifest.graphs} if is_half else {}
         self.setups = list(cpu_setups(bundle, twins))
         if why_not_run:

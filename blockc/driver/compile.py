@@ -131,7 +131,7 @@ def compile(
         require_dtype(dtype, plan_options)
         choices = Choices(backend, device, dtype, tf32, fuse, plan_options, default)
         signature = signature_for(file.spec, loaded.parameters)
-        reference = Reference(file.spec, loaded.rounded(dtype))
+        reference = Reference(file.spec, loaded.rounded(dtype, backend.rounds_only_matrices))
         quantized = None
         if options:
             tokenizer = Tokenizer(folder, text, signature) if text else None

@@ -22,6 +22,8 @@ class Format:
     """Whether the 8 bits are FP8 rather than an integer."""
     has_bf16_scales: bool = False
     """Whether the scales are exact in bf16, so that a kernel can read half as many bytes of them."""
+    fits_input_zero: bool = False
+    """With a scale for each token: whether the engine fits a zero point to each too. A graph cannot."""
 
     def fitted(self, inputs: int) -> "Format | None":
         """The format with the largest block size that divides `inputs`. None if no kernel has such a size."""

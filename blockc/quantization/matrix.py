@@ -69,10 +69,11 @@ class Quantized:
         if self.format.is_float:
             scales = (x.abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=MIN_SCALE)
             return nearest_fp8(x / scales) * scales
+        zero = None if self.format.fits_input_zero else self.input_zero
         if self.smoothing is None:
-            return round_activations(x, self.block, self.input_zero)
+            return round_activations(x, self.block, zero)
         smoothing = self.smoothing.to(x.device)
-        rounded = round_activations(x * smoothing, self.block, self.input_zero)
+        rounded = round_activations(x * smoothing, self.block, zero)
         return torch.where(smoothing > 0, rounded / smoothing, x)
 
 
@@ -85,10 +86,15 @@ def nearest_fp8(x: torch.Tensor) -> torch.Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(x.dtype)
 
 
-def round_activations(x: torch.Tensor, block: int, zero: int) -> torch.Tensor:
+def round_activations(x: torch.Tensor, block: int, zero: int | None) -> torch.Tensor:
+    """Without a `zero`, each block has the zero point that suits it."""
     blocks = torch.unflatten(x, -1, (-1, block))
     least, most = blocks.aminmax(dim=-1, keepdim=True)
-    scales = torch.maximum(most / (255 - zero), least / (1 - zero)).clamp(min=MIN_SCALE)
+    if zero is None:
+        scales = (most.clamp(min=0) - least.clamp(max=0)) / 254
+    else:
+        scales = torch.maximum(most / (255 - zero), least / (1 - zero))
+    scales = scales.clamp(min=MIN_SCALE)
     return ((blocks / scales).round() * scales).flatten(-2)
 
 

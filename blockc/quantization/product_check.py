@@ -47,10 +47,10 @@ def _inputs(matrix: Quantized) -> Tensor:
         - 0.4
     )
     smoothing = torch.ones(matrix.shape[1]) if matrix.smoothing is None else matrix.smoothing
-    # One channel that is no outlier sets each scale, from either end of the range.
-    pinned = int(smoothing[: matrix.block].argmax())
-    codes[::2, :, pinned] = highest
-    codes[1::2, :, pinned] = lowest
+    # Two channels that are no outliers pin both ends of the range, and so the scale.
+    top, bottom = smoothing[: matrix.block].argsort(descending=True)[[0, min(1, matrix.block - 1)]].tolist()
+    codes[..., top] = highest
+    codes[..., bottom] = lowest
     codes[0] = highest
     values = (codes * (0.01 + torch.rand((*shape[:2], 1), generator=generator))).flatten(1)
     return values / torch.where(smoothing > 0, smoothing, 1)

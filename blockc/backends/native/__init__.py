@@ -38,8 +38,10 @@ class Native(OnnxRuntimeCpu):
     dtypes = (DType.FP32, DType.BF16)
     graphs_run_on = OnnxRuntimeCpu.name
     pads_rows = False
-    formats: ClassVar = OnnxRuntimeCpu.formats | {
-        "int4": replace(OnnxRuntimeCpu.formats["int4"], has_bf16_scales=True)
+    rounds_only_matrices = True
+    formats: ClassVar = {
+        "int8": replace(OnnxRuntimeCpu.formats["int8"], fits_input_zero=True),
+        "int4": replace(OnnxRuntimeCpu.formats["int4"], has_bf16_scales=True),
     }
     decoding_formats: ClassVar = {
         "int8": replace(OnnxRuntimeCpu.decoding_formats["int8"], has_bf16_scales=True)

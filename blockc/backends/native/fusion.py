@@ -91,7 +91,7 @@ class Fuser:
             return plain
         key: Hashable = arithmetic
         if isinstance(arithmetic, ByToken):
-            key = weight.smoothing, weight.outliers, weight.input_zero
+            key = weight.smoothing, weight.outliers
         if key not in x.rounded:
             rounding = self.operands.rounding(weight, arithmetic, plain, partial(self.new, x.axis))
             self.stage(x.axis, rounding)

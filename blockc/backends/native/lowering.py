@@ -95,7 +95,7 @@ class _Locator:
                 names, weight.shape, first.format.bits, first.block, codes, scales, zero_points
             )
         extras = tensors.get("smoothing"), tensors.get("outliers"), tensors.get("outlier_weights")
-        return StoredByToken(names, weight.shape, first.input_zero, codes, scales, *extras)
+        return StoredByToken(names, weight.shape, codes, scales, *extras)
 
     def _place(self, tensor: onnx_ir.TensorProtocol) -> StoredTensor:
         values = tensor.numpy()

@@ -89,7 +89,7 @@ class Operands:
 
         def pack() -> np.ndarray:
             if isinstance(arithmetic, ByToken):
-                return arithmetic.pack(*file.by_token(weight), weight.input_zero, isa)
+                return arithmetic.pack(*file.by_token(weight), isa)
             if isinstance(arithmetic, ByBlock):
                 return arithmetic.pack(*file.by_block(weight), isa)
             is_plain = isinstance(weight, StoredTensor)
@@ -115,11 +115,4 @@ class Operands:
         constant = self._schedule.constant
         smoothing = constant(self._file.smoothing(weight), F32)
         outliers = constant(self._file.outlier_channels(weight), I64)
-        return RoundByToken(
-            x,
-            arithmetic,
-            smoothing,
-            outliers,
-            constant(np.array([weight.input_zero], np.float32), F32),
-            result,
-        )
+        return RoundByToken(x, arithmetic, smoothing, outliers, result)

@@ -66,7 +66,6 @@ class StoredByToken(_Located):
 
     parameters: tuple[str, ...]
     shape: tuple[int, ...]
-    input_zero: int
     codes: StoredTensor
     scales: StoredTensor
     smoothing: StoredTensor | None

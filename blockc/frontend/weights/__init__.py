@@ -1,5 +1,6 @@
 """Checkpoints to named lazy tensors."""
 
+import re
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -35,11 +36,22 @@ class Weights:
     ignored: tuple[str, ...] = ()
     """The checkpoint's learned tensors that are left out only by the user's own `ignore`."""
 
-    def rounded(self, dtype: DType) -> Parameters:
+    def rounded(self, dtype: DType, only_matrices: bool = False) -> Parameters:
         """The parameters as an engine of this dtype holds them. The reference gets the same values."""
         if dtype is DType.FP32:
             return self.parameters
-        return {name: Rounded(weight, torch_dtype(dtype), name) for name, weight in self.parameters.items()}
+        # By weight and not by name, so that a table which is tied to a matrix is rounded with it.
+        matrices = {
+            weight
+            for name, weight in self.parameters.items()
+            if len(weight.shape) > 1 and not re.search(r"(^|\.)(embeddings|router)\.", name)
+        }
+        return {
+            name: weight
+            if only_matrices and weight not in matrices
+            else Rounded(weight, torch_dtype(dtype), name)
+            for name, weight in self.parameters.items()
+        }
 
 
 def load_weights(

@@ -246,7 +246,8 @@ class ModelInspection(Inspection):
             errors, failure = {}, ""
             try:  # the ranges matter most when fp16 fails
                 bundle = self._bundle(Path(scratch, "bundle"), progress)
-                reference = Reference(file.spec, {**weights.rounded(self.dtype), **stored_matrices(bundle)})
+                rounded = weights.rounded(self.dtype, backend_of(self.target).rounds_only_matrices)
+                reference = Reference(file.spec, {**rounded, **stored_matrices(bundle)})
                 errors = stage_errors(bundle, file, reference, probes, progress)
             except CheckError as error:
                 failure = error.render("The check fails: ")

@@ -276,6 +276,10 @@ def minimum(x: Operand, y: Operand) -> Value:
     return where(y < x, y, x)
 
 
+def unsigned_maximum(x: Value, y: Value) -> Value:
+    return intrinsic("llvm.umax", x, y)
+
+
 def ceil_div(x: Value, y: Index) -> Value:
     return (x + y - 1) // y
 

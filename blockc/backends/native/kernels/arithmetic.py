@@ -161,16 +161,17 @@ class Floats(Arithmetic):
 
 @dataclass(frozen=True)
 class ByToken(Arithmetic):
-    """Unsigned bytes with a scale for each token, times signed ones with a scale for each output.
+    """Unsigned bytes with a scale and a zero point for each token, times signed ones with a scale each.
 
-    A few outlier channels are multiplied in fp32. An input row holds its scale, those channels and its bytes.
+    A few outlier channels are multiplied in fp32. An input row holds its scale, those channels, its zero
+    point and its bytes.
     """
 
     outliers: int
 
     @property
     def header(self) -> int:
-        return round_up(4 * (1 + self.outliers), 16)
+        return round_up(4 * (2 + self.outliers), 16)
 
     def row_bytes(self, depth: int) -> int:
         return self.header + round_up(depth, 16)
@@ -180,11 +181,10 @@ class ByToken(Arithmetic):
         codes: np.ndarray,
         scales: np.ndarray,
         outliers: np.ndarray,
-        input_zero: int,
         isa: InstructionSet,
     ) -> np.ndarray:
-        """A panel holds the correction for the input's zero point, the bytes, the scales and the outliers."""
-        corrections = -input_zero * codes.sum(axis=1, dtype=np.int32, keepdims=True)
+        """A panel holds the negated sums of its bytes, those bytes, the scales and the outliers' weights."""
+        corrections = -codes.sum(axis=1, dtype=np.int32, keepdims=True)
         floats = np.column_stack([scales, outliers])
         parts = (
             interleave(corrections, isa.panel),
@@ -206,7 +206,8 @@ class ByToken(Arithmetic):
         for first, rows in row_tiles(panel.rows, _integer_rows()):
             x = panel.x + first * panel.stride
             ahead.step(2 * step_bytes)
-            exact = Tile(rows, isa.panel_vectors, lambda _, column: corrections.load(column * isa.lanes))
+            zero_points = x.view(I32) + 1 + self.outliers
+            exact = Tile(rows, isa.panel_vectors, partial(self._correction, corrections, zero_points, stride))
             for step in loop(0, steps):
                 ahead.step(step_bytes)
                 exact.add(
@@ -218,6 +219,10 @@ class ByToken(Arithmetic):
                 tile.add(_fma, x.view(F32) + step, stride, _vectors(floats + step * isa.panel))
             for row, column, total in tile:
                 panel.sum_at(first + row, column).store(0, total)
+
+    @staticmethod
+    def _correction(sums: Pointer, zero_points: Pointer, stride: Value, row: int, column: int) -> Value:
+        return sums.load(column * target().lanes) * zero_points[stride * row]
 
     @staticmethod
     def _scaled(exact: Tile, x: Pointer, stride: Value, scales: Pointer, row: int, column: int) -> Value:

@@ -19,12 +19,11 @@ from blockc.backends.native.codegen.language import (
     Value,
     Variable,
     across_lanes,
-    fma,
-    intrinsic,
     loop,
     maximum,
     splat,
     target,
+    unsigned_maximum,
     vectors,
 )
 from blockc.backends.native.kernels.arithmetic import ByBlock, ByToken
@@ -55,13 +54,10 @@ class RoundByToken(Stage):
     arithmetic: ByToken
     smoothing: Buffer
     outliers: Buffer
-    zero: Buffer
-    """The zero point, which differs from layer to layer."""
     result: Buffer
 
     def run(self, row: Value) -> None:
         x, result = self.x.row(row), self.result.row(row)
-        zero = self.zero[0]
 
         def smoothed(column: Index, mask: Mask) -> Value:
             return x.load(column, mask) * self.smoothing.row().load(column, mask)
@@ -71,16 +67,18 @@ class RoundByToken(Stage):
         for column, mask in vectors(self.x.width):
             bits = smoothed(column, mask).view(I32)
             highest.value = maximum(highest.value, bits)
-            lowest.value = intrinsic("llvm.umax", lowest.value, bits)
-        above = highest.value.view(F32) * (1.0 / (255.0 - zero))
-        below = lowest.value.view(F32) * (1.0 / (1.0 - zero))
-        largest = across_lanes(maximum, maximum(above.view(I32), below.view(I32) & _MAGNITUDE))
-        scale = maximum(largest.view(F32).first_lane(), _MIN_SCALE)
+            lowest.value = unsigned_maximum(lowest.value, bits)
+        most = across_lanes(maximum, highest.value).view(F32)
+        least = across_lanes(unsigned_maximum, lowest.value).view(F32)
+        # With 254 steps, rounding the zero point cannot push a code out of its byte.
+        scale = maximum((most - least).first_lane() * (1 / 254), _MIN_SCALE)
         inverse = 1.0 / scale
+        zero = nearest_integer(-least * inverse)
         for column, mask in vectors(self.x.width):
-            codes = nearest_integer(fma(smoothed(column, mask), inverse, zero))
+            codes = nearest_integer(smoothed(column, mask) * inverse) + zero
             result.store(self.arithmetic.header + column, codes.to(I8))
         result.view(F32)[0] = scale
+        result.view(I32)[1 + self.arithmetic.outliers] = zero.first_lane()
         for at in loop(0, self.arithmetic.outliers):
             result.view(F32)[1 + at] = x[self.outliers.row()[at]]
 
