@@ -217,7 +217,7 @@ def main() -> None:
         starts = engines(model, folder, options.threads)
         if options.avx2:
             limit_to_avx2()
-            starts = {key: x for key, x in starts.items() if not re.search("ONNX|`cpu`|bf16", key)}
+            starts = {key: x for key, x in starts.items() if not re.search("ONNX|`cpu`|bf16|a core", key)}
         times, errors = measure(starts, batches, options.restarts, options.seconds, note)
         report(name, times, errors)
         found += rows(name, folder, batches, times, errors)

@@ -61,7 +61,7 @@ def start_transformers(model: str, threads: int) -> Stream:
     def stream(prompts: Prompts, count: int, top_p: None) -> Iterator[list[int]]:
         ids, cache = torch.tensor(prompts), None
         for _ in range(count):
-            outputs = decoder(ids, past_key_values=cache, logits_to_keep=1)
+            outputs = decoder(ids, cache=cache, logits_to_keep=1)
             cache = outputs.past_key_values
             ids = outputs.logits.argmax(-1)
             yield ids[:, 0].tolist()
@@ -100,6 +100,7 @@ def start_ctranslate2(folder: Path, threads: int, compute_type: str = "float32")
         sampling = {"sampling_topk": 0, "sampling_topp": top_p} if top_p else {}
         words = [[vocabulary[token] for token in prompt] for prompt in prompts]
         steps = generator.generate_tokens(words, max_length=count, end_token=[], **sampling)
-        return ([next(steps).token_id for _ in prompts] for _ in range(count))
+        # To its end, so that its thread is not left running.
+        return ([step.token_id for step in each] for each in zip(*[steps] * len(prompts), strict=True))
 
     return stream

@@ -3,6 +3,7 @@
 An idle process is suspended, because thread pools spin after their work and would slow the next engine.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import random
@@ -44,6 +45,7 @@ def run_python(*arguments: object) -> float:
 
 
 def _serve(start: Start, connection: Connection) -> None:
+    faulthandler.enable()
     run = start()
     connection.send(None)
     while True:
