@@ -163,7 +163,7 @@ def measure(
 def report(model: str, times: Table, errors: Table) -> None:
     print(f"| {model}, ms per batch | {' | '.join(times)} | error |\n| --- |{' ---: |' * (len(times) + 1)}")
     for name in next(iter(times.values())):
-        cells = " | ".join(f"{found[name] * 1e3:.3g}" for found in times.values())
+        cells = " | ".join(f"{found[name] * 1e3:.4g}" for found in times.values())
         error = max(found[name] for found in errors.values())
         print(f"| {name} | {cells} | {f'{error:.0e}' if 'fp32' in name else f'{error:.1%}'} |")
     print()

@@ -32,7 +32,8 @@ LIMITED_TO_AVX2 = "BLOCKC_BENCH_AVX2"
 
 def limit_to_avx2() -> None:
     """For engines that start from now on. ONNX Runtime has no such switch, and llama.cpp is built so."""
-    os.environ.update({LIMITED_TO_AVX2: "1", "ONEDNN_MAX_CPU_ISA": "AVX2", "CT2_FORCE_CPU_ISA": "AVX2"})
+    switches = LIMITED_TO_AVX2, "ONEDNN_MAX_CPU_ISA", "CT2_FORCE_CPU_ISA"
+    os.environ.update(dict.fromkeys(switches, "AVX2"))
 
 
 def run_python(*arguments: object) -> float:

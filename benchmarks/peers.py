@@ -171,6 +171,7 @@ def start_onnxruntime(graph: Path, threads: int) -> Run:
 def start_openvino(graph: Path, threads: int, precision: str | None = None) -> Run:
     import openvino
 
+    precision = "f32" if os.environ.get(LIMITED_TO_AVX2) else precision  # its default ignores that limit
     settings = {
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",

@@ -426,6 +426,14 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
         counter.value += step
 
 
+def unrolled(count: Value, factor: int) -> Iterator[Value]:
+    """Like `loop(0, count)`, with fewer instructions spent on counting."""
+    whole = count - count % factor if factor > 1 else 0
+    for first in loop(0, whole, factor) if factor > 1 else ():
+        yield from (first + offset for offset in range(factor))
+    yield from loop(whole, count)
+
+
 def return_if(condition: Value, result: Index = 0) -> None:
     with when(condition):
         builder().ret(scalar(result).llvm)

@@ -33,6 +33,7 @@ from blockc.backends.native.codegen.language import (
     minimum,
     splat,
     target,
+    unrolled,
 )
 from blockc.backends.native.isa import InstructionSet
 from blockc.backends.native.kernels.base import round_up
@@ -149,7 +150,8 @@ class Floats(Arithmetic):
             for first, rows in row_tiles(panel.rows, 6):
                 x = (panel.x + first * panel.stride).view(self.input_word) + start
                 tile = Tile(rows, isa.panel_vectors, zeros)
-                for step in loop(0, count):
+                # A step of AVX2 is so short that counting it takes a twentieth of the time.
+                for step in unrolled(count, 2 if rows == 6 and not isa.is_avx512 else 1):
                     ahead.step(step_bytes)
                     vectors = _vectors((weights + step * step_bytes).view(self.weight_word))
                     tile.add(self.dot, x + step, panel.stride // 4, vectors)
