@@ -61,7 +61,9 @@ class Default(NamedTuple):
     """Why a faster backend for the CPU was not taken."""
 
 
-def best_backend(spec: "Spec", device: str | None = None, quantize: str | None = None) -> Default:
+def best_backend(
+    spec: "Spec", device: str | None = None, quantize: str | None = None, fuse: bool = True
+) -> Default:
     """The first that can build here. Unless `device` says which, one for a GPU comes before one for a CPU."""
     candidates = [each for each in BACKENDS.values() if quantize in each.formats] or list(BACKENDS.values())
     on_cpu = [each for each in candidates if CPU in each.devices]
@@ -80,6 +82,8 @@ def best_backend(spec: "Spec", device: str | None = None, quantize: str | None =
         if device == CUDA:
             raise
     fastest, second, *_ = on_cpu
+    if fastest.runs_the_ir and not fuse:
+        return Default(second, f"--no-fuse is about the graph, which `{fastest.name}` does not run")
     try:
         require_support(fastest, spec)
         fastest.require_builder(CPU)

@@ -70,6 +70,10 @@ class Backend(ABC):
     pads_rows: ClassVar[bool] = True
     """Whether attention pays for the longest row in every row of a call."""
 
+    @property
+    def runs_the_ir(self) -> bool:
+        return self.graphs_run_on is not None
+
     @abstractmethod
     def lowering(self, dtype: DType) -> "LoweringConfig": ...
 

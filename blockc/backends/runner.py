@@ -71,6 +71,10 @@ class EntryRunner(ABC):
         """A cache for that input, on the runner's device and in its type. A slice of rows shares memory."""
         return np.zeros(shape, np.float32)
 
+    def new_caches(self, shapes: Mapping[str, tuple[int, ...]]) -> Sequence[Any]:
+        """The `zeros` of all layers."""
+        return [self.zeros(name, shape) for name, shape in shapes.items()]
+
     def hold(self, name: str, values: np.ndarray) -> Any:
         """Like `zeros`, with these float32 values, which the cache's type holds exactly."""
         return values

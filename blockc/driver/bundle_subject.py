@@ -58,7 +58,7 @@ class BundleSubject(Subject):
         self.cover_tables(read_graph(self.graph), manifest.dtype)
         served = (read_graph(bundle.path / entry.graph) for entry in manifest.entries.values())
         self.findings = [finding for model in served for finding in find(model, self.target)]
-        is_half = manifest.dtype is not DType.FP32 and not backend.graphs_run_on
+        is_half = manifest.dtype is not DType.FP32 and not backend.runs_the_ir
         twins = {name: self._widened(name) for name in manifest.graphs} if is_half else {}
         self.setups = list(cpu_setups(bundle, twins))
         if why_not_run:
@@ -105,7 +105,7 @@ class BundleSubject(Subject):
             if backend.builds_plans and not manifest.plan:
                 raise MachineError("its plan is not built", "run `blockc build` first")
         except MachineError as error:
-            if require_device or backend.graphs_run_on:
+            if require_device or backend.runs_the_ir:
                 raise
             return error.problems[0].cause
         return None

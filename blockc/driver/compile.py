@@ -101,8 +101,11 @@ def compile(
         raise InputError("--require-device asks for a GPU, and --device for the CPU", "remove one of the two")
     default = None
     if target is None:
-        default = best_backend(file.spec, CUDA if require_device else device, quantize)
+        default = best_backend(file.spec, CUDA if require_device else device, quantize, fuse)
         target = default.backend.name
+        if default.passed_over and dtype == DType.BF16:
+            cause = f"the default target `{target}` cannot compute in `bf16`, and {default.passed_over}"
+            raise InputError(cause, "remove --dtype, or use --target inductor")
     backend = get_backend(target, dtype, quantize)
     require_support(backend, file.spec)
     device = device_for(backend, device, wants_gpu=require_device or graph_only)
@@ -140,7 +143,7 @@ def compile(
 
         program = optimized_program(file.spec, reference.parameters, choices.config)
         lowered = lower_program(program, choices.config)
-        if require_fused and not backend.graphs_run_on:
+        if require_fused and not (backend.runs_the_ir and fuse):
             _require_fused(lowered[GRAPH].fusions, file)
         comparison = (
             None if against is None else compare(file, loaded.parameters, signature, against, progress)

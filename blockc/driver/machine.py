@@ -54,7 +54,7 @@ def survey(
         require_among(options, architecture)
         return Capabilities(backend.builds_plans, architecture)
     except MachineError as error:
-        if require_device or backend.graphs_run_on:  # then the graphs say nothing of the engine
+        if require_device or backend.runs_the_ir:  # then the graphs say nothing of the engine
             raise
         if backend.builds_plans and not backend.builds_without_device():
             hint = "or compile with --graph-only here, and run `blockc build` on the serving machine"

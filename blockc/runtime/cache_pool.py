@@ -71,8 +71,9 @@ class CachePool:
         return function(*arguments)
 
     def _allocate(self, rows: int, row_shapes: list[tuple[int, ...]]) -> Buffers:
+        shapes = {spec.past: (rows, *shape) for spec, shape in zip(self._specs, row_shapes, strict=True)}
+        buffers = self._runner.new_caches(shapes)
         caches = [
-            BoundCache(spec.past, spec.present, self._runner.zeros(spec.past, (rows, *shape)))
-            for spec, shape in zip(self._specs, row_shapes, strict=True)
+            BoundCache(spec.past, spec.present, x) for spec, x in zip(self._specs, buffers, strict=True)
         ]
         return Buffers(rows, row_shapes, caches)

@@ -64,8 +64,8 @@ def _load(folder: Path, threads: int | None, spin: bool) -> Engine:
     bundle = open_bundle(folder)
     check = bundle.passed_check()
     engine = start_engine(_runnable(bundle), threads, spin)
-    has_own_kernels = bundle.manifest.device == CUDA or backend_of(bundle.manifest.target).graphs_run_on
-    replay_probes(engine, everything=bool(has_own_kernels) and engine.device != check.device)
+    varies_by_device = bundle.manifest.device == CUDA or backend_of(bundle.manifest.target).runs_the_ir
+    replay_probes(engine, everything=varies_by_device and engine.device != check.device)
     return engine
 
 

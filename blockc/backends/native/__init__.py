@@ -3,8 +3,9 @@
 lowering     at compile time: writes the IR, with each weight's place in the data file
 scheduler    at load: turns an entry's IR into a list of kernels, through `fusion` and `operands`
 kernels/     each emits its own code, in the vector language of `codegen/`
-schedule     compiles the list, and plans its buffers
-runner       binds a call's arrays; `pool` and `dispatch` share the jobs among threads
+schedule     compiles that list; `workspace` plans its buffers
+runner       binds a call's arrays, and `decoding` its caches
+thread_pool  starts the threads, which share each kernel's jobs as `work_sharing` says
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +20,7 @@ from blockc.backends.runner import EntryRunner, NodeTime
 from blockc.bundle.folder import EXPORT_GRAPHS, Bundle
 from blockc.bundle.kernels import KernelList
 from blockc.bundle.manifest import Fusion
-from blockc.bundle.signature import Entry
+from blockc.bundle.signature import DECODE, Entry
 from blockc.dtypes import DType
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class Native(OnnxRuntimeCpu):
         return runner, times.copy
 
     def quantized_products(self, bundle: Bundle) -> Iterable[QuantizedProduct]:
-        from blockc.backends.native.products import quantized_products
+        from blockc.backends.native.lone_products import quantized_products
 
         return quantized_products(bundle)
 
@@ -111,6 +112,7 @@ class Native(OnnxRuntimeCpu):
 
     def _runner(self, bundle: Bundle, entry: Entry, exact: bool = False, **options: Any) -> "NativeRunner":
         self.require_device(bundle.manifest.device)
+        from blockc.backends.native.decoding import DecodeRunner
         from blockc.backends.native.operands import Precision
         from blockc.backends.native.runner import NativeRunner
 
@@ -118,7 +120,8 @@ class Native(OnnxRuntimeCpu):
         precision = (
             Precision() if exact else Precision(manifest.dtype is DType.BF16, manifest.rounds_activations)
         )
-        return NativeRunner(bundle, entry, precision, **options)
+        name = next(name for name, each in manifest.entries.items() if each.graph == entry.graph)
+        return (DecodeRunner if name == DECODE else NativeRunner)(bundle, name, precision, **options)
 
 
 def _is_export(entry: Entry) -> bool:

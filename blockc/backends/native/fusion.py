@@ -105,5 +105,5 @@ def stored(buffer: Buffer, axis: Axis) -> Matrix:
 
 def elementwise(expression: Expression, *operands: Matrix) -> Matrix:
     """The expression is made of the operands' own."""
-    scope = max(each.scope for each in operands)
+    scope = next((each.scope for each in operands if each.scope), "")
     return Matrix(expression, operands[0].axis, operands[0].width, scope=scope)

@@ -1,5 +1,7 @@
 """What the generator needs to know of a CPU. Every tile's size follows from this."""
 
+import ctypes
+import mmap
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -70,12 +72,24 @@ def host_features() -> frozenset[str]:
     return frozenset(name for name, is_there in binding.get_host_cpu_features().items() if is_there)
 
 
+@cache
+def may_generate_code() -> bool:
+    """A service that is hardened with MemoryDenyWriteExecute may not, and LLVM would not notice."""
+    with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+        return not ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC)
+
+
 def runnable_variants() -> list[InstructionSet]:
     """Raises `MachineError` if there is none."""
     if sys.platform != "linux" or not SYSTEM.endswith("x86_64"):
         raise MachineError(f"`native` needs Linux on x86-64, and this machine is {SYSTEM}", _REMEDY)
     if lacking := [name for name in _AVX2 if name not in host_features()]:
         raise MachineError(f"`native` needs instructions that this CPU lacks: {listing(lacking)}", _REMEDY)
+    if not may_generate_code():
+        raise MachineError(
+            "`native` generates code, and this process may not make memory executable", _REMEDY
+        )
     return [each for each in VARIANTS if host_features().issuperset(each.features)]
 
 

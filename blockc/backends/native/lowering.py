@@ -25,10 +25,10 @@ from blockc.quantization.matrix import quantized_parts
 
 _ALIGNMENT = 64
 _KERNELS: dict[type[ops.Op], str] = {
-    ops.Attention: "tiled, with a running softmax",
-    ops.MoE: "sparse: each expert takes its own tokens",
-    ops.AddNorm: "the sum in the product's epilogue",
-    ops.LinearActivate: "in the product's epilogue",
+    ops.Attention: "a tiled kernel",
+    ops.MoE: "products on each expert's own tokens",
+    ops.AddNorm: "an epilogue and a pass over the rows",
+    ops.LinearActivate: "a product's epilogue",
 }
 
 

@@ -1,7 +1,5 @@
-"""A list of kernels, the frame that they share, and the plan of their buffers."""
+"""A list of kernels and the frame that they share: first as it is built, and then compiled."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -25,33 +23,24 @@ from blockc.backends.native.kernels.base import (
 )
 from blockc.backends.native.kernels.rows import Rows, Stage
 from blockc.backends.native.memory import Arena, address_of
-from blockc.backends.native.pool import Pool, callable_at
+from blockc.backends.native.thread_pool import ThreadPool, callable_at
+from blockc.backends.native.workspace import Allocation, Workspace, plan_buffers
 from blockc.bundle import kernels
 from blockc.errors import InputError
 
 _WEIGHT_BLOCK_BYTES = 2**26
 _ALIASING_BYTES = 1024
-_HEADROOM = 1.25
 
 
-class Step(NamedTuple):
+class Launch(NamedTuple):
     scope: str
     kernel: Kernel
-
-
-@dataclass
-class Allocation:
-    """Memory that several buffers use, one after the other."""
-
-    rows: Size
-    row_bytes: int
-    slots: list[int] = field(default_factory=list)
 
 
 class ScheduleBuilder:
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
-        self.steps: list[Step] = []
+        self.steps: list[Launch] = []
         self.frame = [0]
         """Each slot's value, if that is the same in all calls. The first is `FAULT`."""
         self.constants: list[np.ndarray] = []
@@ -86,10 +75,10 @@ class ScheduleBuilder:
         return Buffer(slot, kind, width, row_bytes // kind.size)
 
     def add(self, scope: str, kernel: Kernel) -> None:
-        self.steps.append(Step(scope, kernel))
+        self.steps.append(Launch(scope, kernel))
 
     def add_stage(self, scope: str, rows: Size, stage: Stage) -> None:
-        """A stage reads only its own row of what has as many rows, so it can join the stages before it."""
+        """It joins the stages before it, since a stage reads only its own row of what has as many rows."""
         last = self.steps[-1].kernel if self.steps else None
         if isinstance(last, Rows) and last.rows == rows:
             self.steps[-1] = self.steps[-1]._replace(kernel=Rows((*last.stages, stage), rows))
@@ -109,9 +98,9 @@ class Schedule:
         self._slots = [np.array(each, np.int64) for each in slots]
         self._table = np.array(list(zip(addresses, map(address_of, self._slots), strict=True)), np.int64)
         self._table_address = address_of(self._table)
-        self.allocations = _plan_buffers(built.temporaries, slots)
+        self.allocations = plan_buffers(built.temporaries, slots)
         self.scratch_bytes = max(callable_at(each, 4)(0, 0, MEASURE_SCRATCH, 0) for each in set(addresses))
-        self._pool = Pool(threads, spin, self.scratch_bytes, built.isa)
+        self._pool = ThreadPool(threads, spin, self.scratch_bytes, built.isa)
         self.threads = threads
 
     def listing(self, entry: str) -> kernels.KernelList:
@@ -122,66 +111,13 @@ class Schedule:
             found.append(kernels.Kernel(name="+".join(type(part).__name__ for part in parts), kind=scope))
         return kernels.KernelList(entry=entry, kernels=tuple(found))
 
-    def new_workspace(self) -> "Workspace":
+    def new_workspace(self) -> Workspace:
         return Workspace(self._frame.copy(), self.allocations, self.scratch_bytes)
 
-    def run(self, workspace: "Workspace", first: int, stop: int) -> None:
+    def run(self, workspace: Workspace, first: int, stop: int) -> None:
         self._pool.run(self._table_address, first, stop, workspace.frame_address, workspace.scratch_address)
         if workspace.frame[FAULT]:
             workspace.frame[FAULT] = 0
             raise InputError(
                 "an id, a length or a position is out of range", "call the engine through `Engine`"
             )
-
-
-class Workspace:
-    """What one call at a time needs: a frame, and buffers that only grow."""
-
-    def __init__(self, frame: np.ndarray, allocations: list[Allocation], scratch_bytes: int) -> None:
-        self.frame = frame.data
-        self.frame_address = address_of(frame)
-        self.user: object = None
-        """Whoever filled the frame last, and so need not do it again."""
-        self._scratch = Arena().take((scratch_bytes,), np.uint8)
-        self.scratch_address = address_of(self._scratch)
-        self._allocations = allocations
-        self._capacities = dict.fromkeys((each.rows.slot for each in allocations), 0)
-        self._memory: list[np.ndarray] = []
-
-    def make_room(self) -> None:
-        """For the sizes that the frame now holds."""
-        frame = self.frame
-        if all(frame[slot] <= capacity for slot, capacity in self._capacities.items()):
-            return
-        wanted = {
-            slot: max(capacity, int(_HEADROOM * frame[slot])) for slot, capacity in self._capacities.items()
-        }
-        self._memory = []
-        self._capacities = dict.fromkeys(wanted, 0)  # in case there is not enough memory
-        sizes = [wanted[each.rows.slot] * each.row_bytes for each in self._allocations]
-        arena = Arena(sum(size + CACHE_LINE for size in sizes))
-        self._memory = [arena.take((size,), np.uint8) for size in sizes]
-        for allocation, memory in zip(self._allocations, self._memory, strict=True):
-            for slot in allocation.slots:
-                frame[slot] = address_of(memory)
-        self._capacities = wanted
-
-
-def _plan_buffers(
-    temporaries: dict[int, Allocation], slots_by_step: tuple[list[int], ...]
-) -> list[Allocation]:
-    """A buffer takes over the memory of a spent one of its size, so memory does not grow with depth."""
-    last_use = {slot: at for at, slots in enumerate(slots_by_step) for slot in slots}
-    free: dict[tuple[Size, int], list[Allocation]] = defaultdict(list)
-    placed: dict[int, Allocation] = {}
-    for at, slots in enumerate(slots_by_step):
-        own = [slot for slot in slots if slot in temporaries]
-        for slot in own:
-            if slot not in placed:
-                wanted = temporaries[slot]
-                spare = free[wanted.rows, wanted.row_bytes]
-                placed[slot] = spare.pop() if spare else wanted
-                placed[slot].slots.append(slot)
-        for allocation in (placed[slot] for slot in own if last_use[slot] == at):
-            free[allocation.rows, allocation.row_bytes].append(allocation)
-    return [allocation for allocation in temporaries.values() if allocation.slots]

@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import singledispatchmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 from blockc.backends.native.codegen.language import (
     BF16,
@@ -20,29 +20,17 @@ from blockc.backends.native.kernels.arithmetic import ByToken, Floats
 from blockc.backends.native.kernels.base import Buffer, Size
 from blockc.backends.native.kernels.layout import Layout, LayOutPacked, LayOutStep
 from blockc.backends.native.operands import Operands, Precision
+from blockc.backends.native.ports import CachePort, Port
 from blockc.backends.native.schedule import ScheduleBuilder
+from blockc.backends.native.ungrouping import ungrouped
 from blockc.backends.native.weights import WeightFile
 from blockc.bundle.signature import BATCH, SEQUENCE
 from blockc.errors import CompilerBug
 from blockc.ir import Graph, Node, ops
 
-ATTENTION_FEATURES = {*ops.Feature, ops.Masked.__name__} - {ops.Feature.PREPARED}
+# A pattern that has no `Feature` goes by the name of its class.
+_ATTENTION_FEATURES = set(ops.Feature) - {ops.Feature.PREPARED} | {ops.Masked.__name__}
 _TYPES = {ops.Element.FLOAT: F32, ops.Element.INDEX: I64}
-
-
-class Port(NamedTuple):
-    """An input or an output, whose address each call gives."""
-
-    buffer: Buffer
-    shape: tuple[int | str, ...]
-
-
-class CachePort(NamedTuple):
-    buffer: Buffer
-    capacity: Size
-    kv_heads: int
-    heads: keys.Heads
-    is_key: bool
 
 
 @dataclass(frozen=True)
@@ -74,7 +62,7 @@ class Scheduler:
         self._precision = precision
         self._operands = Operands(schedule, file, precision)
         self._fuser = Fuser(schedule, self._operands)
-        graph = replace(graph, nodes=tuple(_separated(graph.nodes)))
+        graph = replace(graph, nodes=tuple(ungrouped(graph.nodes)))
         self._types = graph.verify()
         self._results = {*graph.outputs, *traced}
         self._users: dict[str, list[Node]] = defaultdict(list)
@@ -144,6 +132,7 @@ class Scheduler:
 
     def _lookup(self, source: str, indices: Buffer, axis: Axis) -> Matrix:
         x = self._matrix(source)
+        assert x.axis != axis, "stages over one axis run together, so none may read another row"
         found = ex.Lookup(ex.Read(self._fuser.buffer(x)), indices, x.axis.count)
         return Matrix(found, axis, x.width, x.type)
 
@@ -336,7 +325,7 @@ class Scheduler:
 
     @_lower.register
     def _(self, op: ops.Attention, layout_name: str, *inputs: str) -> Matrix:
-        if op.features - ATTENTION_FEATURES or op.heads % op.kv_heads:
+        if op.features - _ATTENTION_FEATURES or op.heads % op.kv_heads:
             raise CompilerBug(f"`native` has no attention with {sorted(op.features)}")
         tokens: _Tokens = self._values[layout_name]
         layout = tokens.layout
@@ -398,26 +387,3 @@ class Scheduler:
         for name, buffer in zip(names, (key, value), strict=True):
             self.caches[name] = CachePort(buffer, capacity, op.kv_heads, heads, buffer is key)
         return keys.Cache(key, value, capacity)
-
-
-def _separated(nodes: tuple[Node, ...]) -> Iterator[Node]:
-    """Undoes the groups that were made for ONNX Runtime's kernels, and puts the layouts first."""
-    splits = {node.inputs[0]: node for node in nodes if isinstance(node.op, ops.Split)}
-    for node in sorted(nodes, key=lambda node: not isinstance(node.op, ops.PackedLayout)):
-        op = node.op
-        if isinstance(op, ops.AddNorm):
-            yield replace(node, op=ops.Add(), outputs=node.outputs[:1])
-            yield replace(node, op=op.norm, inputs=node.outputs[:1], outputs=node.outputs[1:])
-        elif isinstance(op, ops.LinearActivate):
-            product = (f"{node.outputs[0]}.product",)
-            yield replace(node, op=op.linear, outputs=product)
-            yield replace(node, op=op.activate, inputs=product)
-        elif isinstance(op, ops.Linear) and (split := splits.get(node.outputs[0])):
-            half = op.weight.shape[0] // 2
-            weight: Any = op.weight
-            bias: Any = op.bias
-            for start, name in zip((0, half), split.outputs, strict=True):
-                part = ops.Linear(weight.rows(start, start + half), bias and bias.rows(start, start + half))
-                yield replace(node, op=part, outputs=(name,))
-        elif not isinstance(op, ops.Split):
-            yield node

@@ -180,7 +180,7 @@ class ModelInspection(Inspection):
             lowered = [lower(graph, choices.config) for graph in self._program.entries.values()]
             models = [each.model for each in lowered]
             self._fusions = [fusion for each in lowered for fusion in each.fusions]
-        self.became = what_became(models, self._fusions)
+        self.became = what_became(models, () if self._backend.runs_the_ir else self._fusions)
 
     def summary(self) -> str:
         table = [["", "parameters", "FLOPs", "cache bytes"]]
@@ -198,7 +198,8 @@ class ModelInspection(Inspection):
             "  " + "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
             for row in table
         ]
-        lines += ["", "What each sublayer became:"]
+        where = f" in the ONNX graph (for what `{self.target}` runs, see --kernels)"
+        lines += ["", f"What each sublayer became{where if self._backend.runs_the_ir else ''}:"]
         for each in self.became:
             lines += [f"  {each.scope}: {each.operators}", *(f"      {line}" for line in each.decisions)]
         return "\n".join(map(one_line, lines))

@@ -89,7 +89,7 @@ def bench(
     spec = pinned_spec(opened).spec
     with reference_call(spec, inputs, threads) as call:
         baseline = statistics.median(_times(repeat(call), seconds / 3))
-    has_roofline = manifest.dtype is DType.FP32 or backend_of(manifest.target).graphs_run_on
+    has_roofline = manifest.dtype is DType.FP32 or backend_of(manifest.target).runs_the_ir
     limits = measure_limits(threads) if manifest.device == CPU and has_roofline else None
     workloads = []
     for case, times in zip(cases, samples, strict=True):

@@ -8,7 +8,7 @@ import pytest
 from blockc import MachineError
 from blockc.backends import BACKENDS, best_backend
 from blockc.backends.native import isa as instruction_sets
-from blockc.backends.native import runner, schedule
+from blockc.backends.native import ports, workspace
 from blockc.backends.native.memory import Arena
 from blockc.driver import compile as stages
 
@@ -21,7 +21,7 @@ def _with_the_real_default(_isolated, monkeypatch):
         BACKENDS["native"].require_device("cpu")
     except MachineError as error:
         pytest.skip(error.problems[0].cause)
-    monkeypatch.setattr(stages, "best_backend", lambda spec, _, quantize: best_backend(spec, "cpu", quantize))
+    monkeypatch.setattr(stages, "best_backend", lambda spec, _, *others: best_backend(spec, "cpu", *others))
 
 
 @pytest.fixture(params=instruction_sets.VARIANTS, ids=str)
@@ -49,7 +49,7 @@ def guarded(shape, dtype, at_the_end):
 @pytest.fixture
 def guard_pages(monkeypatch):
     """Call it, and every weight, buffer, cache, input and output gets a guard page at one end."""
-    checked = runner._checked
+    checked = ports.checked_inputs
 
     def install(at_the_end):
         def copy(x):
@@ -57,13 +57,13 @@ def guard_pages(monkeypatch):
             own[...] = x
             return own
 
-        def guarded_inputs(ports, inputs):
-            arrays, sizes = checked(ports, inputs)
+        def guarded_inputs(*arguments):
+            arrays, sizes = checked(*arguments)
             return {name: copy(x) for name, x in arrays.items()}, sizes
 
         monkeypatch.setattr(Arena, "take", lambda _, shape, dtype: guarded(shape, dtype, at_the_end))
-        monkeypatch.setattr(schedule, "_HEADROOM", 1)
-        monkeypatch.setattr(runner, "_checked", guarded_inputs)
-        monkeypatch.setattr(runner, "_empty", lambda shape, dtype: guarded(shape, dtype, at_the_end))
+        monkeypatch.setattr(workspace, "_HEADROOM", 1)
+        monkeypatch.setattr(ports, "checked_inputs", guarded_inputs)
+        monkeypatch.setattr(ports, "empty", lambda shape, dtype: guarded(shape, dtype, at_the_end))
 
     return install

@@ -40,6 +40,9 @@ def test_it_is_the_default_for_what_it_covers(write_spec, bundle):
     assert "the target `native` has no kernel for linear attention" in other.summary()
     with pytest.raises(InputError, match="has no kernel for linear attention"):
         blockc.compile(write_spec(**LINEAR), target="native")
+    with pytest.raises(InputError, match="cannot compute in `bf16`, and the target `native` has no kernel"):
+        blockc.compile(write_spec(**LINEAR), dtype="bf16")
+    assert "attention 0/2" in blockc.compile(write_spec(), fuse=False).summary()
     with pytest.raises(InputError, match="cannot compute in `fp16`"):
         blockc.compile(write_spec(), target="native", dtype="fp16")
 
@@ -58,6 +61,13 @@ def test_on_an_older_cpu_only_the_default_gives_way(write_spec, bundle, without_
     assert_close(engine.run(**INPUTS)["last_hidden_state"], expected["last_hidden_state"])
 
 
+def test_a_process_that_may_not_generate_code_runs_the_graphs(bundle, monkeypatch, caplog):
+    assert isa.may_generate_code()
+    monkeypatch.setattr(isa, "may_generate_code", lambda: False)
+    assert "ONNX Runtime" in blockc.load(bundle).device
+    assert "may not make memory executable" in caplog.text
+
+
 def test_another_instruction_set_replays_every_probe(bundle, monkeypatch):
     replays = []
     monkeypatch.setattr(loading, "replay_probes", lambda _, everything: replays.append(everything))
@@ -68,7 +78,9 @@ def test_another_instruction_set_replays_every_probe(bundle, monkeypatch):
     assert replays == [False, True]
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": "bf16"}, {"quantize": "int8"}, {"fuse": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "bf16"}, {"quantize": "int8"}, {"fuse": False, "target": "native"}], ids=str
+)
 def test_the_tools_and_plain_onnx_runtime_take_it(write_spec, options):
     bundle = blockc.compile(write_spec(**TOKENS, layers=1), **options)
     (plain,) = onnxruntime.InferenceSession(bundle.path / "model.onnx").run(["sentence_embedding"], INPUTS)
@@ -117,14 +129,14 @@ def test_a_narrow_checkpoint_stays_narrow_and_exact(write_spec, monkeypatch, dty
 
 @pytest.mark.parametrize("spec", [{}, DECODER], ids=["encoder", "decoder"])
 def test_a_fault_in_a_kernel_fails_the_compile_and_is_located(write_spec, monkeypatch, spec):
-    separated = scheduler._separated
+    separated = scheduler.ungrouped
 
     def with_a_fault(nodes):
         for node in separated(nodes):
             is_hit = node.scope.layer == 1 and isinstance(node.op, ops.Attention)
             yield replace(node, op=replace(node.op, scale=1.01 * node.op.scale)) if is_hit else node
 
-    monkeypatch.setattr(scheduler, "_separated", with_a_fault)
+    monkeypatch.setattr(scheduler, "ungrouped", with_a_fault)
     with pytest.raises(
         CheckError, match=r"(?s)on `native`.*first stage that is wrong is `layers\.1\.attention`"
     ):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import blockc
-from blockc.backends.native import dispatch, pool, runner, waves
+from blockc.backends.native import runner, thread_pool, waves, work_sharing
 from blockc.backends.native.codegen import jit
 from tests.support import DECODER, TOKENS, merged
 
@@ -66,6 +66,14 @@ def test_what_an_earlier_call_left_in_memory_changes_nothing(build):
     np.testing.assert_equal(cache.extend([[1, 5, 9], [7]]), expected)
 
 
+def test_a_cache_holds_no_memory_but_its_own(build):
+    buffers = [each.buffer for each in build(**DECODER).new_cache(2, 8)._caches]
+    block = buffers[0]
+    while isinstance(block.base, np.ndarray):
+        block = block.base
+    assert block.nbytes <= sum(x.nbytes for x in buffers) + 1
+
+
 def test_concurrent_calls_and_generations(build):
     encoder = build({"output": "encoder"}, **CLASSIFIER)
     decoder = build(**DECODER)
@@ -104,8 +112,10 @@ def test_the_threads_end_with_their_engine(write_spec):
 def test_ctrl_c_ends_a_call_between_two_kernels(write_spec, monkeypatch):
     bundle = blockc.compile(write_spec(**CLASSIFIER))
     expected = blockc.load(bundle).run(**ragged(2))
-    monkeypatch.setattr(dispatch, "_SLICE_CYCLES", 0)
-    monkeypatch.setattr(pool, "compiled", lambda key, *others: jit.compiled((key, "short slices"), *others))
+    monkeypatch.setattr(work_sharing, "_SLICE_CYCLES", 0)
+    monkeypatch.setattr(
+        thread_pool, "compiled", lambda key, *others: jit.compiled((key, "short slices"), *others)
+    )
     engine = blockc.load(bundle, threads=2)
     own: runner.NativeRunner = engine.model.runner
     lead, reached = own.schedule._pool._lead, []
@@ -120,4 +130,5 @@ def test_ctrl_c_ends_a_call_between_two_kernels(write_spec, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         engine.run(**ragged(2))
     assert reached == [1, 2, 3]
+    assert not own.schedule._pool._boards[os.getpid()][work_sharing.HAS_LEADER]
     np.testing.assert_equal(engine.run(**ragged(2)), expected)

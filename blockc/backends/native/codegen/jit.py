@@ -19,9 +19,14 @@ from blockc.backends.native.codegen.language import (
 )
 from blockc.backends.native.isa import InstructionSet
 from blockc.backends.plans import cache_folder
+from blockc.version import __version__
 
 _DIGEST_BYTES = 32
 _linking = threading.Lock()
+# A child must not inherit a linker that another thread is in the middle of using.
+os.register_at_fork(
+    before=_linking.acquire, after_in_parent=_linking.release, after_in_child=_linking.release
+)
 _addresses: dict[tuple[object, InstructionSet], int] = {}
 
 
@@ -36,9 +41,12 @@ def compiled(key: object, isa: InstructionSet, parameters: int, emit: Callable[.
 
 
 @cache
-def _generator_version() -> tuple[str, str]:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return llvmlite.__version__, hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+def _generator_version() -> tuple[str, ...]:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py")) or sorted(
+        Path(__file__).parents[1].rglob("*.pyc")
+    )
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+    return llvmlite.__version__, __version__, digest
 
 
 def _target_machine(features: tuple[str, ...] = ()) -> Any:

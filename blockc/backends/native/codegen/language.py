@@ -82,7 +82,8 @@ def function(module: Any, name: str, parameters: int, isa: InstructionSet) -> It
     token = _current.set(_Function(ir.IRBuilder(body), isa))
     try:
         yield [Value(x) for x in defined.args]
-        builder().ret(I64.llvm(0))
+        if not builder().block.is_terminated:
+            return_with(scalar(0))
     finally:
         _current.reset(token)
 
@@ -434,9 +435,13 @@ def unrolled(count: Value, factor: int) -> Iterator[Value]:
     yield from loop(whole, count)
 
 
+def return_with(result: Value) -> None:
+    builder().ret(result.llvm)
+
+
 def return_if(condition: Value, result: Index = 0) -> None:
     with when(condition):
-        builder().ret(scalar(result).llvm)
+        return_with(scalar(result))
 
 
 def vectors(width: int) -> Iterator[tuple[Index, Mask]]:

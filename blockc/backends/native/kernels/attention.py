@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from blockc.backends.native.codegen.instructions import (
     prefetch,
 )
@@ -45,7 +47,7 @@ from blockc.backends.native.kernels.tile import Tile, zeros
 
 _KEY_BLOCK = 128
 _TILES_PER_JOB = 32
-_BELOW_ANY_SCORE = -1e30
+_BELOW_ANY_SCORE = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)

@@ -29,14 +29,15 @@ from blockc.backends.native.codegen.language import (
     either,
     loop,
     minimum,
-    return_if,
+    return_with,
     scalar,
     when,
+    where,
 )
 from blockc.backends.native.kernels.base import COUNT_JOBS, FAULT
 
 LINE = 16
-DONE, ASLEEP, STOP, FIRST_RANGE = 0, LINE, LINE + 1, 2 * LINE
+DONE, ASLEEP, STOP, HAS_LEADER, FIRST_RANGE = 0, LINE, LINE + 1, 2 * LINE, 3 * LINE
 # In each thread's line. A range holds its next job in the lower half, and its end in the upper.
 _RANGE, _STEP, _FRAME = 0, 1, 2
 
@@ -49,13 +50,19 @@ _FUTEX, _WAIT, _WAKE = 202, 128, 129
 def lead(
     board: Value, threads: Value, steps: Value, first: Value, stop: Value, frame: Value, scratch: Value
 ) -> None:
-    """Runs steps from `first` on, and returns the next. A step is the addresses of a kernel and its slots."""
+    """Runs steps from `first` on, and returns the next. A step is the addresses of a kernel and its slots.
+
+    One call at a time has the workers. Any other goes on alone, and asks again before each kernel.
+    """
     words = Pointer.at(board, I64)
-    began = cycles()
-    for number in loop(first, stop):
-        step = Pointer.at(steps, I64) + 2 * number
+    deadline = cycles() + _SLICE_CYCLES
+    number, end, team = Variable(first), Variable(stop), Variable(1)
+    with as_long_as(lambda: number.value < end.value):
+        step = Pointer.at(steps, I64) + 2 * number.value
         jobs = call_at(step[0], frame, step[1], COUNT_JOBS, scratch)
-        for is_shared in either((jobs > 1) & (threads > 1)):
+        with when((jobs > 1) & (team.value < threads)):
+            team.value = where(atomic("xchg", words + HAS_LEADER, 1).equals(0), threads, 1)
+        for is_shared in either((jobs > 1) & (team.value > 1)):
             if is_shared:
                 _deal(words, minimum(threads, jobs), jobs, step, frame)
                 _work(words, minimum(threads, jobs), scalar(0), scratch)
@@ -63,10 +70,12 @@ def lead(
             else:
                 for job in loop(0, jobs):
                     call_at(step[0], frame, step[1], job, scratch)
-        return_if(Pointer.at(frame, I64)[FAULT] > 0, stop)
+        number.value = where(Pointer.at(frame, I64)[FAULT] > 0, stop, number.value + 1)
         with when(jobs > 0):
-            return_if(cycles() - began > _SLICE_CYCLES, number + 1)
-    return_if(stop >= 0, stop)
+            end.value = where(cycles() > deadline, 0, end.value)
+    with when(team.value > 1):
+        store_release(words + HAS_LEADER, 0)
+    return_with(number.value)
 
 
 def follow(board: Value, threads: Value, thread: Value, scratch: Value, spin_cycles: Value) -> None:

@@ -1,4 +1,4 @@
-"""The threads of one engine. They run generated code only, and so never hold the GIL."""
+"""The threads of one entry. They run generated code only, and so never hold the GIL."""
 
 import ctypes
 import os
@@ -9,10 +9,11 @@ from inspect import signature
 
 import numpy as np
 
-from blockc.backends.native import dispatch
+from blockc.backends.native import work_sharing
 from blockc.backends.native.codegen.jit import compiled
 from blockc.backends.native.isa import InstructionSet
 from blockc.backends.native.memory import Arena, address_of
+from blockc.errors import MachineError
 
 _SPIN_CYCLES = {True: 2**21, False: 2**16}
 """Long enough to bridge the Python between two decoding steps, or only the gap between two kernels."""
@@ -27,42 +28,40 @@ def _compile(emit: Callable[..., None], isa: InstructionSet) -> Callable[..., in
     return callable_at(compiled(emit.__name__, isa, parameters, emit), parameters)
 
 
-class Pool:
-    """One call at a time has the workers. Any other goes on with its own thread, until they are free."""
-
+class ThreadPool:
     def __init__(self, threads: int, spin: bool, scratch_bytes: int, isa: InstructionSet) -> None:
         self.threads = threads
         self._spin = spin
         self._scratch_bytes = scratch_bytes
         self._lead, self._follow, self._dismiss = (
-            _compile(each, isa) for each in (dispatch.lead, dispatch.follow, dispatch.dismiss)
+            _compile(each, isa) for each in (work_sharing.lead, work_sharing.follow, work_sharing.dismiss)
         )
-        self._process = 0
+        self._boards: dict[int, np.ndarray] = {}
+        """By process, since a child of `fork` has none of its parent's threads."""
 
     def run(self, steps: int, first: int, stop: int, frame: int, scratch: int) -> None:
-        """The arguments are those of `dispatch.lead`."""
-        if self._process != os.getpid():  # also in a child of `fork`, which has none of the threads
-            self._start()
-        board, turn = self._shared
+        """The arguments are those of `work_sharing.lead`."""
+        board = self._boards.get(os.getpid())
+        address = address_of(self._start() if board is None else board)
         while first < stop:
-            has_workers = turn.acquire(blocking=False)
-            try:
-                first = self._lead(
-                    board, self.threads if has_workers else 1, steps, first, stop, frame, scratch
-                )
-            finally:
-                if has_workers:
-                    turn.release()
+            first = self._lead(address, self.threads, steps, first, stop, frame, scratch)
 
-    def _start(self) -> None:
-        board = Arena().take((dispatch.FIRST_RANGE + dispatch.LINE * self.threads,), np.int64)
-        self._shared = address_of(board), threading.Lock()
-        self._process = os.getpid()
+    def _start(self) -> np.ndarray:
+        own = Arena().take((work_sharing.FIRST_RANGE + work_sharing.LINE * self.threads,), np.int64)
+        board = self._boards.setdefault(os.getpid(), own)
+        if board is not own:  # another call has just started them
+            return board
         weakref.finalize(self, _dismiss, self._dismiss, board)
         for thread in range(1, self.threads):
             scratch = Arena().take((self._scratch_bytes,), np.uint8)
             arguments = self._follow, board, self.threads, thread, scratch, _SPIN_CYCLES[self._spin]
-            threading.Thread(target=_follow, args=arguments, name="blockc-native", daemon=True).start()
+            try:
+                threading.Thread(target=_follow, args=arguments, name="blockc-native", daemon=True).start()
+            except RuntimeError as error:
+                raise MachineError(
+                    f"cannot start {self.threads} threads: {error}", "lower `threads`"
+                ) from None
+        return board
 
 
 def _follow(
