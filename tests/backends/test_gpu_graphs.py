@@ -68,6 +68,7 @@ def test_many_more_random_specs(write_spec, seed, dtype, target):
     ],
     ids=lambda path: path.stem,
 )
+@pytest.mark.slow
 def test_shipped_specs_build_into_plans(spec, dtype):
     bundle = blockc.compile(spec, target="tensorrt-rtx", dtype=dtype)
     assert_checked(bundle, dtype)
@@ -78,6 +79,7 @@ def test_shipped_specs_build_into_plans(spec, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_minilm_for_cuda(dtype):
     bundle = blockc.compile(ROOT / "specs/minilm.yaml", target="cuda", dtype=dtype, require_fused=True)
     assert_checked(bundle, dtype)

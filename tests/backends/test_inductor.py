@@ -52,6 +52,7 @@ def in_a_fresh_process(bundle, expression):
     return json.loads(subprocess.check_output([sys.executable, "-c", script]))
 
 
+@pytest.mark.slow
 def test_an_encoder(write_spec, cache, monkeypatch):
     def compiled(layers, output):
         model = torch_encoder(layers=layers, norm_first=False)
@@ -121,6 +122,7 @@ def test_a_cached_decoder():
     assert in_a_fresh_process(engine.bundle, "engine.generate([[2, 5, 9]], 12)") == expected
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_in_half_precision():
     model = published(
         "mixtral", intermediate_size=40, num_local_experts=4, num_key_value_heads=2, num_hidden_layers=1

@@ -136,6 +136,7 @@ def test_greedy_tokens_match_transformers(family, model_type, example):
 
 @pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="tensorrt-rtx is not installed")
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.slow
 def test_each_family_builds_a_tensorrt_rtx_plan(family):
     published(family.written.model_type[0], main_class(family), **family.part("examples", {})[0])
     bundle = blockc.compile(blockc.import_model("model"), target="tensorrt-rtx")

@@ -365,6 +365,7 @@ class TestNarrowActivationsOnTensorRT:
         "seed", [0, 2, 5, *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 26))]
     )
     @needs_rtx
+    @pytest.mark.slow
     def test_random_specs_build_and_validate(self, write_spec, kind, seed):
         spec = write_spec(yaml.safe_dump(random_spec_of_width_64(seed)))
         dtype = ["fp16", "bf16", "fp32"][seed // 2 % 3]

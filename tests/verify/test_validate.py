@@ -551,6 +551,7 @@ def test_robertas_padding_id_is_kept_for_padding():
     blockc.assert_valid(graph, blockc.import_model("model", "roberta.yaml"))
 
 
+@pytest.mark.slow
 def test_a_chaotic_graph_passes_and_hides_no_fault(write_spec):
     model = torch_encoder(layers=24, norm_first=False)
     for layer in model.layers:

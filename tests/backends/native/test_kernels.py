@@ -61,6 +61,15 @@ def bundle(request, tmp_path_factory):
     return blockc.compile(path, path.with_name("bundle"), target="native", **options)
 
 
+_FASTEST, *_OTHERS, _SLOWEST = instruction_sets.VARIANTS
+
+
+@pytest.mark.parametrize(
+    "isa",
+    [_FASTEST, _SLOWEST, *(pytest.param(each, marks=pytest.mark.slow) for each in _OTHERS)],
+    indirect=True,
+    ids=str,
+)
 def test_no_kernel_leaves_its_buffers(bundle, isa, guard_pages):
     for at_the_end in (True, False):
         guard_pages(at_the_end)
