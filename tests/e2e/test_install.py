@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import blockc
-from tests.support import ROOT, assert_close, published, saved, torch_encoder
+from tests.support import DECODER, ROOT, assert_close, published, saved, torch_encoder
 from tests.support.servers import started
 from tests.support.text_models import chat_model
 
@@ -76,7 +76,9 @@ def test_an_installed_package_compiles_a_spec(write_spec, requirements):
 
 
 @pytest.mark.parametrize("requirements", ["runtime", "serve"])
-def test_the_slim_install_runs_bundles_with_neither_torch_nor_onnx(embedder, chatter, requirements):
+def test_the_slim_install_runs_bundles_with_neither_torch_nor_onnx(
+    write_spec, embedder, chatter, requirements
+):
     venv.create("env", with_pip=True)
     for arguments in (["-r", ROOT / f"requirements/{requirements}.txt"], ["--no-deps", ROOT]):
         subprocess.run(["env/bin/pip", "install", "-q", *arguments], check=True)
@@ -87,6 +89,10 @@ def test_the_slim_install_runs_bundles_with_neither_torch_nor_onnx(embedder, cha
     )
     found = json.loads(subprocess.check_output(["env/bin/python", "-c", script, chatter.path]))
     assert found == blockc.load(chatter).generate([[{"role": "user", "content": "Hi"}]], 9)
+    native = blockc.compile(write_spec(**DECODER), target="native")
+    script = "import blockc, sys; print(blockc.load(sys.argv[1]).generate([[1, 2]], 9))"
+    found = json.loads(subprocess.check_output(["env/bin/python", "-c", script, native.path]))
+    assert found == blockc.load(native).generate([[1, 2]], 9)
     expected = blockc.load(embedder).embed(["the cat"])
     if requirements == "runtime":
         with started("env/bin/python", ROOT / "examples/service.py", embedder.path, 0) as server:

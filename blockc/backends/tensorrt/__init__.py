@@ -1,5 +1,6 @@
 """TensorRT and TensorRT-RTX, which share one graph, one builder and one runner."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from blockc.backends.base import Backend, no_triton_backend
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # One TensorRT-RTX plan serves all of these. Turing has fewer kernels, so it is not among them by default.
 _PORTABLE = ("SM80", "SM86", "SM89", "SM120", "SM121")
+_ALLOCATES = "at these `limits` the plan allocates as it runs, so its calls may get no CUDA graphs"
 
 
 class TensorRT(Backend):
@@ -82,13 +84,24 @@ class TensorRT(Backend):
             )
         architectures = self._plan_architectures(manifest, architecture)
         kernels = []
+        notes: tuple[str, ...] = ()
         for name, entry in manifest.entries.items():
             files = bundle.path / entry.graph, bundle.path / entry.plan
             profiles = profiles_for(manifest, entry)
-            log = build_plan(lib, *files, profiles.values(), architectures, manifest.tf32, progress)
+            build = partial(
+                build_plan, lib, *files, profiles.values(), architectures, manifest.tf32, progress
+            )
+            try:
+                log = build()
+            except MachineError as error:
+                # With very high limits, a plan that may not allocate asks for more than the whole workspace.
+                if not (lib.is_rtx and "OutOfMemory" in str(error)):
+                    raise
+                log = build(may_allocate=True)
+                notes = (_ALLOCATES,)
             kernels += read_log(log, name, list(profiles))
         write_kernels(bundle, kernels)
-        return PlanInfo(lib.name, SYSTEM, architectures)
+        return PlanInfo(lib.name, SYSTEM, architectures, notes=notes)
 
     def _plan_architectures(self, manifest: Manifest, current: str | None) -> tuple[str, ...]:
         return (str(current),)

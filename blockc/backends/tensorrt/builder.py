@@ -26,8 +26,12 @@ def build_plan(
     architectures: tuple[str, ...],
     tf32: bool,
     progress: Progress,
+    may_allocate: bool = False,
 ) -> str:
-    """Returns the builder's log. Only TensorRT-RTX can build for another GPU than the current one."""
+    """Returns the builder's log. Only TensorRT-RTX can build for another GPU than the current one.
+
+    Unless it `may_allocate`, a TensorRT-RTX plan uses only the memory that it is given, which graphs need.
+    """
     trt = lib.trt
     with lib.building, lib.logging() as log, _deferred_interruptions() as interruptions:
         lib.messages()  # discards those of earlier builds
@@ -50,7 +54,8 @@ def build_plan(
         config.progress_monitor = monitor
         if lib.is_rtx:
             _set_architectures(lib, config, architectures)
-            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or no CUDA graph can hold a call
+            if not may_allocate:
+                config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
             built = builder.build_serialized_network(network, config)
         else:
             built = _build_with_timing_cache(lib, builder, network, config, architectures[0])

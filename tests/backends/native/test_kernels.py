@@ -95,7 +95,10 @@ def assert_random_spec_passes(write_spec, guard_pages, monkeypatch, seed):
     guard_pages(at_the_end=True)
     path = write_spec(yaml.safe_dump(random_spec(seed)))
     options = [{}, {}, {"dtype": "bf16"}, {"quantize": "int8", "max_loss": 9}][seed % 4]
-    if lacking := BACKENDS["native"].lacks(read_spec(path).spec):
+    spec = read_spec(path).spec
+    if spec.generates and spec.width % 16 and "quantize" in options:  # a decoder's blocks would not fit
+        options = {}
+    if lacking := BACKENDS["native"].lacks(spec):
         assert lacking in blockc.compile(path).summary()
     else:
         assert blockc.compile(path, **options if seed > 7 else {}).manifest.target == "native"
