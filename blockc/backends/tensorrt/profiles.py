@@ -41,6 +41,9 @@ def profiles_for(manifest: Manifest, entry: Entry) -> dict[str | None, Profile]:
         tokens = {
             token_axis(axis): COARSE.tokens(rows * min(length, limits[axis])) for axis in (SEQUENCE, MEMORY)
         }
+        # Likewise BigBird's axis of blocks, so a row has room for several.
+        blocks = (layer["attention"].get("sparse") for layer in manifest.spec["layers"])
+        limits[SEQUENCE] = max([limits[SEQUENCE], *(4 * each["size"] for each in blocks if each)])
         return {None: profile({BATCH: rows, SEQUENCE: length, READS: rows} | tokens)}
     # Prompts of different lengths are read one at a time.
     prefill = profile({BATCH: 1, SEQUENCE: length, READS: 1})
