@@ -22,7 +22,7 @@ pytestmark = [
     pytest.mark.skipif(not torch.version.cuda, reason="PyTorch is not built for CUDA"),
 ]
 
-FLASH, EFFICIENT = "_flash_attention_forward", "_scaled_dot_product_efficient_attention"
+FLASH, EFFICIENT = "_flash_attention_forward_v2", "_scaled_dot_product_efficient_attention"
 EXPERTS = {"block": {"ffn": {"experts": {"count": 4, "top_k": 2}}}}
 
 
