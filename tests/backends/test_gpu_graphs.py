@@ -78,7 +78,7 @@ def test_shipped_specs_build_into_plans(spec, dtype):
     assert all(set(node.attributes) == {"scale", "is_causal"} for node in attentions)  # none is decomposable
 
 
-@pytest.mark.parametrize("dtype", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.slow
 def test_minilm_for_cuda(dtype):
     bundle = blockc.compile(ROOT / "specs/minilm.yaml", target="cuda", dtype=dtype, require_fused=True)

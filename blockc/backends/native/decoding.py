@@ -6,10 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from blockc.backends.native import ports
-from blockc.backends.native.codegen.language import (
-    F64,
-    I64,
-)
+from blockc.backends.native.codegen.language import F64, I64
 from blockc.backends.native.kernels.sampling import Sample
 from blockc.backends.native.memory import Arena, address_of
 from blockc.backends.native.ports import Port

@@ -10,10 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from blockc.backends.native.codegen.language import (
-    F32,
-    Type,
-)
+from blockc.backends.native.codegen.language import F32, Type
 from blockc.backends.native.kernels import expressions
 from blockc.backends.native.kernels.arithmetic import ByToken, Floats
 from blockc.backends.native.kernels.base import Buffer, Size

@@ -7,20 +7,12 @@ import numpy as np
 
 from blockc.backends.base import QuantizedProduct
 from blockc.backends.native import isa
-from blockc.backends.native.codegen.language import (
-    F32,
-)
+from blockc.backends.native.codegen.language import F32
 from blockc.backends.native.fusion import Axis, Fuser, stored
 from blockc.backends.native.memory import address_of
 from blockc.backends.native.operands import Operands, Precision
 from blockc.backends.native.schedule import Schedule, ScheduleBuilder
-from blockc.backends.native.weights import (
-    Stored,
-    StoredByBlock,
-    StoredByToken,
-    WeightFile,
-    matrices_of,
-)
+from blockc.backends.native.weights import Stored, StoredByBlock, StoredByToken, WeightFile, matrices_of
 from blockc.bundle.folder import WEIGHTS, Bundle
 from blockc.ir import ops
 

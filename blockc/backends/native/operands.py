@@ -6,15 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blockc.backends.native.codegen.language import (
-    BF16,
-    F16,
-    F32,
-    I8,
-    I64,
-    U8,
-    Type,
-)
+from blockc.backends.native.codegen.language import BF16, F16, F32, I8, I64, U8, Type
 from blockc.backends.native.kernels import expressions
 from blockc.backends.native.kernels.arithmetic import ByBlock, ByToken, Floats, narrowed
 from blockc.backends.native.kernels.base import Buffer

@@ -8,11 +8,7 @@ from functools import reduce
 import numpy as np
 
 from blockc.backends.native import isa
-from blockc.backends.native.codegen.instructions import (
-    dot_bf16,
-    dot_bytes,
-    prefetch,
-)
+from blockc.backends.native.codegen.instructions import dot_bf16, dot_bytes, prefetch
 from blockc.backends.native.codegen.language import (
     F32,
     I32,

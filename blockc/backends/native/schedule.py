@@ -4,13 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockc.backends.native.codegen.instructions import (
-    CACHE_LINE,
-)
-from blockc.backends.native.codegen.language import (
-    F32,
-    Type,
-)
+from blockc.backends.native.codegen.instructions import CACHE_LINE
+from blockc.backends.native.codegen.language import F32, Type
 from blockc.backends.native.isa import InstructionSet
 from blockc.backends.native.kernels.base import (
     FAULT,

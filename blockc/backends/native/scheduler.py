@@ -7,12 +7,7 @@ from dataclasses import dataclass, replace
 from functools import singledispatchmethod
 from typing import Any
 
-from blockc.backends.native.codegen.language import (
-    BF16,
-    F32,
-    I64,
-    Type,
-)
+from blockc.backends.native.codegen.language import BF16, F32, I64, Type
 from blockc.backends.native.fusion import Axis, Fuser, Matrix, elementwise, stored
 from blockc.backends.native.kernels import attention, experts, keys, rows
 from blockc.backends.native.kernels import expressions as ex

@@ -10,13 +10,7 @@ The threads share a board of int64 words, in lines that no two counters share.
 from collections.abc import Callable
 from functools import partial
 
-from blockc.backends.native.codegen.instructions import (
-    atomic,
-    cycles,
-    load_acquire,
-    pause,
-    store_release,
-)
+from blockc.backends.native.codegen.instructions import atomic, cycles, load_acquire, pause, store_release
 from blockc.backends.native.codegen.language import (
     I32,
     I64,

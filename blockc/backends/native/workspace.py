@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from blockc.backends.native.codegen.instructions import (
-    CACHE_LINE,
-)
+from blockc.backends.native.codegen.instructions import CACHE_LINE
 from blockc.backends.native.kernels.base import Size
 from blockc.backends.native.memory import Arena, address_of
 

@@ -14,9 +14,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding, ir
 
-from blockc.backends.native.codegen.language import (
-    function,
-)
+from blockc.backends.native.codegen.language import function
 from blockc.backends.native.isa import InstructionSet
 from blockc.backends.plans import cache_folder
 from blockc.version import __version__

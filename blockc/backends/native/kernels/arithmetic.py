@@ -10,12 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockc.backends.native.codegen.instructions import (
-    dot_bf16,
-    dot_bytes,
-    dot_shorts,
-    with_signs_of,
-)
+from blockc.backends.native.codegen.instructions import dot_bf16, dot_bytes, dot_shorts, with_signs_of
 from blockc.backends.native.codegen.jit import compiled
 from blockc.backends.native.codegen.language import (
     BF16,
@@ -97,10 +92,6 @@ def _bytes(array: np.ndarray, axes: int) -> np.ndarray:
 def _vectors(weights: Pointer) -> list[Value]:
     isa = target()
     return [weights.load(offset) for offset in range(0, isa.panel, isa.lanes)]
-
-
-def _fma(total: Value, x: Value, weight: Value) -> Value:
-    return fma(x, weight, total)
 
 
 def _integer_rows() -> int:
@@ -218,7 +209,7 @@ class ByToken(Arithmetic):
             tile = Tile(rows, isa.panel_vectors, partial(self._scaled, exact, x.view(F32), stride, floats))
             for step in loop(1, 1 + self.outliers):
                 ahead.step(step_bytes)
-                tile.add(_fma, x.view(F32) + step, stride, _vectors(floats + step * isa.panel))
+                tile.add(Floats().dot, x.view(F32) + step, stride, _vectors(floats + step * isa.panel))
             for row, column, total in tile:
                 panel.sum_at(first + row, column).store(0, total)
 

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockc.backends.native.codegen.instructions import (
-    prefetch,
-)
+from blockc.backends.native.codegen.instructions import prefetch
 from blockc.backends.native.codegen.language import (
     BF16,
     F32,

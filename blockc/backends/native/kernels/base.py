@@ -10,9 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
-from blockc.backends.native.codegen.instructions import (
-    CACHE_LINE,
-)
+from blockc.backends.native.codegen.instructions import CACHE_LINE
 from blockc.backends.native.codegen.jit import compiled
 from blockc.backends.native.codegen.language import (
     I8,

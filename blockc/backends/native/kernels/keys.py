@@ -5,9 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from blockc.backends.native.codegen.instructions import (
-    transpose,
-)
+from blockc.backends.native.codegen.instructions import transpose
 from blockc.backends.native.codegen.language import (
     BF16,
     F32,

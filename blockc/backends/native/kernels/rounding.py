@@ -6,9 +6,7 @@ Extremes are found among the numbers' bits. NaN is then the most extreme of all,
 from dataclasses import dataclass
 from functools import reduce
 
-from blockc.backends.native.codegen.instructions import (
-    nearest_integer,
-)
+from blockc.backends.native.codegen.instructions import nearest_integer
 from blockc.backends.native.codegen.language import (
     F32,
     I8,

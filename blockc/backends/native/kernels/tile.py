@@ -2,10 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from blockc.backends.native.codegen.instructions import (
-    CACHE_LINE,
-    prefetch,
-)
+from blockc.backends.native.codegen.instructions import CACHE_LINE, prefetch
 from blockc.backends.native.codegen.language import (
     I8,
     Index,
