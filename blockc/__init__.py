@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from blockc.errors import BlockcError, CheckError, InputError, MachineError, not_installed
-from blockc.runtime import Bundle, Cache, Engine, Token, load
+from blockc.runtime import Bundle, Cache, Engine, Span, Token, load
 from blockc.version import __version__
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Engine",
     "InputError",
     "MachineError",
+    "Span",
     "Token",
     "__version__",
     "assert_valid",

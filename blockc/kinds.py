@@ -2,6 +2,9 @@
 
 from enum import StrEnum
 
+QUICK_GELU_SLOPE = 1.702
+"""Quick GELU is x * sigmoid(slope * x)."""
+
 
 class NormKind(StrEnum):
     LAYER = "layer"
@@ -12,6 +15,7 @@ class Nonlinearity(StrEnum):
     RELU = "relu"
     GELU = "gelu"
     GELU_TANH = "gelu_tanh"
+    QUICK_GELU = "quick_gelu"
     SILU = "silu"
     SIGMOID = "sigmoid"
     TANH = "tanh"
@@ -28,3 +32,4 @@ class Pooling(StrEnum):
     MEAN = "mean"
     FIRST = "first"
     LAST = "last"
+    MAX = "max"

@@ -68,6 +68,9 @@ class Text(Record):
     default_prompt: str | None
     truncation_side: Literal["left", "right"] = "right"
     """For a tokenizer that has no limit of its own."""
+    templated: bool = False
+    """Whether the texts to embed or score go through the chat template."""
+    generation_prompt: bool = True
 
 
 class Provenance(Record):
@@ -222,10 +225,11 @@ class Comparison(Record):
 
 
 class Proof(Record):
-    """The comparison with transformers that `blockc import` made."""
+    """The comparison that `blockc import` made."""
 
     layers: int
     tokens: int
+    subject: str = "transformers"
 
 
 @dataclass(frozen=True)
@@ -313,6 +317,11 @@ class Manifest(Ownership):
     def for_graphs_on(self, target: str) -> Self:
         """The manifest of an engine that would run the fp32 graphs on that target, in place of the IR."""
         return self.model_copy(update={"target": target, "dtype": DType.FP32})
+
+    @property
+    def head(self) -> dict[str, Any]:
+        """The resolved spec's head, which is empty if there is none."""
+        return self.spec["head"] or {}
 
     @property
     def lacks_sampler(self) -> bool:

@@ -15,6 +15,8 @@ READS = "reads"
 
 MASK, PAIR_MASK, GLOBAL_MASK = "attention_mask", "attn_mask", "global_attention_mask"
 ADAPTER_IDS, EXPERT_IDS = "adapter_ids", "expert_ids"
+PROMPT_LENGTHS = "prompt_lengths"
+"""[batch]: the tokens at the start of each row that pooling skips."""
 
 FORWARD, ENCODE, DECODE = "forward", "encode", "decode"
 """The entries. A model that generates has `decode`, after `encode` if it has an encoder."""

@@ -137,7 +137,7 @@ def _against(manifest: Manifest) -> Iterator[str]:
             f", with its first {proof.layers} layers" if proof.layers < len(manifest.spec["layers"]) else ""
         )
         adapted = ", before any adapter" if manifest.weights.lora else ""
-        yield f"the spec matched transformers at import, on up to {proof.tokens} tokens{some}{adapted}"
+        yield f"the spec matched {proof.subject} at import, on up to {proof.tokens} tokens{some}{adapted}"
     else:
         yield "the spec only" + (
             "; --against compares it with your own model" if manifest.weights.source else ""

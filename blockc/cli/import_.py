@@ -16,7 +16,9 @@ def command(
         Path | None, option("SPEC", "The spec to write. Default: NAME.yaml.", "--output", "-o")
     ] = None,
     revision: Annotated[str | None, option("REV", "A branch, tag or commit on the hub.")] = None,
-    family: Annotated[Path | None, option("FILE", "A family file of your own.")] = None,
+    family: Annotated[
+        str | None, option("FILE", "A family file of your own, or a shipped family's name.")
+    ] = None,
     head: Annotated[
         str | None, option("KIND", "`none` or a kind of head, in place of the checkpoint's.")
     ] = None,
@@ -26,11 +28,22 @@ def command(
     key: Annotated[
         str | None, option("KEY", "The state dict to take from a training checkpoint.", "--key")
     ] = None,
+    against: Annotated[
+        Path | None, option("NPZ", "Your model's inputs and outputs, to fill a draft's blanks.")
+    ] = None,
     force: Annotated[bool, flag("--force", "Replace SPEC if it exists.")] = False,
 ) -> None:
     """Write a spec for a Hugging Face model, or draft one for a bare checkpoint."""
     path = blockc.import_model(
-        source, output, revision=revision, family=family, head=head, ignore=ignore or (), key=key, force=force
+        source,
+        output,
+        revision=revision,
+        family=family,
+        head=head,
+        ignore=ignore or (),
+        key=key,
+        against=against,
+        force=force,
     )
     text = path.read_text(encoding="utf-8")
     advice = f"Fill in each {BLANK}, then run" if f": {BLANK}" in text else "Next, run"

@@ -11,8 +11,10 @@ from blockc.bundle.folder import CHAT_TEMPLATE
 from blockc.cli.options import BundlePath, Truncate, argument, flag, option
 from blockc.errors import InputError, printable
 from blockc.runtime import Engine
+from blockc.runtime.spans import Span
 
 _DEFAULT_NEW_TOKENS = 256
+_SHOWN = 5
 
 
 def command(
@@ -29,9 +31,10 @@ def command(
     adapter: Annotated[str | None, option("NAME", "A switchable LoRA adapter.")] = None,
     truncate: Truncate = False,
 ) -> None:
-    """Try an engine on text: generate, embed, rerank or label, as its head allows.
+    """Try an engine on text: generate, embed, rerank, label or answer, as its head allows.
 
     A reranker takes a query, and then the texts to score against it.
+    A model that answers takes a question, and then the passages to search.
     """
     engine = blockc.load(bundle)
     manifest = engine.bundle.manifest
@@ -50,9 +53,7 @@ def command(
     if raw or options:
         name = next(iter(options), "raw").replace("_", "-")
         raise InputError(f"this model does not generate, so --{name} has no effect", "remove it")
-    logits = engine.signature.outputs.get("logits")
-    lines = _vectors if logits is None else _token_labels if logits.per_token else _scores
-    for line in lines(engine, texts, adapter, truncate):
+    for line in _LINES[manifest.head.get("kind")](engine, texts, adapter, truncate):
         print(printable(line))
 
 
@@ -70,12 +71,13 @@ def _generate(engine: Engine, text: str, as_chat: bool, options: dict[str, Any])
         print(f"(cut off after {options['max_new_tokens']} tokens; see --max-new-tokens)", file=sys.stderr)
 
 
+def _states(engine: Engine, texts: list[str], adapter: str | None, truncate: bool) -> Iterator[str]:
+    for text in texts:
+        for token, state in _by_token(engine, text, "last_hidden_state", adapter, truncate):
+            yield f"{_abridged(state)}  {token}"
+
+
 def _vectors(engine: Engine, texts: list[str], adapter: str | None, truncate: bool) -> Iterator[str]:
-    if "sentence_embedding" not in engine.signature.outputs:
-        for text in texts:
-            for token, state in _by_token(engine, text, "last_hidden_state", adapter, truncate):
-                yield f"{_abridged(state)}  {token}"
-        return
     vectors = engine.embed(texts, adapter=adapter, truncate=truncate)
     units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     for row, text in enumerate(texts):
@@ -95,14 +97,48 @@ def _scores(engine: Engine, texts: list[str], adapter: str | None, truncate: boo
         yield from (f"{score:8.4f}  {text}" for score, text in zip(scores, others or texts, strict=True))
         return
     for scores, text in zip(engine.score(texts, adapter=adapter, truncate=truncate), texts, strict=True):
-        best = ", ".join(f"{_label(engine, at)} {scores[at]:.4f}" for at in np.argsort(-scores)[:5])
+        best = ", ".join(f"{_label(engine, at)} {scores[at]:.4f}" for at in np.argsort(-scores)[:_SHOWN])
         yield f"{best}  {text}"
 
 
-def _token_labels(engine: Engine, texts: list[str], adapter: str | None, truncate: bool) -> Iterator[str]:
+def _entities(engine: Engine, texts: list[str], adapter: str | None, truncate: bool) -> Iterator[str]:
+    for text, spans in zip(texts, engine.entities(texts, adapter=adapter, truncate=truncate), strict=True):
+        yield text
+        yield from (f"  {_described(span)}" for span in spans) if spans else ["  no entities"]
+
+
+def _answers(engine: Engine, texts: list[str], adapter: str | None, truncate: bool) -> Iterator[str]:
+    question, *passages = texts
+    if not passages:
+        raise InputError("there is no passage to answer from", "give the question, and then a passage")
+    for span in engine.answer([(question, each) for each in passages], adapter=adapter, truncate=truncate):
+        yield _described(span) if span else "no answer"
+
+
+def _described(span: Span) -> str:
+    return f"{span.label:<8} {span.score:.4f}  {f'{span.start}:{span.end}':<9} {span.text}"
+
+
+def _terms(engine: Engine, texts: list[str], adapter: str | None, truncate: bool) -> Iterator[str]:
+    for weights, text in zip(engine.embed(texts, adapter=adapter, truncate=truncate), texts, strict=True):
+        yield f"{_highest(engine, weights)} ... {np.count_nonzero(weights)} in all  {text}"
+
+
+def _filled_masks(engine: Engine, texts: list[str], adapter: str | None, truncate: bool) -> Iterator[str]:
+    settings = engine.bundle.manifest.text
+    mask = settings.special_tokens.get("mask_token") if settings else None
     for text in texts:
-        for token, logits in _by_token(engine, text, "logits", adapter, truncate):
-            yield f"{_label(engine, int(logits.argmax())):<10} {token}"
+        tokens = _by_token(engine, text, "logits", adapter, truncate)
+        masked = [logits for token, logits in tokens if token.strip() == mask]
+        if not masked:
+            raise InputError("this model fills in masked tokens, and a text has none", f"write {mask} in it")
+        yield text
+        yield from (f"  {_highest(engine, np.exp(x - np.logaddexp.reduce(x)))}" for x in masked)
+
+
+def _highest(engine: Engine, by_token: np.ndarray) -> str:
+    best = np.argsort(-by_token)[:_SHOWN]
+    return ", ".join(f"{engine.decode([at]).strip()} {by_token[at]:.4f}" for at in best if by_token[at])
 
 
 def _by_token(
@@ -116,3 +152,15 @@ def _by_token(
 
 def _label(engine: Engine, index: int) -> str:
     return engine.labels[index] if engine.labels else f"label {index}"
+
+
+_LINES = {
+    None: _states,
+    "pooling": _vectors,
+    "splade": _terms,
+    "sequence_classification": _scores,
+    "yes_no": _scores,
+    "token_classification": _entities,
+    "question_answering": _answers,
+    "masked_language_model": _filled_masks,
+}

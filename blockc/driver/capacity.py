@@ -27,7 +27,7 @@ def require_capacity(file: SpecFile, destination: Path) -> None:
     for each in attentions:
         # A probe must be longer than the window, so it needs a square mask and, unless tiled, square scores.
         if each.window and each.window < max(spec.limits.sequence, spec.limits.memory or 0):
-            scores = 0 if each.causal and not (each.softcap or each.alibi) else 8 * each.heads
+            scores = 0 if each.causal and not (each.softcap or each.has_position_bias) else 8 * each.heads
             probe_bytes.append((16 + scores) * each.window**2 + 16 * logits * each.window)
         # A probe also covers all of an image's tokens, and more blocks than a sparse layer sees.
         length = min(spec.limits.sequence, each.sparse.telling_length) if each.sparse else 0

@@ -30,6 +30,7 @@ from blockc.bundle.signature import (
     FORWARD,
     GLOBAL_MASK,
     MEMORY,
+    PROMPT_LENGTHS,
     READ,
     SEQUENCE,
     Entry,
@@ -72,7 +73,7 @@ def signature_of(spec: Spec, graph: Graph) -> Signature:
     tokens = spec.embeddings
     memory = spec.memory_input_and_mask
     bounds = {stack.main_input: stack.embeddings.vocab for stack in spec.stacks.values() if stack.embeddings}
-    bounds |= {GLOBAL_MASK: 2, ADAPTER_IDS: len(spec.adapters) + 1}
+    bounds |= {GLOBAL_MASK: 2, ADAPTER_IDS: len(spec.adapters) + 1, PROMPT_LENGTHS: spec.limits.sequence + 1}
     bounds |= {"token_type_ids": tokens.token_types} if tokens and tokens.token_types else {}
     return Signature(
         inputs={name: _tensor(types[name], bounds.get(name)) for name in graph.inputs},
@@ -138,7 +139,7 @@ def draft_manifest(
         | {name: version(name) for name in ("numpy", "onnx", "onnx-ir", "torch")},
         check=None,
         against=against,
-        proof=Proof(layers=proof.layers, tokens=proof.tokens) if proof else None,
+        proof=Proof(layers=proof.layers, tokens=proof.tokens, subject=proof.subject) if proof else None,
         unconfirmed=unconfirmed_values(file, against, proof) if weights.source else {},
         fusions=tuple(fusions),
         taps=dict(graph.taps),
@@ -211,5 +212,5 @@ def provenance(file: SpecFile, weights: Weights) -> Provenance:
 
 
 def _origin(source: Source) -> Provenance:
-    hashes = {path.name: sha256(path) for path in source.files}
+    hashes = {Path(folder, path.name).as_posix(): sha256(path) for path, folder in source.files.items()}
     return Provenance(source=source.repository.name, revision=source.repository.revision, sha256=hashes)

@@ -12,6 +12,7 @@ from blockc.frontend.hub.repository import find_repository
 from blockc.frontend.hub.tokenizer import Tokenization, read_tokenization
 from blockc.frontend.weights import Weights
 from blockc.runtime.chat import ChatTemplate
+from blockc.runtime.templated import as_messages
 from blockc.spec import SpecFile
 
 
@@ -49,10 +50,14 @@ def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
             raise InputError(cause, "raise it")
         tokenizer.enable_truncation(written.truncate, direction=found.truncation_side)
     (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
-    if found.chat_template and file.spec.generates:
+    source = found.chat_template if file.spec.generates else None
+    if written.template:
+        source = written.template.jinja or found.chat_template
+        _require_texts_to_arrive(source, found, bool(file.spec.head and file.spec.head.kind.scores))
+    if source:
         # Parse the template, so that a broken one fails now and not in service.
-        ChatTemplate(found.chat_template, found.special_tokens)
-        (folder / CHAT_TEMPLATE).write_text(found.chat_template, encoding="utf-8")
+        ChatTemplate(source, found.special_tokens)
+        (folder / CHAT_TEMPLATE).write_text(source, encoding="utf-8")
     return Text(
         source=found.origin.name,
         revision=found.origin.revision,
@@ -61,7 +66,20 @@ def _save(folder: Path, file: SpecFile, weights: Weights) -> Text | None:
         truncation_side="left" if found.truncation_side == "left" else "right",
         prompts=written.prompts,
         default_prompt=written.default_prompt,
+        templated=written.template is not None,
+        generation_prompt=written.template is None or written.template.generation_prompt,
     )
+
+
+def _require_texts_to_arrive(source: str | None, found: Tokenization, takes_pairs: bool) -> None:
+    """A template that does not know a role usually leaves its message out, without a word."""
+    remedy = "write the model's prompt in `text.template.jinja`, or remove `text.template`"
+    if not source:
+        raise InputError(f"{found.origin.name} has no chat template", remedy)
+    messages = as_messages(("7041", "9362") if takes_pairs else "7041")
+    text = ChatTemplate(source, found.special_tokens).render("a sample", messages)
+    if lost := [f"`{message['role']}`" for message in messages if message["content"] not in text]:
+        raise InputError(f"the chat template leaves out the role {' and '.join(lost)}", remedy)
 
 
 def _require_one_tokenizer(base: Tokenization, weights: Weights) -> None:

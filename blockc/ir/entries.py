@@ -77,9 +77,10 @@ def _packed(graph: Graph) -> Graph:
 
 def _pooling_at_reads(graph: Graph) -> Graph:
     """A head that pools one token needs the end of the model only there, so the caller says what it reads."""
-    pool = next((node.op for node in graph.nodes if isinstance(node.op, ops.Pool)), None)
+    ends = (ops.Pool(Pooling.FIRST), ops.Pool(Pooling.LAST))
+    pool = next((node.op for node in graph.nodes if node.op in ends and len(node.inputs) == 2), None)
     has_experts = any(isinstance(node.op, ops.MoE) for node in graph.nodes)  # they report at every token
-    if not pool or pool.kind is Pooling.MEAN or has_experts:
+    if not isinstance(pool, ops.Pool) or has_experts:
         return graph
     pooled = signature.LAST_READS if pool.kind is Pooling.LAST else signature.FIRST_READS
     nodes: list[Node] = []

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from blockc.bundle.signature import GLOBAL_MASK, PAIR_MASK, SEQUENCE
 from blockc.ir import ops
+from blockc.ir.biases import position_bias
+from blockc.ir.folded import UnfoldedKernel
 from blockc.ir.graph import Scope
 from blockc.ir.nodes import NodeBuilder
-from blockc.ir.tables import AlibiSlopes, RopeTable
+from blockc.ir.tables import RopeTable
 from blockc.spec import model
 
 Sublayer = Callable[[Scope, model.Layer, str], str]
@@ -32,38 +34,73 @@ class StackBuilder:
     def build(self, stack: Scope, x: str) -> str:
         for index, layer in enumerate(self.spec.layers):
             scope = replace(stack, layer=index)
-            if layer.placement.is_parallel:
-                x = self.nodes.tap(scope, self._parallel(scope, layer, x))
+            if not layer.is_one_stage:
+                x = self._sequential(scope, layer, x, self.nodes.tap)
                 continue
-            x = self._residual(scope / "attention", layer, self._attention, x, layer.attention.input_norm)
-            if layer.cross_attention:
-                x = self._residual(scope / "cross_attention", layer, self._cross_attention, x)
-            x = self._residual(scope / "ffn", layer, self._ffn, x)
+            # It comes first, so that nothing after the last attention reads another token.
+            convolved = (
+                self._convolution(scope / "convolution", layer.convolution, x) if layer.convolution else None
+            )
+            x = (
+                self._parallel(scope, layer, x)
+                if layer.placement.is_parallel
+                else self._sequential(scope, layer, x)
+            )
+            if convolved:
+                x = self._add(scope / "convolution", x, convolved)
+                x = self.nodes.norm(scope / "convolution_norm", layer.norm, x)
+            self.nodes.tap(scope, x)
         if norm := self.spec.final_norm:
             x = self.nodes.tap(stack / "final_norm", self.nodes.norm(stack / "final_norm", norm, x))
         return x
 
-    def _residual(self, scope: Scope, layer: model.Layer, run: Sublayer, x: str, norms: bool = True) -> str:
+    def _sequential(
+        self, scope: Scope, layer: model.Layer, x: str, tap: Callable[[Scope, str], object] | None = None
+    ) -> str:
+        cross = self._cross_attention if layer.cross_attention else None
+        for name, run in (("attention", self._attention), ("cross_attention", cross), ("ffn", self._ffn)):
+            if run:
+                x = self._residual(
+                    scope / name, layer, run, x, name != "attention" or layer.attention.input_norm
+                )
+                if tap:
+                    tap(scope / name, x)
+        return x
+
+    def _residual(self, scope: Scope, layer: model.Layer, run: Sublayer, x: str, norms: bool) -> str:
         nodes = self.nodes
         if layer.placement.norms_the_sum:
-            update = run(scope, layer, x)
+            update = self._branch(scope, layer, run, x)
             total = self._add(scope, nodes.scaled(scope / "skip", layer.skip_scale, x), update)
-            return nodes.tap(scope, nodes.norm(scope / "norm", layer.norm, total))
-        update = run(scope, layer, nodes.norm(scope / "norm", layer.norm if norms else None, x))
-        if layer.placement is model.Placement.SANDWICH:
-            update = nodes.norm(scope / "output_norm", layer.norm, update)
-        return nodes.tap(scope, self._add(scope, x, update))
+            return nodes.norm(scope / "norm", layer.norm, total)
+        normed = nodes.norm(scope / "norm", layer.norm if norms else None, x)
+        return self._add(scope, x, self._branch(scope, layer, run, normed))
 
     def _parallel(self, scope: Scope, layer: model.Layer, x: str) -> str:
         attention, ffn = scope / "attention", scope / "ffn"
         normed = self.nodes.norm(attention / "norm", layer.norm, x)
-        attended = self._add(attention, x, self._attention(attention, layer, normed))
+        attended = self._add(attention, x, self._branch(attention, layer, self._attention, normed))
         if layer.placement is model.Placement.PARALLEL:
             normed = self.nodes.norm(ffn / "norm", layer.norm, x)
-        return self._add(ffn, attended, self._ffn(ffn, layer, normed))
+        return self._add(ffn, attended, self._branch(ffn, layer, self._ffn, normed))
+
+    def _branch(self, scope: Scope, layer: model.Layer, run: Sublayer, x: str) -> str:
+        update = run(scope, layer, x)
+        if layer.placement is model.Placement.SANDWICH:
+            update = self.nodes.norm(scope / "output_norm", layer.norm, update)
+        if layer.layer_scale:
+            gain = self.nodes.parameters[f"{scope}.layer_scale.weight"]
+            update = self.nodes.emit(scope / "layer_scale", ops.ScaleChannels(gain), update)
+        return update
 
     def _add(self, scope: Scope, x: str, update: str) -> str:
         return self.nodes.emit(scope / "residual", ops.Add(), x, update)
+
+    def _convolution(self, scope: Scope, spec: model.Convolution, x: str) -> str:
+        kernel = self.nodes.linear_op(scope)
+        x = self.nodes.emit(scope / "window", ops.Unfold(spec.size), x, self.layout)
+        x = self.nodes.emit(scope / "product", ops.Linear(UnfoldedKernel(kernel.weight), kernel.bias), x)
+        return self.nodes.emit(scope / "activation", ops.Activate(spec.activation), x)
 
     def _linear(self, scope: Scope, x: str) -> str:
         return self.nodes.linear(scope, x, self.layout)
@@ -87,7 +124,9 @@ class StackBuilder:
             marks = nodes.input(GLOBAL_MASK, ops.Element.INDEX, SEQUENCE)
             marks = nodes.shared(Scope("padding.marks"), ops.Pack(), marks, layout)
             layout = nodes.shared(Scope("padding.marked"), ops.Attach(), layout, marks)
-        return self._linear(scope / "output", nodes.emit(scope, self._mixer(spec), layout, *projections))
+        return self._linear(
+            scope / "output", nodes.emit(scope, self._mixer(scope, layer), layout, *projections)
+        )
 
     def _cross_attention(self, scope: Scope, layer: model.Layer, x: str) -> str:
         spec = layer.cross_attention
@@ -100,7 +139,8 @@ class StackBuilder:
         op = ops.Attention(**_heads(spec), scale=spec.scale, max_length=limit, pattern=ops.Cross())
         return self._linear(scope / "output", self.nodes.emit(scope, op, both, query, key, value))
 
-    def _mixer(self, spec: model.Attention) -> ops.TokenMixer:
+    def _mixer(self, scope: Scope, layer: model.Layer) -> ops.TokenMixer:
+        spec = layer.attention
         limit = self.spec.limits.sequence
         rope = None
         if rotary := spec.rotary:
@@ -116,7 +156,7 @@ class StackBuilder:
             window=spec.window if spec.window and (spec.window < limit or spec.global_tokens) else None,
             softcap=spec.softcap,
             pattern=self._pattern(spec),
-            bias=ops.Alibi(AlibiSlopes(spec.heads)) if spec.alibi else None,
+            bias=position_bias(self.nodes, scope, layer, limit),
         )
 
     def _pattern(self, spec: model.Attention) -> ops.Pattern | None:

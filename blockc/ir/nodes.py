@@ -1,8 +1,8 @@
 """Adds nodes to a graph that is being built, with the parameters that their scopes name."""
 
 from blockc.bundle.signature import ADAPTER_IDS, BATCH
-from blockc.frontend.weights import Parameters
-from blockc.frontend.weights.tensors import Stacked, side_by_side
+from blockc.frontend.weights import Parameters, Weight
+from blockc.frontend.weights.tensors import Rows, Stacked, side_by_side
 from blockc.ir import ops
 from blockc.ir.graph import Node, Scope
 from blockc.ir.tables import AdapterMasks
@@ -42,10 +42,18 @@ class NodeBuilder:
         self.inputs[name] = ops.Type(element, (BATCH, *axes))
         return name
 
-    def linear(self, scope: Scope, x: str, layout: str | None) -> str:
-        """Without a layout, `x` has one row for each row of the batch."""
-        result = self.emit(scope, self.linear_op(scope), x)
-        pairs = [[self.parameters.get(name) for name in lora_names(str(scope), n)] for n in self._adapter_ids]
+    def linear(self, module: Scope, x: str, layout: str | None, only: int | None = None) -> str:
+        """Without a layout, `x` has one row for each row of the batch. `only` picks a single output."""
+
+        def outputs(weight: Weight) -> Weight:
+            return weight if only is None else Rows(weight, only, only + 1)
+
+        scope = module if only is None else module / str(only)
+        whole = self.linear_op(module)
+        result = self.emit(scope, ops.Linear(outputs(whole.weight), whole.bias and outputs(whole.bias)), x)
+        pairs = [
+            [self.parameters.get(name) for name in lora_names(str(module), n)] for n in self._adapter_ids
+        ]
         downs = tuple(down for down, _ in pairs if down)
         if not downs:
             return result
@@ -58,7 +66,9 @@ class NodeBuilder:
         masks = self.shared(lora / "masks", ops.Embedding(table), ids)
         ranks = self.emit(lora / "down", ops.Linear(Stacked(downs), None), x)
         ranks = self.emit(lora / "chosen", ops.Multiply(), ranks, masks)
-        update = self.emit(lora / "up", ops.Linear(side_by_side(up for _, up in pairs if up), None), ranks)
+        update = self.emit(
+            lora / "up", ops.Linear(side_by_side(outputs(up) for _, up in pairs if up), None), ranks
+        )
         return self.emit(lora, ops.Add(), result, update)
 
     def linear_op(self, scope: Scope) -> ops.Linear:

@@ -200,11 +200,11 @@ class Linear(Op):
 
 @dataclass(frozen=True)
 class Patches(Op):
-    """An image's patches, row by row and projected, after any class token; and a mask with no padding."""
+    """An image's patches, row by row and projected, after any leading tokens; and a mask with no padding."""
 
     size: int
     projection: Linear
-    class_token: Weight | None
+    leading: Weight | None
 
     def infer(self, pixels: Type) -> list[Type]:
         width, inputs = self.projection.weight.shape
@@ -218,6 +218,28 @@ class Split(Op):
 
     def infer(self, x: Type) -> list[Type]:
         return 2 * [_floats(x.shape[0], int(x.shape[1]) // 2)]
+
+
+@dataclass(frozen=True)
+class Truncate(Op):
+    """The first columns of a matrix."""
+
+    size: int
+
+    def infer(self, x: Type) -> list[Type]:
+        _expect(0 < self.size < int(x.shape[1]), True)
+        return [_floats(x.shape[0], self.size)]
+
+
+@dataclass(frozen=True)
+class Unfold(Op):
+    """For each token, the `size` tokens around it side by side, with zeros beyond its row's ends."""
+
+    size: int
+
+    def infer(self, x: Type, layout: Type) -> list[Type]:
+        _expect(x, _floats(_tokens(layout), x.shape[-1]))
+        return [_floats(x.shape[0], self.size * int(x.shape[1]))]
 
 
 class _Elementwise(Op):
@@ -245,6 +267,20 @@ class Multiply(_Elementwise):
 @dataclass(frozen=True)
 class Scale(_Elementwise):
     factor: float
+
+
+@dataclass(frozen=True)
+class ScaleChannels(Op):
+    gain: Weight
+
+    def infer(self, x: Type) -> list[Type]:
+        _expect(x, _floats(x.shape[0], *self.gain.shape))
+        return [x]
+
+
+@dataclass(frozen=True)
+class Log1pRelu(_Elementwise):
+    """log(1 + max(x, 0))."""
 
 
 @dataclass(frozen=True)
@@ -347,6 +383,33 @@ class Alibi(Bias):
     slopes: Weight
 
 
+@dataclass(frozen=True)
+class ByDistance(Bias):
+    """A bias that reads a table at a row that depends on the distance between query and key."""
+
+    rows: tuple[int, ...]
+    """For each key from `reach` tokens before the query to as many after it. Farther keys take the ends."""
+
+    @property
+    def reach(self) -> int:
+        return len(self.rows) // 2
+
+
+@dataclass(frozen=True)
+class Relative(ByDistance):
+    table: Weight
+    """[rows, heads]"""
+
+
+@dataclass(frozen=True)
+class Disentangled(ByDistance):
+    """The query times the row of `keys`, plus the key times the row of `queries`, scaled like a score."""
+
+    keys: Weight | None
+    queries: Weight | None
+    """Both are [heads, rows, head size]."""
+
+
 class Feature(StrEnum):
     """Named after the field, pattern or bias that brings it. The value is its name in the fusion report."""
 
@@ -357,6 +420,8 @@ class Feature(StrEnum):
     WINDOW = "window"
     SOFTCAP = "soft cap"
     ALIBI = "ALiBi"
+    RELATIVE = "relative position bias"
+    DISENTANGLED = "disentangled attention"
     PREPARED = "explicit mask"
     CROSS = "cross-attention"
 
@@ -485,13 +550,28 @@ class ConcatIds(Op):
 
 
 @dataclass(frozen=True)
+class FindToken(Op):
+    """For each row, the position of its first token with this id, or 0. Without an id, with its highest."""
+
+    id: int | None
+
+    def infer(self, ids: Type, layout: Type) -> list[Type]:
+        _expect(ids, indices(_tokens(layout)))
+        return [indices(BATCH)]
+
+
+@dataclass(frozen=True)
 class Pool(Op):
-    """One vector for each row of the batch. An empty row's vector is undefined."""
+    """One vector for each row of the batch. An empty row's vector is undefined.
+
+    It leaves out the first `skip` tokens, or as many as a third input says, but never a row's last token.
+    """
 
     kind: Pooling
+    skip: int = 0
 
-    def infer(self, x: Type, layout: Type) -> list[Type]:
-        _expect(x, _floats(_tokens(layout), x.shape[-1]))
+    def infer(self, x: Type, layout: Type, skips: Type | None = None) -> list[Type]:
+        _expect([x, skips or indices(BATCH)], [_floats(_tokens(layout), x.shape[-1]), indices(BATCH)])
         return [_floats(BATCH, x.shape[-1])]
 
 

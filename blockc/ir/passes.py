@@ -92,7 +92,7 @@ def pad_heads(smallest: int, largest: int) -> Pass:
     def pad_heads(graph: Graph) -> Graph:
         replacements: dict[Node, list[Node]] = {}
         for node in graph.nodes:
-            if not isinstance(op := node.op, ops.Attention):
+            if not isinstance(op := node.op, ops.Attention) or isinstance(op.bias, ops.Disentangled):
                 continue
             size = max(smallest, -(-op.head_size // 8) * 8)
             feeders = [other for other in graph.nodes if other.outputs[0] in node.inputs[1:]]

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from blockc.bundle.signature import MEMORY
+from blockc.frontend.weights.tensors import Transposed
 from blockc.ir import ops
-from blockc.kinds import Nonlinearity, NormKind, Pairs, Pooling
+from blockc.kinds import QUICK_GELU_SLOPE, Nonlinearity, NormKind, Pairs, Pooling
 from blockc.onnx.attention.base import MASKABLE, AttentionPattern
 from blockc.onnx.attention.heads import by_head, merge_heads
 from blockc.onnx.attention.kv_cache import DecodeLayout
 from blockc.onnx.attention.layouts import Attached, MaskLayout, PackedLayout, PaddedMaskLayout, TokenLayout
-from blockc.onnx.builder import FLOAT, Value, is_float
+from blockc.onnx.builder import FLOAT, INT64, Value, is_float
 from blockc.onnx.conventions import MEMORY_SLOTS, TOKEN_SLOTS
 from blockc.onnx.rules import Lowering, Rule, rule
 
@@ -69,15 +70,25 @@ def patches(to: Lowering, op: ops.Patches, pixels: Value) -> tuple[Value, Value]
     grid = emit.Reshape(emit.downcast(pixels), [-1, channels, down, op.size, across, op.size])
     rows = emit.Reshape(emit.Transpose(grid, perm=[0, 2, 4, 1, 3, 5]), [-1, inputs])
     states = emit.Reshape(to.lower(op.projection, rows), [-1, down * across, width])
-    if op.class_token:
+    if op.leading:
         batch = emit.Concat(emit.size(pixels, [0]), [1, 1], axis=0)
-        states = emit.Concat(emit.Expand(op.class_token, batch), states, axis=1)
+        states = emit.Concat(emit.Expand(op.leading, batch), states, axis=1)
     return emit.upcast(states), emit.Expand([1], emit.size(states, [0, 1]))
 
 
 @_decomposition
 def split(to: Lowering, op: ops.Split, x: Value) -> tuple[Value, ...]:
     return tuple(to.emit.split(x, [to.width() // 2] * 2))
+
+
+@_decomposition
+def truncate(to: Lowering, op: ops.Truncate, x: Value) -> Value:
+    return to.emit.split(x, [op.size, to.width() - op.size])[0]
+
+
+@_decomposition
+def unfold(to: Lowering, op: ops.Unfold, x: Value, layout: PackedLayout) -> Value:
+    return to.emit.Reshape(layout.neighbours(x, to.width(), op.size), [-1, op.size * to.width()])
 
 
 @_decomposition
@@ -141,6 +152,8 @@ def activate(to: Lowering, op: ops.Activate, x: Value) -> Value:
             return emit.Tanh(x)
         case Nonlinearity.SILU:
             return emit.Mul(x, emit.Sigmoid(x))
+        case Nonlinearity.QUICK_GELU:
+            return emit.Mul(x, emit.Sigmoid(to.lower(ops.Scale(QUICK_GELU_SLOPE), x)))
         case Nonlinearity.GELU:
             curve = emit.Erf(emit.Div(x, math.sqrt(2)))
         case Nonlinearity.GELU_TANH:
@@ -151,7 +164,8 @@ def activate(to: Lowering, op: ops.Activate, x: Value) -> Value:
 
 @_decomposition
 def add(to: Lowering, op: ops.Add, x: Value, y: Value) -> Value:
-    return to.emit.Add(x, y)
+    operands = (x, y) if x.dtype is y.dtype else map(to.emit.upcast, (x, y))  # a pooled row may be in fp32
+    return to.emit.Add(*operands)
 
 
 @_decomposition
@@ -161,7 +175,18 @@ def multiply(to: Lowering, op: ops.Multiply, x: Value, y: Value) -> Value:
 
 @_decomposition
 def scale(to: Lowering, op: ops.Scale, x: Value) -> Value:
-    return to.emit.downcast(to.emit.Mul(to.emit.upcast(x), op.factor))
+    scaled = to.emit.Mul(to.emit.upcast(x), op.factor)
+    return scaled if x.dtype is FLOAT else to.emit.downcast(scaled)
+
+
+@_decomposition
+def scale_channels(to: Lowering, op: ops.ScaleChannels, x: Value) -> Value:
+    return to.emit.Mul(x, op.gain)
+
+
+@_decomposition
+def log1p_relu(to: Lowering, op: ops.Log1pRelu, x: Value) -> Value:
+    return to.emit.Log(to.emit.Add(to.emit.Relu(to.emit.upcast(x)), 1.0))
 
 
 @_decomposition
@@ -212,7 +237,7 @@ def rope(to: Lowering, op: ops.RoPE, rows: AttentionPattern, x: Value, heads: in
     return emit.Reshape(x, [-1, heads * head_size])
 
 
-@partial(_decomposition, supports=MASKABLE | {ops.Feature.SOFTCAP})
+@partial(_decomposition, supports=MASKABLE | {ops.Feature.SOFTCAP, ops.Feature.DISENTANGLED})
 def attention(to: Lowering, op: ops.Attention, rows: AttentionPattern, *qkv: Value) -> Value:
     emit = to.emit
     query, key, value = by_head(to, op, rows, qkv)
@@ -224,18 +249,65 @@ def attention(to: Lowering, op: ops.Attention, rows: AttentionPattern, *qkv: Val
         scores = to.lower(ops.SoftCap(op.softcap), scores)
     if (bias := rows.attention_bias(op)) is not None:
         scores = emit.Add(scores, bias)
+    if isinstance(op.bias, ops.Disentangled):
+        scores = emit.Add(scores, emit.Mul(_disentangled(rows, op, query, key, scores), op.scale))
     scores = emit.Where(rows.attention_mask(op.causal, op.window), scores, -math.inf)
     mixed = emit.MatMul(emit.downcast(emit.Softmax(scores, axis=-1)), value)
     return merge_heads(emit, rows, mixed, op.widths[0])
 
 
+def _disentangled(
+    rows: AttentionPattern, op: ops.Attention, query: Value, key: Value, scores: Value
+) -> Value:
+    """Each token meets the whole table, and each pair then picks its row."""
+    emit, bias = rows.emit, op.bias
+    assert isinstance(bias, ops.Disentangled)
+    index = rows.once((bias.rows, op.heads), lambda: emit.Expand(rows.table_rows(bias), emit.Shape(scores)))
+    terms = []
+    if bias.keys:
+        by_row = emit.MatMul(emit.upcast(query), Transposed(bias.keys))
+        terms.append(emit.GatherElements(by_row, index, axis=3))
+    if bias.queries:
+        by_row = emit.MatMul(bias.queries, emit.Transpose(emit.upcast(key), perm=[0, 1, 3, 2]))
+        terms.append(emit.GatherElements(by_row, index, axis=2))
+    return reduce(emit.Add, terms)
+
+
 @_decomposition
-def pool(to: Lowering, op: ops.Pool, x: Value, layout: PackedLayout) -> Value:
+def find_token(to: Lowering, op: ops.FindToken, ids: Value, layout: PackedLayout) -> Value:
+    """In fp32, since not every runtime reduces integers."""
     emit = to.emit
-    if op.kind is Pooling.MEAN:
-        total = emit.reduce("ReduceSum", emit.upcast(layout.unpack(x, to.width())), 1, keepdims=False)
-        return emit.Div(total, emit.Cast(layout.lengths, to=FLOAT))
-    return emit.upcast(layout.end_token(x, last=op.kind is Pooling.LAST))
+    by_row = emit.Flatten(layout.to_rows(emit.Unsqueeze(ids, [1]), 1), axis=1)
+    ranks = emit.Cast(by_row if op.id is None else emit.Equal(by_row, op.id), to=FLOAT)
+    ranks = emit.Where(emit.Less(layout.columns, layout.lengths), ranks, -1.0)
+    is_best = emit.Equal(ranks, emit.reduce("ReduceMax", ranks, 1, keepdims=True))
+    is_before = emit.Less(emit.CumSum(emit.Cast(is_best, to=FLOAT), 1), 1.0)
+    return emit.Cast(emit.reduce("ReduceSum", emit.Cast(is_before, to=FLOAT), 1, keepdims=False), to=INT64)
+
+
+@_decomposition
+def pool(to: Lowering, op: ops.Pool, x: Value, layout: PackedLayout, skips: Value | None = None) -> Value:
+    emit = to.emit
+    last = emit.Sub(layout.lengths, 1)
+    first = None
+    if skips is not None or op.skip:
+        first = emit.Min(last, op.skip if skips is None else emit.Max(emit.Unsqueeze(skips, [1]), 0))
+    if op.kind in (Pooling.FIRST, Pooling.LAST):
+        return emit.upcast(layout.token_at(x, last if op.kind is Pooling.LAST else first))
+    is_pooled = emit.Less(layout.columns, layout.lengths)
+    count = layout.lengths
+    if first is not None:
+        is_pooled = emit.And(is_pooled, emit.GreaterOrEqual(layout.columns, first))
+        count = emit.Sub(count, first)
+    is_max = op.kind is Pooling.MAX
+    rows = emit.Where(
+        emit.Unsqueeze(is_pooled, [2]), layout.to_rows(x, to.width()), -math.inf if is_max else 0.0
+    )
+    if is_max:
+        return emit.reduce("ReduceMax", emit.upcast(rows), 1, keepdims=False)
+    return emit.Div(
+        emit.reduce("ReduceSum", emit.upcast(rows), 1, keepdims=False), emit.Cast(count, to=FLOAT)
+    )
 
 
 @_decomposition

@@ -77,8 +77,9 @@ def quantize(
                 wide |= dict.fromkeys(matrices, result)
             else:
                 parameters |= {f"{name}.weight": matrix for name, matrix in result.items()}
-    if "head.output.weight" in (tied := ties(spec)):
-        parameters |= dict.fromkeys([*tied, *tied.values()], parameters["head.output.weight"])
+    if table := (tied := ties(spec)).get("head.output.weight"):
+        names = [table, *(name for name in tied if tied[name] == table)]
+        parameters |= dict.fromkeys(names, parameters["head.output.weight"])
     return parameters, dict(sorted(wide.items()))
 
 

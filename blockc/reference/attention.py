@@ -7,9 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from blockc.reference.parts import Context, Sublayer, make_norm, real_tokens, softcap
-from blockc.reference.positions import alibi, rotate
+from blockc.reference.parts import Context, Sublayer, Table, make_norm, real_tokens, softcap
+from blockc.reference.positions import alibi, relative_bias, relative_rows, rotate
 from blockc.spec import model
+
+
+class PositionProjection(nn.Module):
+    """Not an `nn.Linear`, since it never meets a token and so must not be quantised as one."""
+
+    def __init__(self, inputs: int, outputs: int, has_bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(outputs, inputs))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if has_bias else None
 
 
 class Attention(Sublayer):
@@ -28,6 +37,14 @@ class Attention(Sublayer):
             )
         self.query_norm = make_norm(self.layer.norm if settings.qk_norm else None, size)
         self.key_norm = make_norm(self.layer.norm if settings.qk_norm else None, size)
+        if settings.relative_bias:
+            self.relative_bias = Table(settings.relative_bias.buckets, settings.heads)
+        if table := settings.disentangled:
+            self.relative_positions = Table(table.rows, width)
+            self.relative_norm = make_norm(self.layer.norm if table.norm else None, width)
+            for name in table.terms.projections if table.separate else ():
+                outputs = getattr(self, name).out_features
+                self.add_module(f"position_{name}", PositionProjection(width, outputs, settings.bias))
         self.output = nn.Linear(settings.heads * size, width, settings.output_bias)
 
     def branch(self, x: Tensor, context: Context) -> Tensor:
@@ -67,9 +84,14 @@ class Attention(Sublayer):
             weights = _features(query) @ _features(key).mT
             weights = weights if mask is None else weights * mask
             out = weights @ value / weights.sum(-1, keepdim=True).clamp(min=model.LEAST_LINEAR_WEIGHT)
-        elif spec.softcap or spec.alibi or bias is not None:
+        elif spec.softcap or spec.has_position_bias or bias is not None:
             scores = softcap(query @ key.mT * spec.scale, spec.softcap)
-            scores = scores + alibi(query) if spec.alibi else scores
+            if spec.alibi:
+                scores = scores + alibi(query)
+            if spec.relative_bias:
+                scores = scores + relative_bias(spec, self.relative_bias.weight, query.shape[2])
+            if spec.disentangled:
+                scores = scores + self.disentangled(spec.disentangled, query, key, scores) * spec.scale
             if bias is not None and mask is not None:
                 # Softmax ignores the shift. Unshifted, a row of -1e9 would round the scores away.
                 bias = bias[:, None].masked_fill(~mask, -torch.inf)
@@ -80,6 +102,21 @@ class Attention(Sublayer):
                 query, key, value, mask, drop_rate, spec.causal and mask is None, scale=spec.scale
             )
         return out.transpose(1, 2).flatten(2)
+
+    def disentangled(self, spec: model.Disentangled, query: Tensor, key: Tensor, scores: Tensor) -> Tensor:
+        table = self.relative_norm(self.relative_positions.weight)
+        rows = relative_rows(spec, scores)
+        total = torch.zeros_like(scores)
+        for name in spec.terms.projections:
+            projection = getattr(self, f"position_{name}" if spec.separate else name)
+            projected = functional.linear(table, projection.weight, projection.bias)
+            heads = torch.unflatten(projected, -1, (-1, self.spec.head_size)).transpose(0, 1)
+            heads = heads.repeat_interleave(self.spec.heads // len(heads), dim=0)
+            if name == "key":
+                total = total + (query @ heads.mT).gather(-1, rows)
+            else:
+                total = total + (heads @ key.mT).gather(-2, rows)
+        return total
 
 
 def _features(x: Tensor) -> Tensor:
@@ -104,7 +141,8 @@ def _attention_mask(
     bias: Tensor | None,
 ) -> Tensor | None:
     """[batch, 1, queries, keys], or None where PyTorch's own kernel needs no mask."""
-    needs_triangle = spec.causal and (spec.softcap or spec.alibi or spec.kind is model.AttentionKind.LINEAR)
+    is_explicit = spec.softcap or spec.has_position_bias or spec.kind is model.AttentionKind.LINEAR
+    needs_triangle = spec.causal and is_explicit
     if lengths is None and bias is None and not (spec.window or spec.sparse or needs_triangle):
         return None
     mask = x.new_ones(len(x), x.shape[1], source.shape[1], dtype=torch.bool)

@@ -16,7 +16,7 @@ class MLP(nn.Module):
         self.gate = nn.Linear(spec.width, ffn.hidden, ffn.bias) if ffn.activation.gated else None
         self.up = nn.Linear(spec.width, ffn.hidden, ffn.bias)
         self.hidden_dropout = nn.Dropout(spec.training.ffn_dropout)
-        self.down = nn.Linear(ffn.hidden, spec.width, ffn.bias)
+        self.down = nn.Linear(ffn.hidden, spec.width, ffn.down_bias)
         return self
 
     def transform(self, x: Tensor) -> Tensor:

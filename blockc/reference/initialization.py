@@ -6,17 +6,18 @@ from torch import nn
 from blockc.reference import Transformer
 from blockc.spec import Spec
 from blockc.spec.model import Initialisation
+from blockc.spec.parameters import is_table
 
 
 @torch.no_grad()
 def initialise(model: Transformer) -> None:
-    """Norms keep PyTorch's ones and zeros. A tied matrix is drawn once, as an embedding table."""
+    """Norms and LayerScale keep their ones and zeros. A tied matrix is drawn once, as an embedding table."""
     spec = model.spec
     for name, parameter in model.named_parameters():
         *scope, module, role = name.split(".")
         if role == "bias":
             parameter.zero_()
-        elif "embeddings" in scope and module not in ("patch", "norm"):
+        elif is_table(name) and module not in ("patch", "norm", "projection"):
             parameter.normal_(0, spec.width**-0.5)
         elif parameter.ndim > 1:
             if spec.training.init is Initialisation.XAVIER:

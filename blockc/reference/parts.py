@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from blockc.kinds import Nonlinearity, NormKind
+from blockc.kinds import QUICK_GELU_SLOPE, Nonlinearity, NormKind
 from blockc.spec import model
 from blockc.spec.model import Norm
 
@@ -19,6 +19,7 @@ NONLINEARITIES: dict[Nonlinearity, Callable[[Tensor], Tensor]] = {
     Nonlinearity.RELU: functional.relu,
     Nonlinearity.GELU: functional.gelu,
     Nonlinearity.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Nonlinearity.QUICK_GELU: lambda x: x * torch.sigmoid(QUICK_GELU_SLOPE * x),
     Nonlinearity.SILU: functional.silu,
     Nonlinearity.SIGMOID: torch.sigmoid,
     Nonlinearity.TANH: torch.tanh,
@@ -31,6 +32,26 @@ def make_norm(norm: Norm | None, width: int) -> nn.Module:
     if norm.kind is NormKind.RMS:
         return nn.RMSNorm(width, norm.eps)
     return nn.LayerNorm(width, norm.eps, bias=norm.bias)
+
+
+class Table(nn.Module):
+    """`nn.Embedding` without its normal initialisation, which costs seconds of imports on the meta device."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(rows, width).uniform_(-(3**0.5), 3**0.5))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, self.weight)
+
+
+class LayerScale(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
 
 
 def softcap(x: Tensor, cap: float | None) -> Tensor:
@@ -49,6 +70,9 @@ class Context:
     global_attention_mask: Tensor | None = None
     memory: Tensor | None = None
     memory_lengths: Tensor | None = None
+    ids: Tensor | None = None
+    """The main input, for a head that pools at a token of some id."""
+    prompt_lengths: Tensor | None = None
     router_logits: dict[nn.Module, Tensor] = field(default_factory=dict)
     expert_ids: dict[nn.Module, Tensor] = field(default_factory=dict)
     """Each MoE layer records its chosen experts here, or uses the entry that is already present."""
@@ -67,6 +91,7 @@ class Sublayer(nn.Module):
         self.norm = make_norm(layer.norm if has_norm else None, spec.width)
         is_sandwich = layer.placement is model.Placement.SANDWICH
         self.output_norm = make_norm(layer.norm if is_sandwich else None, spec.width)
+        self.layer_scale = LayerScale(spec.width) if layer.layer_scale else nn.Identity()
         self.dropout = nn.Dropout(spec.training.dropout)
         self.skip_rate = spec.training.stochastic_depth * (index + 1) / len(spec.layers)
 
@@ -74,7 +99,7 @@ class Sublayer(nn.Module):
         raise NotImplementedError
 
     def update(self, x: Tensor, context: Context) -> Tensor:
-        update = self.dropout(self.output_norm(self.branch(x, context)))
+        update = self.dropout(self.layer_scale(self.output_norm(self.branch(x, context))))
         if self.training and self.skip_rate:
             return update * functional.dropout(update.new_ones(len(x), 1, 1), self.skip_rate)
         return update

@@ -1,10 +1,12 @@
 """Positional encodings. Angles are always float64: with less precision, late positions lose their phase."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from blockc.kinds import Pairs
-from blockc.spec.model import RopeFrequencies
+from blockc.spec.buckets import bias_buckets, disentangled_rows
+from blockc.spec.model import Attention, Disentangled, RopeFrequencies
 
 
 def _cos_sin(rope: RopeFrequencies, like: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -28,6 +30,24 @@ def rotate(rope: RopeFrequencies, x: Tensor, positions: Tensor | None) -> Tensor
     rotated, rest = x[..., : rope.size], x[..., rope.size :]
     a, b = rotated.chunk(2, dim=-1) if rope.pairs is Pairs.HALVES else (rotated[..., ::2], rotated[..., 1::2])
     return torch.cat([_paired(rope, a * cos - b * sin, b * cos + a * sin), rest], dim=-1)
+
+
+def _behind(length: int) -> np.ndarray:
+    """[queries, keys]: how far each key lies before each query."""
+    return np.subtract.outer(np.arange(length), np.arange(length))
+
+
+def relative_bias(spec: Attention, table: Tensor, length: int) -> Tensor:
+    """[heads, sequence, sequence]"""
+    assert spec.relative_bias
+    buckets = torch.from_numpy(bias_buckets(spec.relative_bias, spec.causal, _behind(length)))
+    return table[buckets.to(table.device)].permute(2, 0, 1)
+
+
+def relative_rows(spec: Disentangled, scores: Tensor) -> Tensor:
+    """For each score, the row of the table of relative positions."""
+    rows = torch.from_numpy(disentangled_rows(spec, _behind(scores.shape[-1])))
+    return rows.to(scores.device).expand_as(scores)
 
 
 def alibi(query: Tensor) -> Tensor:

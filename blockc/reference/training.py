@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from blockc.bundle.signature import GLOBAL_MASK, PAIR_MASK
+from blockc.bundle.signature import GLOBAL_MASK, PAIR_MASK, PROMPT_LENGTHS
 from blockc.errors import InputError, listing
 from blockc.frontend.weights import load_weights
 from blockc.reference import Context, Stack, Transformer
@@ -93,6 +93,7 @@ class Trainable(Transformer):
         token_type_ids: Tensor | None = None,
         attn_mask: Tensor | None = None,
         global_attention_mask: Tensor | None = None,
+        prompt_lengths: Tensor | None = None,
         **inputs: Tensor,
     ) -> dict[str, Tensor]:
         """Takes and returns what `Engine.run` does, under the same padding rule, and any `router_logits`."""
@@ -103,11 +104,12 @@ class Trainable(Transformer):
             "token_type_ids": token_type_ids,
             PAIR_MASK: attn_mask,
             GLOBAL_MASK: global_attention_mask,
+            PROMPT_LENGTHS: prompt_lengths,
         }
         self._check_names([*inputs, *(name for name, x in optional.items() if x is not None)])
         padding = _Padding(spec.main_mask, inputs.get(spec.main_mask), inputs[spec.main_input])
         x = padding.compact(inputs[spec.main_input])
-        context = Context(padding.lengths)
+        context = Context(padding.lengths, ids=x, prompt_lengths=prompt_lengths)
         if spec.patches and x.shape[1:] != (wanted := (spec.patches.channels, *spec.patches.image)):
             cause = f"`pixel_values` has shape {list(x.shape)}"
             raise InputError(cause, f"each image must be {list(wanted)}")
@@ -144,6 +146,7 @@ class Trainable(Transformer):
             "token_type_ids": spec.embeddings and spec.embeddings.token_types,
             PAIR_MASK: any(layer.attention.mask for layer in spec.layers),
             GLOBAL_MASK: spec.limits.global_tokens,
+            PROMPT_LENGTHS: spec.head and spec.head.skips_prompt,
         }
         known = [*required, *memory[1:], *(name for name in optional if optional[name])]
         if unknown := [name for name in given if name not in known]:

@@ -5,5 +5,6 @@ from blockc.runtime.cache import Cache
 from blockc.runtime.engine import Engine
 from blockc.runtime.generation import Token
 from blockc.runtime.loading import load
+from blockc.runtime.spans import Span
 
-__all__ = ["Bundle", "Cache", "Engine", "Token", "load"]
+__all__ = ["Bundle", "Cache", "Engine", "Span", "Token", "load"]

@@ -33,7 +33,11 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], generation_prompt: bool = True
+    ) -> None:
+        """With `generation_prompt`, a conversation ends where the assistant's answer starts."""
+        self._generation_prompt = generation_prompt
         environment = BoundedSandbox(
             {"tojson": _to_json},
             trim_blocks=True,
@@ -53,7 +57,6 @@ class ChatTemplate:
             raise InputError(cause, "repair or remove it") from None
 
     def render(self, name: str, messages: Sequence[Mapping[str, Any]]) -> str:
-        """The conversation, ending where the assistant's answer starts."""
         remedy = 'write each message as {"role": "user", "content": "..."}'
         for at, message in enumerate(messages):
             fields = message if isinstance(message, Mapping) else {}
@@ -62,7 +65,10 @@ class ChatTemplate:
         try:
             with time_limit():
                 return self._template.render(
-                    messages=messages, add_generation_prompt=True, tools=None, documents=None
+                    messages=messages,
+                    add_generation_prompt=self._generation_prompt,
+                    tools=None,
+                    documents=None,
                 )
         except Exception as error:  # a template's expressions may raise anything
             cause = f"the chat template refuses `{name}`: {error}"

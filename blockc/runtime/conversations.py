@@ -13,7 +13,7 @@ from blockc.errors import InputError
 from blockc.runtime.arguments import encodable
 from blockc.runtime.chat import ChatTemplate
 
-_SAMPLE_ROLES = (("user", "assistant", "user"), ("system", "user"))
+_SAMPLE_ROLES = (("user", "assistant", "user"), ("system", "user"), ("query", "document"))
 
 
 class ConversationEncoder:

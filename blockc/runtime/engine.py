@@ -15,16 +15,18 @@ from blockc.bundle.folder import CHAT_TEMPLATE, Bundle
 from blockc.bundle.signature import ADAPTER_IDS, DECODE, ENCODE, FORWARD, SEQUENCE
 from blockc.devices import CPU, CUDA
 from blockc.errors import InputError, MachineError, reporting_lack_of_memory, suggest
-from blockc.runtime.arguments import adapter_ids, each, require_finite, token_ids, whole_number
+from blockc.runtime.arguments import adapter_ids, each, encodable, require_finite, token_ids, whole_number
 from blockc.runtime.batching import plan_calls
 from blockc.runtime.cache import Cache
 from blockc.runtime.decoder import Decoder
+from blockc.runtime.embeddings import checked_dimensions, shortened
 from blockc.runtime.generation import Generation, Token, source_ids
 from blockc.runtime.inputs import prepare_inputs
 from blockc.runtime.packing import Packer, Rows, in_order, select
 from blockc.runtime.samples import sample_inputs
 from blockc.runtime.sampling import Sampling
-from blockc.runtime.text import Tokenizer, require_tokenizer
+from blockc.runtime.spans import Span, find_answer, find_entities
+from blockc.runtime.text import Encoded, Tokenizer, padded_offsets, require_tokenizer
 
 Texts = Sequence[str | Sequence[str]]
 Adapters = str | Sequence[str | None] | None
@@ -148,11 +150,18 @@ class Engine:
 
     @reporting_lack_of_memory
     def tokenize(
-        self, texts: Texts, *, prompt: str | None = None, truncate: bool = False
+        self, texts: Texts, *, prompt: str | None = None, truncate: bool = False, offsets: bool = False
     ) -> dict[str, np.ndarray]:
-        """The inputs of `run` for strings or pairs of them, padded on the right."""
+        """The inputs of `run` for strings or pairs of them, padded on the right.
+
+        Args:
+            offsets: Add two arrays that are no inputs. `offset_mapping` has each token's start and end in its
+                text. `sequence_ids` says which text of a pair that is, and is -1 for any other token.
+        """
         tokenizer = require_tokenizer(self.tokenizer)
-        return tokenizer.padded(tokenizer.encode(texts, prompt, truncate))
+        encodings = tokenizer.encode(texts, prompt, truncate, offsets=offsets)
+        inputs = tokenizer.padded(encodings)
+        return inputs | (padded_offsets(encodings, inputs["input_ids"].shape[1]) if offsets else {})
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of one row of ids, special tokens included."""
@@ -162,17 +171,28 @@ class Engine:
 
     @reporting_lack_of_memory
     def embed(
-        self, texts: Texts, *, prompt: str | None = None, truncate: bool = False, adapter: Adapters = None
+        self,
+        texts: Texts,
+        *,
+        prompt: str | None = None,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        adapter: Adapters = None,
     ) -> np.ndarray:
         """The [texts, width] sentence embeddings.
 
         Args:
             prompt: The name of one of the model's prompts, or "" for none. Default: the model's default.
             truncate: Cut a text that is too long, as the model's tokenizer does. Without it, that is refused.
+            dimensions: Keep only the first channels, normalised again if the model normalises.
         """
         if "sentence_embedding" not in self.signature.outputs:
             raise InputError("this model makes no embeddings", "compile it with `head.kind: pooling`")
-        return self._per_text("sentence_embedding", texts, prompt, truncate, adapter)
+        manifest = self.bundle.manifest
+        count = checked_dimensions(manifest, dimensions)
+        return shortened(
+            manifest, self._per_text("sentence_embedding", texts, prompt, truncate, adapter), count
+        )
 
     @reporting_lack_of_memory
     def score(
@@ -190,6 +210,48 @@ class Engine:
             self._per_text("logits", pairs, prompt, truncate, adapter)
         )
         return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    @reporting_lack_of_memory
+    def entities(
+        self, texts: Sequence[str], *, truncate: bool = False, adapter: Adapters = None
+    ) -> list[list[Span]]:
+        """A token classifier's spans in each text, as from transformers' `aggregation_strategy="first"`."""
+        self._require_head("token_classification", "label tokens")
+        given = [encodable(f"texts[{row}]", x) for row, x in enumerate(each("texts", texts, '["a text"]'))]
+        tokenizer = require_tokenizer(self.tokenizer)
+        encodings = tokenizer.encode(given, None, truncate, offsets=True)
+        labels = self.labels or [
+            f"LABEL_{at}" for at in range(int(self.signature.outputs["logits"].shape[-1]))
+        ]
+        found = {
+            row: find_entities(tokenizer, labels, given[row], encodings[row], logits)
+            for rows, batch in self._in_batches("logits", encodings, adapter)
+            for row, logits in zip(rows, batch, strict=True)
+        }
+        return [found[row] for row in range(len(given))]
+
+    @reporting_lack_of_memory
+    def answer(
+        self,
+        pairs: Sequence[Sequence[str]],
+        *,
+        max_tokens: int = 30,
+        truncate: bool = False,
+        adapter: Adapters = None,
+    ) -> list[Span | None]:
+        """For each question and passage, the passage's likeliest span, or None if the passage is empty."""
+        self._require_head("question_answering", "answer questions")
+        given = each("pairs", pairs, '[("a question", "a passage")]')
+        if any(isinstance(pair, str) for pair in given):
+            raise InputError("`pairs` holds a single text", 'write [("a question", "a passage")]')
+        longest = min(whole_number("max_tokens", max_tokens), self.signature.max_sequence)
+        encodings = require_tokenizer(self.tokenizer).encode(given, None, truncate, "pairs", offsets=True)
+        found = {
+            row: find_answer(given[row][1], encodings[row], logits, longest)
+            for rows, batch in self._in_batches("logits", encodings, adapter)
+            for row, logits in zip(rows, batch, strict=True)
+        }
+        return [found[row] for row in range(len(given))]
 
     @reporting_lack_of_memory
     def generate(
@@ -333,19 +395,29 @@ class Engine:
     def _per_text(
         self, output: str, texts: Texts, prompt: str | None, truncate: bool, adapter: Adapters
     ) -> np.ndarray:
-        """A batch at a time, so that memory does not grow with the number of texts."""
+        encodings = require_tokenizer(self.tokenizer).encode(texts, prompt, truncate)
+        results = np.empty(self.signature.outputs[output].sized(len(encodings), 0), np.float32)
+        for rows, batch in self._in_batches(output, encodings, adapter):
+            results[rows] = batch
+        return results
+
+    def _in_batches(
+        self, output: str, encodings: Sequence[Encoded], adapter: Adapters
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Some rows and their results at a time, so that memory does not grow with the number of texts."""
         tokenizer = require_tokenizer(self.tokenizer)
         batch = self.signature.max_batch
-        encodings = tokenizer.encode(texts, prompt, truncate)
-        results = np.empty(self.signature.outputs[output].sized(len(encodings), 0), np.float32)
         adapters = adapter_ids(self.signature.adapters, adapter, len(encodings))
         order = sorted(range(len(encodings)), key=lambda row: -len(encodings[row]))
         for start in range(0, len(order), batch):
             rows = order[start : start + batch]
             chosen = {ADAPTER_IDS: adapters[rows]} if self.signature.adapters else {}
             inputs = tokenizer.padded([encodings[row] for row in rows])
-            results[rows] = self.run(**inputs, **chosen, outputs=[output])[output]
-        return results
+            yield rows, self.run(**inputs, **chosen, outputs=[output])[output]
+
+    def _require_head(self, kind: str, task: str) -> None:
+        if self.bundle.manifest.head.get("kind") != kind:
+            raise InputError(f"this model does not {task}", f"that takes `head.kind: {kind}`")
 
     def _prepare(self, model: Packer | Decoder, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(model, Packer) and (gpu := model.runner.gpu):

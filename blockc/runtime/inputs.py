@@ -12,6 +12,7 @@ from blockc.bundle.signature import (
     MASK,
     MEMORY,
     PAIR_MASK,
+    PROMPT_LENGTHS,
     SEQUENCE,
     Signature,
     TensorSpec,
@@ -51,6 +52,8 @@ def prepare_inputs(signature: Signature, given: Mapping[str, object]) -> dict[st
     if signature.adapters or given.get("adapter") is not None:
         batch = len(signature.mask(tensors))
         tensors[ADAPTER_IDS] = _adapters(signature, given.get("adapter"), arrays, batch)
+    if PROMPT_LENGTHS in signature.inputs:
+        tensors[PROMPT_LENGTHS] = _prompt_lengths(signature, arrays, len(signature.mask(tensors)))
     return {name: tensors[name] for name in signature.inputs}
 
 
@@ -199,6 +202,14 @@ def _adapters(signature: Signature, names: object, arrays: Mapping[str, np.ndarr
         cause = f"`{ADAPTER_IDS}` must have the shape [{rows}], and replaces `adapter`"
         raise InputError(cause, "pass `adapter` alone")
     return np.asarray(_converted(ADAPTER_IDS, signature.inputs[ADAPTER_IDS], ids, np.ones(rows, np.int64)))
+
+
+def _prompt_lengths(signature: Signature, arrays: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
+    if (given := arrays.get(PROMPT_LENGTHS)) is not None and given.shape != (rows,):
+        raise InputError(f"`{PROMPT_LENGTHS}` has shape {list(given.shape)}", f"it must be [{rows}]")
+    return np.asarray(
+        _converted(PROMPT_LENGTHS, signature.inputs[PROMPT_LENGTHS], given, np.ones(rows, np.int64))
+    )
 
 
 def _converted(name: str, spec: TensorSpec, array: np.ndarray | DeviceArray | None, mask: np.ndarray) -> Any:

@@ -13,14 +13,16 @@ import tokenizers
 
 from blockc.bundle.folder import CHAT_TEMPLATE, TOKENIZER
 from blockc.bundle.manifest import Text
-from blockc.bundle.signature import MASK, Signature
+from blockc.bundle.signature import MASK, PROMPT_LENGTHS, Signature
 from blockc.errors import InputError, suggest
 from blockc.runtime.arguments import each, encodable
 from blockc.runtime.chat import ChatTemplate
 from blockc.runtime.conversations import ConversationEncoder
 from blockc.runtime.shortening import Shortener
+from blockc.runtime.templated import Item, as_messages, closing_ids
 
 _BATCH_SIZE = 64
+OFFSETS, SEQUENCE_IDS = "offset_mapping", "sequence_ids"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Encoded:
 
     ids: list[int]
     type_ids: list[int]
+    prompt_length: int = 0
+    offsets: Sequence[tuple[int, int]] = ()
+    """If they were asked for: where each token is in its text, and (0, 0) for one that is in neither."""
+    sequence_ids: Sequence[int] = ()
+    """With `offsets`: 0 for a token of the first text, 1 for one of the second, and otherwise -1."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -44,7 +51,7 @@ class Tokenizer:
         self._chat = None
         if chats:
             source = (folder / CHAT_TEMPLATE).read_text(encoding="utf-8")
-            self._chat = ChatTemplate(source, settings.special_tokens)
+            self._chat = ChatTemplate(source, settings.special_tokens, settings.generation_prompt)
 
     def ids(self, name: str, text: str) -> list[int]:
         return list(self._tokenizer.encode(encodable(name, text)).ids)
@@ -76,24 +83,75 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
 
-    def encode(self, texts: object, prompt: str | None, truncate: bool, name: str = "texts") -> list[Encoded]:
+    def encode(
+        self, texts: object, prompt: str | None, truncate: bool, name: str = "texts", offsets: bool = False
+    ) -> list[Encoded]:
         """Each item is a string or a pair. An overlong item is refused, unless `truncate` is set."""
         prefix = self._prefix(prompt)
-        unchecked = each(name, texts, '["a text"]')
-        items = [_item(f"{name}[{row}]", item, prefix) for row, item in enumerate(unchecked)]
+        unchecked = enumerate(each(name, texts, '["a text"]'))
+        if self._settings.templated:
+            if offsets:
+                raise InputError(
+                    "this model's texts go through a template, so they have no offsets", "omit them"
+                )
+            return [self._templated(f"{name}[{row}]", item, prefix, truncate) for row, item in unchecked]
+        items = [_item(f"{name}[{row}]", item, prefix) for row, item in unchecked]
+        encode = self._truncating.encode_batch if offsets else self._truncating.encode_batch_fast
+        prompt_length = self._prompt_length(prefix)
         encoded: list[Encoded] = []
         for start in range(0, len(items), _BATCH_SIZE):
             given = items[start : start + _BATCH_SIZE]
             short = list(map(self._shortener.shortened, given))
-            for item, encoding in zip(given, self._truncating.encode_batch_fast(short), strict=True):
+            for item, kept, encoding in zip(given, short, encode(short), strict=True):
                 if len(encoding) > self.limit or (encoding.overflowing and not truncate):
-                    which = f"`{name}[{len(encoded)}]`" + ("" if isinstance(item, str) else ", as a pair,")
-                    raise InputError(
-                        f"{which} is longer than the {self.longest_text} tokens that this model reads",
-                        "shorten or split it, or set `truncate` to true, which cuts it",
-                    )
-                encoded.append(Encoded(encoding.ids, encoding.type_ids))
+                    raise self._too_long(f"{name}[{len(encoded)}]", item)
+                places = self._places(encoding, item, kept, prefix) if offsets else ()
+                encoded.append(Encoded(encoding.ids, encoding.type_ids, prompt_length, *places))
         return encoded
+
+    def _templated(self, name: str, unchecked: object, prompt: str, truncate: bool) -> Encoded:
+        item, limit = _item(name, unchecked, ""), self.longest_text
+        ids = self._conversations.ids(name, as_messages(self._shortener.shortened(item), prompt))
+        if len(ids) > limit:
+            if not truncate:
+                raise self._too_long(name, item)
+            closing = closing_ids(self._conversations, name, item, prompt)[-limit:]
+            ids = ids[-limit:] if self.keeps_the_end else ids[: limit - len(closing)] + closing
+        return Encoded(ids, [0] * len(ids))
+
+    def _too_long(self, name: str, item: Item) -> InputError:
+        which = f"`{name}`" + ("" if isinstance(item, str) else ", as a pair,")
+        return InputError(
+            f"{which} is longer than the {self.longest_text} tokens that this model reads",
+            "shorten or split it, or set `truncate` to true, which cuts it",
+        )
+
+    def _places(
+        self, encoding: tokenizers.Encoding, item: Item, kept: Item, prefix: str
+    ) -> tuple[list[tuple[int, int]], list[int]]:
+        """The offsets and sequence ids in the caller's own texts, of which the tokenizer saw only `kept`."""
+        texts, seen = ([each] if isinstance(each, str) else each for each in (item, kept))
+        shifts = [len(a) - len(b) if self.keeps_the_end else 0 for a, b in zip(texts, seen, strict=True)]
+        shifts[0] -= len(prefix)
+        offsets, sequence_ids = [(0, 0)] * len(encoding), [-1] * len(encoding)
+        for at, ((start, end), sequence) in enumerate(
+            zip(encoding.offsets, encoding.sequence_ids, strict=True)
+        ):
+            is_prompt = prefix and sequence == 0 and end + shifts[0] <= 0
+            if sequence is not None and not is_prompt:
+                offsets[at] = max(0, start + shifts[sequence]), end + shifts[sequence]
+                sequence_ids[at] = sequence
+        return offsets, sequence_ids
+
+    def continues_a_word(self, text: str, token: int, start: int, end: int) -> bool:
+        """transformers' rule: a word piece is longer than its text. Without them, a space starts a word."""
+        model = self._tokenizer.model
+        piece = self._tokenizer.id_to_token(token) or ""
+        if piece == self._settings.special_tokens.get("unk_token"):
+            return False
+        if getattr(model, "continuing_subword_prefix", None):
+            return len(piece) != end - start
+        return start > 0 and " " not in text[start - 1 : start + 1]
 
     @property
     def longest_text(self) -> int:
@@ -136,7 +194,16 @@ class Tokenizer:
             inputs[MASK][row, : len(encoding)] = 1
             if self._settings.token_types:
                 inputs["token_type_ids"][row, : len(encoding)] = encoding.type_ids
+        if PROMPT_LENGTHS in self._signature.inputs:
+            inputs[PROMPT_LENGTHS] = np.array([each.prompt_length for each in encodings], np.int64)
         return inputs
+
+    def _prompt_length(self, prefix: str) -> int:
+        """As sentence-transformers counts it: the prompt as a text of its own, less any closing token."""
+        if not prefix or PROMPT_LENGTHS not in self._signature.inputs:
+            return 0
+        encoding = self._truncating.encode(prefix)
+        return len(encoding) - sum(encoding.special_tokens_mask[-1:])
 
     def _prefix(self, prompt: str | None) -> str:
         prompts = self._settings.prompts
@@ -145,6 +212,15 @@ class Tokenizer:
             remedy = suggest(str(name), prompts) if prompts else "it has none; put the prefix in each text"
             raise InputError(f"this model has no prompt named `{name}`", remedy)
         return prompts[name] if name else ""
+
+
+def padded_offsets(encodings: Sequence[Encoded], length: int) -> dict[str, np.ndarray]:
+    offsets = np.zeros((len(encodings), length, 2), np.int64)
+    sequence_ids = np.full((len(encodings), length), -1, np.int64)
+    for row, encoding in enumerate(encodings):
+        offsets[row, : len(encoding)] = np.reshape(encoding.offsets, (-1, 2))
+        sequence_ids[row, : len(encoding)] = encoding.sequence_ids
+    return {OFFSETS: offsets, SEQUENCE_IDS: sequence_ids}
 
 
 def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from blockc.backends.runner import Tensors
 from blockc.bundle.signature import MASK
 from blockc.runtime.arguments import token_ids
+from blockc.runtime.embeddings import checked_dimensions, shortened
 from blockc.runtime.engine import SCORES
 from blockc.runtime.inputs import prepare_inputs, right_padded
 from blockc.runtime.text import require_tokenizer
@@ -63,19 +64,20 @@ def texts_or_ids(name: str, given: Any) -> list[str] | list[list[int]]:
 
 async def embeddings(call: Call) -> Response:
     service = call.service
-    if (output := service.signature.outputs.get("sentence_embedding")) is None or not _reads_ids(call):
+    manifest = service.engine.bundle.manifest
+    if "sentence_embedding" not in service.signature.outputs or not _reads_ids(call):
         raise Refusal(400, f"`{service.name}` makes no embeddings of text; that takes `head.kind: pooling`")
 
     def read() -> tuple[_Embeddings, list[Tensors]]:
         request = parsed(_Embeddings, call.body)
-        if request.dimensions not in (None, output.shape[-1]):
-            raise Refusal(400, f"`dimensions` must be {output.shape[-1]}, which is this model's only size")
+        checked_dimensions(manifest, request.dimensions)
         items = texts_or_ids("input", request.input)
         return request, _batches(call, request, "input", items, request.prompt_name)
 
     def answer() -> Response:
         encode = _base64 if request.encoding_format == "base64" else lambda vector: vector.tolist()
-        data = [{"object": "embedding", "index": i, "embedding": encode(x)} for i, x in enumerate(vectors)]
+        kept = shortened(manifest, vectors, request.dimensions)
+        data = [{"object": "embedding", "index": i, "embedding": encode(x)} for i, x in enumerate(kept)]
         model = request.model or service.name
         return json_response({"object": "list", "model": model, "data": data, "usage": usage})
 

@@ -7,9 +7,11 @@ from blockc.spec.refusals import Refuse
 
 
 def check_combinations(written: schema.SpecSection, spec: model.Spec, refuse: Refuse) -> None:
-    for check in (_check_name, _check_weights, _check_lora, _check_text):
+    for check in (_check_name, _check_weights, _check_lora, _check_text, _check_template):
         check(written, refuse)
     _check_inputs(written, spec, refuse)
+    for prefix, stack in spec.stacks.items():
+        _check_shared_tables(stack, bool(spec.adapters), refuse.within((*prefix.split(".")[:-1], "block")))
     if spec.encoder:
         _check_encoder(spec, spec.encoder, refuse)
     if spec.generates:
@@ -25,8 +27,8 @@ def _check_name(written: schema.SpecSection, refuse: Refuse) -> None:
 def _check_weights(written: schema.SpecSection, refuse: Refuse) -> None:
     weights = written.weights
     if weights.source is None:
-        for name in ("revision", "key", "layout"):
-            if getattr(weights, name) is not None:
+        for name in ("revision", "key", "layout", "modules"):
+            if getattr(weights, name) not in (None, []):
                 remedy = "give `weights.source` or `--weights`; for random weights, remove this key"
                 refuse(("weights", name), "there is no checkpoint for it to apply to", remedy)
     elif weights.seed is not None:
@@ -47,9 +49,19 @@ def _check_text(written: schema.SpecSection, refuse: Refuse) -> None:
         remedy = suggest(text.default_prompt, text.prompts) if text.prompts else "add `text.prompts`"
         refuse(("text", "default_prompt"), "it names no prompt", remedy)
     if written.head and written.head.kind is model.HeadKind.LANGUAGE_MODEL:
-        for name in ("truncate", "prompts"):
+        for name in ("truncate", "prompts", "template"):
             if getattr(text, name):
                 refuse(("text", name), "generation takes each prompt as it is", "remove it")
+
+
+def _check_template(written: schema.SpecSection, refuse: Refuse) -> None:
+    if not (written.text and written.text.template and (head := written.head)):
+        return
+    if not head.include_prompt:
+        cause = "a template gives the prompt no place of its own, so `head.include_prompt` must stay true"
+        refuse(("text", "template"), cause, "remove one of the two")
+    if head.kind in (model.HeadKind.TOKEN_CLASSIFICATION, model.HeadKind.QUESTION_ANSWERING):
+        refuse(("text", "template"), "spans could not be traced back through it", "remove it")
 
 
 def _check_lora(written: schema.SpecSection, refuse: Refuse) -> None:
@@ -93,13 +105,30 @@ def _check_inputs(written: schema.SpecSection, spec: model.Spec, refuse: Refuse)
         refuse(("patches",), cause, "remove `attention.mask` and `attention.global_tokens`")
 
 
+def _check_shared_tables(stack: model.Spec, has_adapters: bool, refuse: Refuse) -> None:
+    attentions = [layer.attention for layer in stack.layers]
+    biases = {
+        (x.relative_bias.buckets, x.heads) for x in attentions if x.relative_bias and x.relative_bias.shared
+    }
+    if len(biases) > 1:
+        cause = "the layers that share its table differ in `buckets` or `heads`"
+        refuse(("attention", "relative_bias"), cause, "set `shared: false`")
+    tables = [(own, layer.norm) for layer in stack.layers if (own := layer.attention.disentangled)]
+    if len({(table.rows, table.norm and norm) for table, norm in tables}) > 1:
+        cause = "the layers share its table, and differ in that table's size or norm"
+        refuse(("attention", "disentangled"), cause, "give them the same")
+    if tables and has_adapters:
+        cause = "the table is projected once, when compiling, so no adapter can be switched afterwards"
+        refuse(("attention", "disentangled"), cause, "use `lora.mode: merged`")
+
+
 def _check_encoder(spec: model.Spec, encoder: model.Spec, refuse: Refuse) -> None:
     if not any(layer.cross_attention for layer in spec.layers):
         refuse(("encoder",), "nothing reads its result", "add `block.cross_attention: true`")
-    same_vocab = spec.embeddings and encoder.embeddings and spec.embeddings.vocab == encoder.embeddings.vocab
-    if spec.encoder_is_tied and not same_vocab:
+    tables = {(x.vocab, x.width) if (x := stack.embeddings) else None for stack in (spec, encoder)}
+    if spec.encoder_is_tied and (len(tables) > 1 or None in tables):
         cause = "there are not two token tables of one size"
-        refuse(("encoder", "tied"), cause, "give both the same `vocab`")
+        refuse(("encoder", "tied"), cause, "give both the same `vocab` and `width`")
     for prefix, stack in spec.stacks.items():
         if stack.embeddings and stack.embeddings.token_types:
             cause = "an encoder-decoder model has no input for them"
@@ -121,11 +150,9 @@ def _check_encoder(spec: model.Spec, encoder: model.Spec, refuse: Refuse) -> Non
 
 def _check_decoder(written: schema.SpecSection, spec: model.Spec, refuse: Refuse) -> None:
     stop = written.head.stop if written.head else []
-    if not spec.embeddings:
-        refuse(("head", "kind"), "a language model needs tokens", "add `embeddings.vocab`")
-    elif spec.embeddings.token_types:
+    if spec.embeddings and spec.embeddings.token_types:
         refuse(("embeddings", "token_types"), "a generated token has no type", "remove it")
-    elif max(stop, default=0) >= spec.embeddings.vocab:
+    elif spec.embeddings and max(stop, default=0) >= spec.embeddings.vocab:
         refuse(("head", "stop"), f"{max(stop)} is no token", f"use ids below {spec.embeddings.vocab}")
     if not all(layer.attention.causal for layer in spec.layers):
         cause = "a language model must not see later tokens"

@@ -1,11 +1,14 @@
 """Parameters, operations and cache, from the spec alone."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from blockc.dtypes import DType
-from blockc.spec.model import Attention, AttentionKind, Layer, Spec
+from blockc.spec.model import Attention, AttentionKind, HeadKind, Layer, Spec
 from blockc.spec.parameters import Shapes, parameter_shapes, ties
+
+_NOT_BY_TOKEN = r"\.attention\.(relative|position)_"
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,8 @@ def costs(spec: Spec, dtype: DType, length: int) -> list[Cost]:
         return {name: shape for name, shape in shapes.items() if name.startswith(f"{scope}.")}
 
     def flops_per_token(scope: str) -> int:
-        return sum(2 * math.prod(shape) for shape in under(scope).values() if len(shape) > 1)
+        matrices = (shape for name, shape in under(scope).items() if not re.search(_NOT_BY_TOKEN, name))
+        return sum(2 * math.prod(shape) for shape in matrices if len(shape) > 1)
 
     def add(scope: str, flops: int = 0, cache_bytes: int = 0) -> None:
         parameters = sum(math.prod(shape) for name, shape in under(scope).items() if name not in tied)
@@ -38,8 +42,9 @@ def costs(spec: Spec, dtype: DType, length: int) -> list[Cost]:
 
     for prefix, stack in spec.stacks.items():
         tokens = memory if prefix else length
-        patches = tokens - stack.patches.class_token if stack.patches else 0
-        add(f"{prefix}embeddings", patches * flops_per_token(f"{prefix}embeddings.patch"))
+        patches = tokens - stack.patches.leading if stack.patches else 0
+        flops = patches * flops_per_token(f"{prefix}embeddings.patch")
+        add(f"{prefix}embeddings", flops + tokens * flops_per_token(f"{prefix}embeddings.projection"))
         for index, layer in enumerate(stack.layers):
             scope = f"{prefix}layers.{index}"
             flops = tokens * flops_per_token(scope)
@@ -54,7 +59,10 @@ def costs(spec: Spec, dtype: DType, length: int) -> list[Cost]:
         if stack.final_norm:
             add(f"{prefix}final_norm")
     if spec.head:
-        add("head", flops_per_token("head") * (1 if spec.head.pool else length))
+        flops = flops_per_token("head")
+        if spec.head.kind is HeadKind.YES_NO and spec.head.output:  # only two rows of its matrix are read
+            flops -= flops_per_token("head.output") // spec.head.output.size * (spec.head.output.size - 2)
+        add("head", flops * (1 if spec.head.pools_first else length))
     return found
 
 
@@ -70,7 +78,9 @@ def _attention_flops(attention: Attention, length: int, global_tokens: int) -> i
         pairs = length * sparse.size * (sparse.seen + sparse.global_blocks)
     if attention.global_tokens:
         pairs += 2 * length * global_tokens
-    return 4 * width * min(pairs, length**2)
+    table = attention.disentangled
+    relative = 2 * width * length * table.rows * len(table.terms.projections) if table else 0
+    return 4 * width * min(pairs, length**2) + relative
 
 
 def _cache_bytes(layer: Layer, itemsize: int, length: int, memory: int) -> int:

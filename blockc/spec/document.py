@@ -37,6 +37,15 @@ class Node:
     place: SourceLocation
     is_blank: bool = False
 
+    @staticmethod
+    def of(data: object, place: SourceLocation) -> "Node":
+        """The tree that reading these values as YAML would give."""
+        if isinstance(data, dict):
+            return Node({name: Node.of(item, place) for name, item in data.items()}, place)
+        if isinstance(data, list):
+            return Node([Node.of(item, place) for item in data], place)
+        return Node(None if data is None else str(data), place, is_blank=data is ...)
+
     def data(self) -> object:
         if isinstance(self.value, dict):
             return {name: child.data() for name, child in self.value.items()}

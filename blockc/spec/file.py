@@ -75,6 +75,11 @@ def parse_spec(text: str, path: Path) -> SpecFile:
     return _finish(path, parse_document(text, str(path), problems), path.parent, problems)
 
 
+def spec_from(data: Mapping[str, object], path: Path) -> SpecFile:
+    """Like `parse_spec`, for values that are not written yet."""
+    return _finish(path, Node.of(dict(data), SourceLocation(str(path))), path.parent, [])
+
+
 def assignments(settings: Settings) -> list[str]:
     if isinstance(settings, Mapping):
         return [

@@ -5,9 +5,11 @@ from blockc.spec.document import Key
 from blockc.spec.model import HeadKind, PositionKind, ScalingKind
 from blockc.spec.refusals import Refuse
 
+_AROUND_POOLING = "end_token include_prompt input_norm"
+_FOR_A_VOCABULARY = "scale dense bias tied softcap"
 # Required keys, then optional ones.
 _KEYS: dict[str, tuple[str, str]] = {
-    PositionKind.LEARNED: ("size", "offset"),
+    PositionKind.LEARNED: ("size", "offset resize"),
     PositionKind.SINUSOIDAL: ("", "base pairs"),
     PositionKind.ROTARY: ("", "base pairs fraction scaling"),
     PositionKind.ALIBI: ("", ""),
@@ -16,10 +18,14 @@ _KEYS: dict[str, tuple[str, str]] = {
     ScalingKind.YARN: ("factor original", "slow fast truncate magnitude"),
     ScalingKind.DYNAMIC: ("original", ""),
     ScalingKind.LONGROPE: ("factor original short", "magnitude"),
-    HeadKind.POOLING: ("", "pool dense normalize"),
-    HeadKind.SEQUENCE_CLASSIFICATION: ("labels pool", "dense bias score"),
+    HeadKind.POOLING: ("", f"pool {_AROUND_POOLING} dense normalize dimensions"),
+    HeadKind.SEQUENCE_CLASSIFICATION: ("labels pool", f"{_AROUND_POOLING} dense bias score"),
     HeadKind.TOKEN_CLASSIFICATION: ("labels", "dense bias"),
-    HeadKind.LANGUAGE_MODEL: ("", "dense bias tied softcap stop"),
+    HeadKind.QUESTION_ANSWERING: ("", "dense bias"),
+    HeadKind.LANGUAGE_MODEL: ("", f"{_FOR_A_VOCABULARY} stop"),
+    HeadKind.MASKED_LANGUAGE_MODEL: ("", _FOR_A_VOCABULARY),
+    HeadKind.SPLADE: ("", _FOR_A_VOCABULARY),
+    HeadKind.YES_NO: ("yes_token", f"{_FOR_A_VOCABULARY} no_token score"),
 }
 
 

@@ -1,6 +1,7 @@
 """The resolved spec: every default filled in, one entry per layer. All later stages read this."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -56,6 +57,7 @@ class Activation(StrEnum):
     RELU = "relu"
     GELU = "gelu"
     GELU_TANH = "gelu_tanh"
+    QUICK_GELU = "quick_gelu"
     SILU = "silu"
     SWIGLU = "swiglu"
     GEGLU = "geglu"
@@ -100,7 +102,76 @@ class HeadKind(StrEnum):
     POOLING = "pooling"
     SEQUENCE_CLASSIFICATION = "sequence_classification"
     TOKEN_CLASSIFICATION = "token_classification"
+    QUESTION_ANSWERING = "question_answering"
     LANGUAGE_MODEL = "language_model"
+    MASKED_LANGUAGE_MODEL = "masked_language_model"
+    SPLADE = "splade"
+    YES_NO = "yes_no"
+
+    @property
+    def base(self) -> "HeadKind":
+        """The head whose parameters this one uses."""
+        bases = {self.SPLADE: self.MASKED_LANGUAGE_MODEL, self.YES_NO: self.LANGUAGE_MODEL}
+        return HeadKind(bases.get(self, self))
+
+    @property
+    def spans_the_vocabulary(self) -> bool:
+        return self.base in (HeadKind.LANGUAGE_MODEL, HeadKind.MASKED_LANGUAGE_MODEL)
+
+    @property
+    def embeds(self) -> bool:
+        return self in (HeadKind.POOLING, HeadKind.SPLADE)
+
+    @property
+    def scores(self) -> bool:
+        return self in (HeadKind.SEQUENCE_CLASSIFICATION, HeadKind.YES_NO)
+
+
+class Pool(StrEnum):
+    MEAN = "mean"
+    FIRST = "first"
+    LAST = "last"
+    MAX = "max"
+    PATCH_MEAN = "patch_mean"
+    END_TOKEN = "end_token"
+    HIGHEST_ID = "highest_id"
+
+    @property
+    def finds_a_token(self) -> bool:
+        return self in (Pool.END_TOKEN, Pool.HIGHEST_ID)
+
+    @property
+    def reduction(self) -> Pooling:
+        """What is done with the tokens from the first pooled one on."""
+        if self.finds_a_token:
+            return Pooling.FIRST
+        return Pooling.MEAN if self is Pool.PATCH_MEAN else Pooling(self.value)
+
+
+class Positioned(StrEnum):
+    """Which of an image's tokens get a position vector."""
+
+    PATCHES = "patches"
+    CLASS = "class"
+    ALL = "all"
+
+
+class Resize(StrEnum):
+    BICUBIC = "bicubic"
+    BICUBIC_ANTIALIASED = "bicubic_antialiased"
+
+
+class Terms(StrEnum):
+    """DeBERTa's names for a query meeting the key's relative position, and the reverse."""
+
+    BOTH = "both"
+    CONTENT_TO_POSITION = "c2p"
+    POSITION_TO_CONTENT = "p2c"
+
+    @property
+    def projections(self) -> list[str]:
+        """What the relative positions are projected to."""
+        return {"both": ["key", "query"], "c2p": ["key"], "p2c": ["query"]}[self]
 
 
 class Score(StrEnum):
@@ -161,6 +232,27 @@ class Sparse:
 
 
 @dataclass(frozen=True)
+class RelativeBias:
+    buckets: int
+    distance: int
+    shared: bool
+
+
+@dataclass(frozen=True)
+class Disentangled:
+    distance: int
+    buckets: int | None
+    terms: Terms
+    norm: bool
+    separate: bool
+
+    @property
+    def rows(self) -> int:
+        """Of the table of relative positions."""
+        return 2 * (self.buckets or self.distance)
+
+
+@dataclass(frozen=True)
 class Attention:
     heads: int
     kv_heads: int
@@ -180,6 +272,13 @@ class Attention:
     mask: bool = False
     global_tokens: GlobalTokens | None = None
     sparse: Sparse | None = None
+    relative_bias: RelativeBias | None = None
+    disentangled: Disentangled | None = None
+
+    @property
+    def has_position_bias(self) -> bool:
+        """Whether something that depends on two tokens' distance is added to their score."""
+        return bool(self.alibi or self.relative_bias or self.disentangled)
 
 
 LEAST_LINEAR_WEIGHT = 1e-20
@@ -207,8 +306,16 @@ class FeedForward:
     activation: Activation
     hidden: int
     bias: bool
+    """Whether the gate and up projections have biases."""
+    down_bias: bool
     experts: Experts | None
     adapter: Adapter | None
+
+
+@dataclass(frozen=True)
+class Convolution:
+    size: int
+    activation: Nonlinearity
 
 
 @dataclass(frozen=True)
@@ -222,6 +329,13 @@ class Layer:
     """Multiplies the residual stream where a branch joins it: DeepNorm's alpha, or else 1."""
     initial_gain: float
     """Multiplies the initial value, output and feed-forward matrices: DeepNorm's beta, or 1."""
+    layer_scale: bool = False
+    convolution: Convolution | None = None
+
+    @property
+    def is_one_stage(self) -> bool:
+        """Whether a later part of the layer reads the layer's input, so that it cannot be run in parts."""
+        return self.placement.is_parallel or self.convolution is not None
 
 
 @dataclass(frozen=True)
@@ -231,6 +345,7 @@ class Embeddings:
     scale: float
     norm: Norm | None
     start: tuple[int, ...]
+    width: int
 
 
 @dataclass(frozen=True)
@@ -239,22 +354,43 @@ class Patches:
     image: tuple[int, int]
     channels: int
     class_token: bool
+    registers: int
+    positioned: Positioned
+    bias: bool
+    norm: Norm | None
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.image[0] // self.size, self.image[1] // self.size
+
+    @property
+    def leading(self) -> int:
+        """The learned tokens before the patches."""
+        return self.class_token + self.registers
+
+    @property
+    def leading_with_positions(self) -> int:
+        """These come first among the leading tokens."""
+        return {"patches": 0, "class": int(self.class_token), "all": self.leading}[self.positioned]
 
     @property
     def tokens(self) -> int:
-        return (self.image[0] // self.size) * (self.image[1] // self.size) + self.class_token
+        return self.leading + math.prod(self.grid)
 
 
 @dataclass(frozen=True)
 class LearnedPositions:
     size: int
     offset: int
+    resize: Resize | None = None
 
 
 @dataclass(frozen=True)
 class Dense:
-    activation: Nonlinearity
+    size: int
+    activation: Nonlinearity | None
     bias: bool
+    residual: bool
     norm: Norm | None
 
 
@@ -270,17 +406,29 @@ class Projection:
 
 @dataclass(frozen=True)
 class Head:
-    """The steps that are present apply in the order of the fields."""
+    """The steps that are present apply in the order of the fields, except that SPLADE pools last."""
 
     kind: HeadKind
-    pool: Pooling | None
-    dense: Dense | None
+    pool: Pool | None
+    input_norm: Norm | None
+    scale: float
+    dense: tuple[Dense, ...]
     normalize: bool
+    dimensions: int | None
     output: Projection | None
+    skips_prompt: bool = False
+    end_token: int | None = None
+    yes_token: int | None = None
+    no_token: int | None = None
 
     @property
     def result(self) -> str:
-        return "logits" if self.output else "sentence_embedding"
+        return "sentence_embedding" if self.kind.embeds else "logits"
+
+    @property
+    def pools_first(self) -> bool:
+        """Whether the other steps run once for each row, rather than for each token."""
+        return self.pool is not None and self.kind is not HeadKind.SPLADE
 
 
 @dataclass(frozen=True)
@@ -336,6 +484,15 @@ class Spec:
     @property
     def main_mask(self) -> str:
         return "decoder_attention_mask" if self.encoder else "attention_mask"
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embeddings.width if self.embeddings else self.width
+
+    @property
+    def embedding_norm(self) -> Norm | None:
+        inputs = self.embeddings or self.patches
+        return inputs.norm if inputs else None
 
     @property
     def memory_input_and_mask(self) -> tuple[str, str] | None:

@@ -28,7 +28,7 @@ def added_positions(
         return make_rope(width, written.base, written.pairs or model.Pairs.INTERLEAVED)
     if written.size and written.offset >= written.size:
         refuse(("positions", "offset"), "it leaves no row of the table", "lower it")
-    return model.LearnedPositions(written.size, written.offset) if written.size else None
+    return model.LearnedPositions(written.size, written.offset, written.resize) if written.size else None
 
 
 def rotary_positions(

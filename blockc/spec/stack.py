@@ -25,6 +25,10 @@ def _merge(base: S, changes: schema.Section) -> S:
     return base.model_copy(update=replaced | update)
 
 
+def _switched(base: S | None, changes: S | None) -> S | None:
+    return _merge(base, changes) if base and changes else changes
+
+
 def selected_layers(selector: str, count: int) -> Sequence[int]:
     try:
         bounds = [int(part) if part.strip() else None for part in selector.split(":")]
@@ -42,12 +46,15 @@ class Stack:
 
     def spec(self, name: str) -> model.Spec:
         written = self.written
-        positions = added_positions(written, self.whole.width, self.refuse)
+        embeddings = self._embeddings(written.embeddings) if written.embeddings else None
+        positions = added_positions(
+            written, embeddings.width if embeddings else self.whole.width, self.refuse
+        )
         selections = [self._select(index) for index in range(len(written.overrides))]
         return model.Spec(
             name=name,
             width=self.whole.width,
-            embeddings=self._embeddings(written.embeddings) if written.embeddings else None,
+            embeddings=embeddings,
             positions=positions,
             layers=tuple(
                 self._layer([entry for entry, chosen in enumerate(selections) if index in chosen])
@@ -64,7 +71,10 @@ class Stack:
 
     def _embeddings(self, tokens: schema.EmbeddingsSection) -> model.Embeddings:
         norm = self.outer_norm(tokens.norm, ("embeddings", "norm"))
-        return model.Embeddings(tokens.vocab, tokens.token_types, tokens.scale, norm, tuple(tokens.start))
+        width = tokens.width or self.whole.width
+        return model.Embeddings(
+            tokens.vocab, tokens.token_types, tokens.scale, norm, tuple(tokens.start), width
+        )
 
     def _select(self, entry: int) -> set[int]:
         count = self.written.layers
@@ -81,14 +91,17 @@ class Stack:
         block, positions = self.written.block, self.written.positions
         width = self.whole.width
         norm, attention, cross, ffn = block.norm, block.attention, block.cross_attention, block.ffn
+        layer_scale, convolution = block.layer_scale, block.convolution
         for changes in (self.written.overrides[entry] for entry in entries):
+            layer_scale = layer_scale if changes.layer_scale is None else changes.layer_scale
             norm = _merge(norm, changes.norm)
             attention = _merge(attention, changes.attention)
             ffn = _merge(ffn, changes.ffn)
             positions = positions and _merge(positions, changes.positions)
             if "cross_attention" in changes.model_fields_set:
-                new = changes.cross_attention
-                cross = _merge(cross, new) if cross and new else new
+                cross = _switched(cross, changes.cross_attention)
+            if "convolution" in changes.model_fields_set:
+                convolution = _switched(convolution, changes.convolution)
         overrides = [("overrides", entry) for entry in entries]
         heads = attention.heads or block.attention.heads
         size = sublayers.head_size(attention, heads, width)
@@ -112,6 +125,8 @@ class Stack:
             sublayers.feed_forward(ffn, width, refuse),
             skip_scale=alpha,
             initial_gain=beta,
+            layer_scale=layer_scale,
+            convolution=sublayers.convolution(convolution, own, refuse) if convolution else None,
         )
 
     def _deepnorm(self, has_cross_attention: bool) -> tuple[float, float]:

@@ -10,11 +10,18 @@ DEFAULT_RATIO = 4
 _NO_SCORES = "linear attention forms no scores"
 _NO_PAIRS = "linear attention sums over the keys before it meets a query, so it cannot treat pairs apart"
 _SQUARE = "a mask for every pair of tokens has the quadratic cost that this variant exists to avoid"
+_ONE_BIAS = "both add to a score by the distance between two tokens"
 _ROW_LENGTH = "random blocks depend on the row's length, so later tokens would change earlier ones"
 _CLASHES = {
     ("linear", "scale"): _NO_SCORES,
     ("linear", "softcap"): _NO_SCORES,
     ("linear", "alibi"): _NO_SCORES,
+    ("linear", "relative_bias"): _NO_SCORES,
+    ("linear", "disentangled"): _NO_SCORES,
+    ("relative_bias", "alibi"): _ONE_BIAS,
+    ("disentangled", "alibi"): _ONE_BIAS,
+    ("disentangled", "relative_bias"): _ONE_BIAS,
+    ("disentangled", "causal"): "it is defined for attention that sees both sides",
     ("linear", "window"): _NO_PAIRS,
     ("linear", "mask"): _NO_PAIRS,
     ("linear", "sparse"): _NO_PAIRS,
@@ -64,7 +71,39 @@ def attention(
         mask=written.mask,
         global_tokens=model.GlobalTokens(**dict(written.global_tokens)) if written.global_tokens else None,
         sparse=model.Sparse(**dict(written.sparse)) if written.sparse else None,
+        relative_bias=_relative_bias(written, refuse),
+        disentangled=_disentangled(written, refuse),
     )
+
+
+def _relative_bias(written: schema.AttentionChanges, refuse: Refuse) -> model.RelativeBias | None:
+    if not (bias := written.relative_bias):
+        return None
+    exact = bias.buckets // (2 if written.causal else 4)
+    if bias.distance <= exact:
+        cause = f"the first {exact} distances have a bucket each, which leaves none for the other buckets"
+        refuse(("attention", "relative_bias", "distance"), cause, f"raise it above {exact}")
+    return model.RelativeBias(**dict(bias))
+
+
+def _disentangled(written: schema.AttentionChanges, refuse: Refuse) -> model.Disentangled | None:
+    if not (table := written.disentangled):
+        return None
+    exact = (table.buckets or 0) // 2
+    if table.distance <= exact + 1:
+        cause = f"the first {exact} distances have a row each, which leaves none for the other rows"
+        refuse(("attention", "disentangled", "distance"), cause, f"raise it above {exact + 1}")
+    return model.Disentangled(**dict(table))
+
+
+def convolution(
+    written: schema.ConvolutionSection, attention: model.Attention, refuse: Refuse
+) -> model.Convolution:
+    if written.size % 2 == 0:
+        refuse(("convolution", "size"), "it is centred on a token", "use an odd number")
+    if attention.causal:
+        refuse(("convolution",), "it reads later tokens, and attention is causal", "remove one of the two")
+    return model.Convolution(written.size, written.activation)
 
 
 def cross_attention(
@@ -104,7 +143,8 @@ def feed_forward(written: schema.FeedForwardSection, width: int, refuse: Refuse)
     if experts and experts.top_k > experts.count:
         refuse(("ffn", "experts", "top_k"), f"there are only {experts.count} experts", "lower it")
     adapter = model.Adapter(**dict(written.adapter)) if written.adapter else None
-    return model.FeedForward(written.activation, hidden, written.bias, experts, adapter)
+    biases = written.bias is True, bool(written.bias)
+    return model.FeedForward(written.activation, hidden, *biases, experts, adapter)
 
 
 def divisors(number: int) -> list[int]:

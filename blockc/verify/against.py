@@ -40,6 +40,18 @@ class Inconclusive(CheckError):
     """The comparison shows neither a match nor a mismatch."""
 
 
+class Mismatch(CheckError):
+    cure: Change | None = None
+    """A change to the spec that removes it."""
+
+
+def require_subject(subject: object) -> None:
+    if not isinstance(subject, str | os.PathLike) and (isinstance(subject, type) or not callable(subject)):
+        raise InputError(
+            f"`against` is a {type(subject).__name__}", "give a module instance, a function or an .npz file"
+        )
+
+
 def compare(
     file: SpecFile, parameters: Parameters, signature: Signature, subject: Subject, progress: Progress
 ) -> Comparison:
@@ -47,10 +59,7 @@ def compare(
     progress("Comparing with your model", 0, 1)
     if isinstance(subject, str | os.PathLike):
         return compare_recordings(file, parameters, [read_golden(Path(subject), signature)], progress)
-    if isinstance(subject, type) or not callable(subject):
-        raise InputError(
-            f"`against` is a {type(subject).__name__}", "give a module instance, a function or an .npz file"
-        )
+    require_subject(subject)
     spec = file.spec
     # Short rows come first, because trying every alternative on a long row would take minutes.
     goldens = record(subject, comparable_rows(spec, short_probes(spec, signature)), signature)
@@ -106,7 +115,10 @@ def compare_recordings(
         (change, _nearest_golden(Reference(other.spec, parameters, fp32_angles), goldens)[1])
         for change, other in track(candidates, "Looking for the cause", progress)
     ]
-    raise CheckError(_explain(file, golden, measures, trials))
+    trials.sort(key=lambda trial: (not _matches(trial[1]), _error(trial[1])))
+    mismatch = Mismatch(_explain(file, golden, measures, trials))
+    mismatch.cure = trials[0][0] if trials and _matches(trials[0][1]) else None
+    raise mismatch
 
 
 def _nearest_golden(reference: Reference, goldens: list[Golden]) -> tuple[Golden, _Measures, bool]:
@@ -122,8 +134,14 @@ def _nearest_golden(reference: Reference, goldens: list[Golden]) -> tuple[Golden
     results = []
     for golden in goldens:
         outputs = select_rows(golden.outputs, kept)
-        note_amplification(outputs, answers, "fp32", model_rerun(reference, rows, answers))
-        results.append((golden, measure(outputs, answers, rows)))
+        if golden.is_last_token_only:
+            own = answers.of_tokens(
+                {name: [np.arange(len(x)) == len(x) - 1 for x in answers.truth[name]] for name in outputs}
+            )
+        else:
+            own = answers
+            note_amplification(outputs, answers, "fp32", model_rerun(reference, rows, answers))
+        results.append((golden, measure(outputs, own, rows)))
     return *min(results, key=lambda result: _error(result[1])), bool(ties) and not untied
 
 
@@ -138,10 +156,10 @@ def _matches(measures: _Measures) -> bool:
 def _explain(
     file: SpecFile, golden: Golden, measures: _Measures, trials: list[tuple[Change, _Measures]]
 ) -> list[Problem]:
+    """The best trial comes first."""
     name = max(measures, key=lambda name: measures[name].overall.error)
     subject = f"{golden.subject} on up to {golden.longest} tokens"
     cause = f"the spec does not describe {subject}: `{name}` has {describe(measures[name])}"
-    trials.sort(key=lambda trial: (not _matches(trial[1]), _error(trial[1])))
     if not trials or not _matches(trials[0][1]):
         remedy = f"no single change to the spec removes the difference; {_OTHER_CAUSES}"
         if file.spec.adapters:

@@ -7,15 +7,19 @@ import numpy as np
 
 from blockc.bundle.manifest import Comparison
 from blockc.errors import InputError
-from blockc.kinds import Nonlinearity, NormKind, Pairs, Pooling
+from blockc.kinds import Nonlinearity, NormKind, Pairs
 from blockc.spec import Spec, SpecFile, parameter_shapes
 from blockc.spec.model import (
     Activation,
     AdapterPlacement,
     AttentionKind,
+    HeadKind,
     Placement,
+    Pool,
     PositionKind,
+    Resize,
     RopeFrequencies,
+    Terms,
 )
 from blockc.spec.schema import BlockSection
 from blockc.spec.schema.whole import ProofSection
@@ -25,7 +29,9 @@ Change = dict[str, object]
 """One key first, then any keys that must follow it for the parameters to keep their shapes."""
 
 # The last is what torch.nn.RMSNorm takes by default.
-_EPSILONS = (1e-12, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, float(np.finfo(np.float32).eps))
+EPSILONS = (1e-12, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, float(np.finfo(np.float32).eps))
+ROTARY_BASES = (1e3, 1e4, 2e4, 5e4, 1e5, 1.6e5, 5e5, 1e6, 5e6, 1e7)
+_SHOWN_BY_SHAPES = ("bias", "buckets", "shared", "norm", "separate")
 
 
 def unconfirmed_values(
@@ -46,7 +52,13 @@ def unconfirmed_values(
                 if 0 < window < spec.limits.sequence and (window >= proof.tokens or index >= proof.layers):
                     values["window"] = window
     head = file.spec.head
-    if head and head.pool and not (against and head.result in against.outputs) and not (proof and proof.head):
+    chooses_pool = head and head.kind in (HeadKind.POOLING, HeadKind.SEQUENCE_CLASSIFICATION)
+    if (
+        head
+        and chooses_pool
+        and not (against and head.result in against.outputs)
+        and not (proof and proof.head)
+    ):
         values |= {"head.pool": head.pool} | ({} if head.output else {"head.normalize": head.normalize})
     return {re.sub(r"\bblock\.\w+\.", "", key): str(value).lower() for key, value in values.items()}
 
@@ -65,9 +77,14 @@ def _defaults(block: BlockSection, spec: Spec) -> dict[str, object]:
         "ffn.experts": block.ffn.experts,
         "ffn.adapter": block.ffn.adapter,
         "attention.sparse": block.attention.sparse,
+        "attention.relative_bias": block.attention.relative_bias,
+        "attention.disentangled": block.attention.disentangled,
+        "convolution": block.convolution,
     }
     for name, section in sections.items():
-        defaults |= {f"block.{name}.{key}": value for key, value in section or () if key != "bias"}
+        defaults |= {
+            f"block.{name}.{key}": value for key, value in section or () if key not in _SHOWN_BY_SHAPES
+        }
     defaults |= {"embeddings.scale": 1} if spec.embeddings else {}
     if any(layer.attention.rotary for layer in spec.layers):
         defaults |= {"positions.base": 10000, "positions.pairs": Pairs.HALVES}
@@ -107,12 +124,15 @@ def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
         "norm.placement": [*Placement],
         "attention.causal": [False, True],
         "norm.kind": [*NormKind],
-        "norm.eps": [*_EPSILONS],
+        "norm.eps": [*EPSILONS],
         "attention.window": [None, *usual, *nearby],
         "ffn.experts.top_k": [*range(1, 9)],
         "ffn.experts.renormalize": [False, True],
         "ffn.adapter.placement": [*AdapterPlacement],
         "ffn.adapter.activation": [*Nonlinearity],
+        "attention.relative_bias.distance": [2**power for power in range(3, 13)],
+        "attention.disentangled.distance": [2**power for power in range(3, 13)],
+        "attention.disentangled.terms": [*Terms],
         "attention.kind": [*AttentionKind],
         "attention.scale": [None, 1.0, spec.width**-0.5, *(1 / size for size in sizes)],
     }
@@ -124,16 +144,18 @@ def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
         yield from _head_counts(file, f"{section}.attention")
     elsewhere: dict[str, list[object]] = {
         "block.cross_attention.heads": [*divisors(spec.width)] if written.block.cross_attention else [],
-        "final_norm.eps": [*_EPSILONS] if spec.final_norm else [],
-        "embeddings.norm.eps": [*_EPSILONS] if spec.embeddings and spec.embeddings.norm else [],
+        "final_norm.eps": [*EPSILONS] if spec.final_norm else [],
+        "embeddings.norm.eps": [*EPSILONS] if spec.embeddings and spec.embeddings.norm else [],
         "embeddings.scale": [1.0, spec.width**0.5] if spec.embeddings else [],
-        "head.pool": [*Pooling] if spec.head else [],
+        "head.pool": [*Pool] if spec.head else [],
+        "head.scale": [1.0, spec.width**-0.5] if spec.head else [],
         "head.normalize": [False, True] if spec.head else [],
         "head.dense.activation": [*Nonlinearity] if spec.head and spec.head.dense else [],
         "positions.kind": [*PositionKind],
         "positions.pairs": [*Pairs],
-        "positions.base": [1e4, 1e5, 5e5, 1e6],
+        "positions.base": [*ROTARY_BASES],
         "positions.fraction": [1.0, 0.5, 0.25],
+        "positions.resize": [*Resize] if spec.patches else [],
         "positions.offset": [0, 1, 2],
     }
     for key, values in elsewhere.items():

@@ -5,17 +5,25 @@ import inspect
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from blockc.bundle.signature import ADAPTER_IDS, EXPERT_IDS, GLOBAL_MASK, PAIR_MASK, SEQUENCE, Signature
+from blockc.bundle.signature import (
+    ADAPTER_IDS,
+    EXPERT_IDS,
+    GLOBAL_MASK,
+    PAIR_MASK,
+    PROMPT_LENGTHS,
+    SEQUENCE,
+    Signature,
+)
 from blockc.errors import InputError, listing, suggest
 from blockc.runtime.inputs import accepted_names, prepare_inputs
-from blockc.verify.reference_runner import Values
+from blockc.verify.reference_runner import Values, select_rows
 from blockc.verify.rows import Probe, Row, rows_of, with_defaults
 
 MAX_BYTES = 2**32
@@ -25,7 +33,9 @@ _OPTIONAL = {
     PAIR_MASK: f"no `{PAIR_MASK}`",
     GLOBAL_MASK: "the default global tokens",
     ADAPTER_IDS: "no adapter",
+    PROMPT_LENGTHS: "no prompt",
 }
+_OTHER_NAMES = {"text_embeds": "sentence_embedding", "image_embeds": "sentence_embedding"}  # CLIP's
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,17 @@ class Golden:
     rows: Sequence[Row]
     outputs: Values
     longest: int
+    is_last_token_only: bool = False
+    """Many language models give the logits only after a row's last token."""
+
+    def shortest(self, tokens: int) -> "Golden":
+        """The shortest rows that hold this many tokens, one of them with more than one if there is any."""
+        sizes = [len(next(iter(row.inputs.values()))) for row in self.rows]
+        order = sorted(range(len(sizes)), key=sizes.__getitem__)
+        is_image = "pixel_values" in self.rows[0].inputs
+        count = 2 if is_image else 1 + int(np.searchsorted(np.cumsum(sorted(sizes)), tokens))
+        kept = order[: max(count, sizes.count(1) + 1)]
+        return replace(self, rows=[self.rows[at] for at in kept], outputs=select_rows(self.outputs, kept))
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -75,6 +96,15 @@ def read_golden(path: Path, signature: Signature) -> Golden:
     if longest < min(2, signature.max_sequence):
         cause = f"{path} has no row of two real tokens, so it cannot test attention"
         raise InputError(cause, "record longer inputs")
+    if (
+        _is_by_token_once({name: list(x) for name, x in outputs.items() if x.ndim == 3}, signature)
+        and len(outputs) == 1
+        and probe.real[:, -1].all()
+    ):
+        _check_output(
+            f"in {path}, `logits`", outputs["logits"], signature.outputs["logits"].sized(len(probe.real), 1)
+        )
+        return Golden(str(path), rows_of([probe]), {"logits": list(outputs["logits"])}, longest, True)
     for name, array in outputs.items():
         _check_output(f"in {path}, `{name}`", array, signature.outputs[name].sized(*probe.real.shape))
     by_row = {name: probe.real_rows(x, signature.outputs[name].per_token) for name, x in outputs.items()}
@@ -105,10 +135,18 @@ def record(model: Callable[..., Any], rows: Sequence[Row], signature: Signature)
                 raise InputError(cause, "turn dropout off with `model.eval()`")
             label = subject + (", called as [sequence, batch]" if sequence_first else "")
             outputs = {name: [result[name] for result in results] for name in again}
-            goldens.append(Golden(label, rows, outputs, max(_length(row, signature) for row in rows)))
+            lengths = [_length(row, signature) for row in rows]
+            is_last_only = max(lengths) > 1 and _is_by_token_once(outputs, signature)
+            goldens.append(Golden(label, rows, outputs, max(lengths), is_last_only))
     if not goldens:
         raise failures[-1]
     return goldens
+
+
+def _is_by_token_once(outputs: Values, signature: Signature) -> bool:
+    """Whether the only output is logits by token, and each row has just one token of them."""
+    is_by_token = list(outputs) == ["logits"] and signature.outputs["logits"].per_token
+    return is_by_token and all(len(row) == 1 for row in outputs["logits"])
 
 
 def _comparable(signature: Signature) -> list[str]:
@@ -172,7 +210,8 @@ def _call(
     for name, tensor in _named_outputs(result, signature).items():
         array = (tensor.transpose(0, batch_axis) if tensor.ndim == 3 else tensor).cpu()
         outputs[name] = (array if array.element_size() >= 4 else array.half()).numpy()
-        _check_output(f"your model's `{name}`", outputs[name], signature.outputs[name].sized(1, length))
+        tokens = 1 if name == "logits" and outputs[name].shape[1:2] == (1,) else length
+        _check_output(f"your model's `{name}`", outputs[name], signature.outputs[name].sized(1, tokens))
     return {name: np.atleast_2d(array[0]) for name, array in outputs.items()}
 
 
@@ -184,6 +223,10 @@ def _named_outputs(result: object, signature: Signature) -> dict[str, torch.Tens
         shape = signature.outputs[last].shape
         is_last = result.ndim == len(shape) and (result.ndim == 2 or result.shape[-1] == shape[-1])
         return {last if is_last else "last_hidden_state": torch.as_tensor(result)}
+    if isinstance(result, Mapping):
+        result = {_OTHER_NAMES.get(name, name): value for name, value in result.items()}
+        if {"start_logits", "end_logits"} <= result.keys():
+            result["logits"] = torch.stack([result["start_logits"], result["end_logits"]], dim=-1)
     if isinstance(result, Mapping) and (names := [name for name in _comparable(signature) if name in result]):
         return {name: torch.as_tensor(result[name]) for name in names}
     cause = f"your model returned a {type(result).__name__} with no output to compare"

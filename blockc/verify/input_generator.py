@@ -5,7 +5,15 @@ import itertools
 import numpy as np
 
 from blockc.backends.runner import Tensors
-from blockc.bundle.signature import ADAPTER_IDS, GLOBAL_MASK, MEMORY, PAIR_MASK, SEQUENCE, Signature
+from blockc.bundle.signature import (
+    ADAPTER_IDS,
+    GLOBAL_MASK,
+    MEMORY,
+    PAIR_MASK,
+    PROMPT_LENGTHS,
+    SEQUENCE,
+    Signature,
+)
 from blockc.verify.rows import Probe
 
 _MEMORIES = ["1" * 11, "0" * 3 + "1" * 5, "1011", "1" * 14]
@@ -39,6 +47,8 @@ class InputGenerator:
             real = masks.get(str(spec.shape[1])) if len(spec.shape) > 1 else None
             if name == ADAPTER_IDS:
                 inputs[name] = np.array([next(self._adapters) for _ in range(rows)], np.int64)
+            elif name == PROMPT_LENGTHS:  # from none to more than a short row has
+                inputs[name] = self._random.integers(min(5, spec.below or 1), size=rows)
             elif real is None:
                 inputs[name] = self._random.standard_normal(spec.sized(rows, 0), np.float32)
             elif name in self._signature.masks.values():

@@ -15,7 +15,6 @@ from blockc.bundle.signature import Signature
 from blockc.errors import InputError
 from blockc.runtime.text import Tokenizer
 from blockc.spec import Spec
-from blockc.spec.model import HeadKind
 from blockc.verify.golden import MAX_BYTES, probe_from, read_arrays
 from blockc.verify.rows import POSITION_IDS, Probe
 
@@ -69,7 +68,7 @@ def _read(path: Path, spec: Spec, tokenizer: GetTokenizer) -> dict[str, np.ndarr
 
 
 def _tokenized(path: Path, spec: Spec, tokenizer: Tokenizer | None) -> dict[str, np.ndarray]:
-    takes_pairs = spec.head is not None and spec.head.kind is HeadKind.SEQUENCE_CLASSIFICATION
+    takes_pairs = spec.head is not None and spec.head.kind.scores
     texts = _texts_by_line(path, takes_pairs)
     if not tokenizer:
         remedy = "add `text: true` to it, or give token ids"

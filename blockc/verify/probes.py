@@ -22,7 +22,15 @@ _LONGEST_MASK = 2048
 
 RIGHT, LEFT, GAPS = "padded on the right", "padded on the left", "padding between tokens"
 LONG_ROWS = "padded, with long rows"
-STEPPED = RIGHT, "no padding", "longer than the window", "longest", "every adapter", "memories of every kind"
+STEPPED = (
+    RIGHT,
+    "no padding",
+    "longer than the window",
+    "every distance",
+    "longest",
+    "every adapter",
+    "memories of every kind",
+)
 """The probes for `decode` on the CPU. That entry never sees padding, and each row costs several calls."""
 
 
@@ -52,6 +60,7 @@ def short_probes(spec: Spec, signature: Signature) -> list[Probe]:
             probes.append(probe)
     if spec.head and spec.head.pool:
         probes += generator.make("many rows", ["1" * (1 + row % 4) for row in range(24)])
+    probes += _end_token_probes(spec, generator)
     if spec.adapters:
         probes += generator.make("every adapter", ["1" * 6] * (1 + len(spec.adapters)))
     experts = [layer.ffn.experts for layer in spec.layers if layer.ffn.experts]
@@ -77,6 +86,9 @@ def variant_probes(spec: Spec, signature: Signature) -> list[Probe]:
             for size in (each or 9 for each in lengths)
         ]
         probes += generator.make("several blocks", rows[0], memories=rows[1])
+    if any(lengths := [_past_the_buckets(each) for each in (spec, spec.encoder)]):
+        rows = [["1" * (size or 9)] for size in lengths]
+        probes += generator.make("every distance", rows[0], memories=rows[1])
     if spec.limits.memory:
         memories = ["1" * 23, "", "0011010", "0001"]
         probes += generator.make("memories of every kind", ["1" * 7] * 4, memories)
@@ -109,9 +121,31 @@ def brief_probes(spec: Spec, signature: Signature, past: int) -> list[Probe]:
         return short_probes(spec, signature)
     windows = [layer.attention.window or 0 for layer in spec.layers]
     widest = max((window for window in windows if window <= _WIDEST_BRIEF_WINDOW), default=0)
-    longest = max(_ALWAYS_AFFORDABLE, past + 8, widest + 8)
+    distances = min(_past_the_buckets(spec), _WIDEST_BRIEF_WINDOW + 8)
+    longest = max(_ALWAYS_AFFORDABLE, past + 8, widest + 8, distances)
     lengths = [longest, 7, 1, *([2, 3, 4] * 7 if spec.head and spec.head.pool and spec.head.output else [])]
-    return InputGenerator(signature, seed=4).make("brief", ["1" * length for length in lengths])
+    generator = InputGenerator(signature, seed=4)
+    probes = generator.make("brief", ["1" * length for length in lengths])
+    if memory := min(_past_the_buckets(spec.encoder), _WIDEST_BRIEF_WINDOW + 8):
+        probes += generator.make("brief", ["111"], memories=["1" * memory])
+    return probes + _end_token_probes(spec, generator)
+
+
+def _end_token_probes(spec: Spec, generator: InputGenerator) -> list[Probe]:
+    """Rows that hold the pooled id twice, and not at their ends."""
+    if not spec.head or spec.head.end_token is None:
+        return []
+    probes = generator.make("the end token", ["1" * 9, "0011111"])
+    for probe in probes:
+        probe.inputs[spec.main_input][:, 3:6:2] = spec.head.end_token
+    return probes
+
+
+def _past_the_buckets(spec: Spec | None) -> int:
+    """A length at which every row of a table of relative positions is read."""
+    tables = (x.attention.relative_bias or x.attention.disentangled for x in spec.layers) if spec else ()
+    farthest = max((table.distance for table in tables if table), default=0)
+    return min(farthest + 8, _affordable_length(spec)) if spec and farthest else 0
 
 
 def _past_the_windows(spec: Spec | None) -> int:
@@ -145,7 +179,7 @@ def _flops_per_token(spec: Spec) -> int:
 
 
 def _logits_per_token(spec: Spec) -> int:
-    return spec.head.output.size if spec.head and spec.head.output and not spec.head.pool else 1
+    return spec.head.output.size if spec.head and spec.head.output and not spec.head.pools_first else 1
 
 
 def _flops_per_pair(spec: Spec) -> int:
@@ -159,7 +193,7 @@ def flops_of_a_row(spec: Spec, length: int) -> int:
 def holds_all_scores(spec: Spec) -> bool:
     """Whether the reference's attention is written out, in place of PyTorch's own kernel."""
     attentions = (layer.attention for layer in spec.layers)
-    return any(x.alibi or x.softcap or x.kind is AttentionKind.LINEAR for x in attentions)
+    return any(x.has_position_bias or x.softcap or x.kind is AttentionKind.LINEAR for x in attentions)
 
 
 def _affordable_length(spec: Spec) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from blockc.backends.runner import Tensors
 from blockc.backends.torch_precision import PRECISIONS
-from blockc.bundle.signature import ADAPTER_IDS, GLOBAL_MASK, PAIR_MASK
+from blockc.bundle.signature import ADAPTER_IDS, GLOBAL_MASK, PAIR_MASK, PROMPT_LENGTHS
 from blockc.devices import CPU, CUDA
 from blockc.frontend.weights import Parameters
 from blockc.progress import Progress, silent, track
@@ -33,7 +33,8 @@ TOP_K = 5
 Values = dict[str, list[np.ndarray]]
 """By name, a [tokens, width] array for each row. Wide outputs are folded."""
 
-_CONTEXT = ("token_type_ids", POSITION_IDS, PAIR_MASK, GLOBAL_MASK, MEMORY)
+_IDS = "ids"
+_CONTEXT = ("token_type_ids", POSITION_IDS, PAIR_MASK, GLOBAL_MASK, MEMORY, _IDS, PROMPT_LENGTHS)
 
 
 @dataclass(frozen=True)
@@ -236,6 +237,8 @@ def first_states(spec: Spec, rows: Sequence[Row], chosen: Values) -> list[Tensor
     names = {spec.main_input: STREAM}
     if memory := spec.memory_input_and_mask:
         names[memory[0]] = MEMORY
+    if spec.head and spec.head.pool and spec.head.pool.finds_a_token:
+        chosen = chosen | {_IDS: [row.inputs[spec.main_input] for row in rows]}
     return updated([{names.get(name, name): x for name, x in row.inputs.items()} for row in rows], chosen)
 
 

@@ -1,5 +1,6 @@
 """Published checkpoints, from their id to their answers."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -7,10 +8,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 
+import blockc
 from blockc.frontend.hub.repository import Folder, find_repository
 from blockc.frontend.hub.tokenizer import read_tokenization
+from examples import answer_questions
+from tests.runtime.test_spans import assert_entities_match
 from tests.support import TEXTS, assert_close, imported
 
 LONG = "Berlin has a population of 3,520,031 registered inhabitants. " * 70
@@ -74,7 +78,11 @@ def test_encoders_match_transformers_from_text(name, kind, output):
 
 @pytest.mark.parametrize(
     "name",
-    ["sentence-transformers/all-MiniLM-L6-v2", pytest.param("intfloat/e5-small-v2", marks=pytest.mark.slow)],
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        pytest.param("intfloat/e5-small-v2", marks=pytest.mark.slow),
+        pytest.param("sentence-transformers/all-mpnet-base-v2", marks=pytest.mark.slow),
+    ],
 )
 def test_embed_matches_sentence_transformers(name):
     texts = [*TEXTS, LONG, ""]
@@ -131,3 +139,56 @@ def test_bart_summarises_as_transformers_does():
     assert found == tokenizer.batch_decode(
         expected, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_t5_generates_transformers_tokens(name):
+    model, tokenizer = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    texts = [f"translate English to German: {TEXTS[1]}", f"summarize: {LONG[:1200]}", TEXTS[0]]
+    ids = [tokenizer(text).input_ids for text in texts]
+    expected = [model.generate(torch.tensor([row]), max_new_tokens=160)[0, 1:].tolist() for row in ids]
+    engine = imported(name)
+    assert engine.generate(ids, 160) == [engine.generate([row], 160)[0] for row in ids] == expected
+    assert engine.generate(texts, 160) == tokenizer.batch_decode(
+        expected, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_dinov2_matches_transformers():
+    name = "facebook/dinov2-small"
+    pixels = torch.nn.functional.interpolate(torch.randn(2, 3, 14, 14), 224, mode="bicubic")
+    expected = transformers.AutoModel.from_pretrained(name)(pixels).last_hidden_state
+    assert_close(imported(name).run(pixel_values=pixels)["last_hidden_state"], expected)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_distilbert_answers_questions(capsys):
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    engine, pair = imported(name), (answer_questions.QUESTIONS[0], answer_questions.PARAGRAPHS[0])
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(*pair, return_tensors="pt")
+    expected = transformers.AutoModelForQuestionAnswering.from_pretrained(name)(inputs.input_ids)
+    found = engine.run(**engine.tokenize([pair]))["logits"]
+    assert_close(found, torch.stack([expected.start_logits, expected.end_logits], -1))
+    answer_questions.main(engine.bundle.path)
+    assert re.findall(r"\? (.*)  \(", capsys.readouterr().out) == ["1870", "France", "The Coast Guard"]
+
+
+@pytest.mark.slow
+def test_entities_match_the_pipeline_on_a_real_model():
+    name = "dslim/bert-base-NER"
+    texts = [*TEXTS, "Wolfgang Amadeus Mozart left Salzburg for the Österreichische Nationalbibliothek."]
+    assert_entities_match(imported(name), transformers.pipeline("token-classification", name), texts)
+
+
+@pytest.mark.slow
+def test_splade_on_a_real_masked_language_model():
+    name = "google-bert/bert-base-uncased"
+    engine = blockc.load(blockc.compile(blockc.import_model(name, head="splade")))
+    assert_close(engine.embed(TEXTS), SparseEncoder(name).encode(TEXTS, convert_to_sparse_tensor=False))

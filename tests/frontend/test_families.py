@@ -16,14 +16,17 @@ from tests.support import assert_close, edit_json, imported, published
 FAMILIES = {family.path.stem: family for family in shipped_families()}
 CLASSES = {
     None: "AutoModel",
+    "pooling": "AutoModel",
     "language_model": "AutoModelForCausalLM",
+    "masked_language_model": "AutoModelForMaskedLM",
+    "question_answering": "AutoModelForQuestionAnswering",
     "sequence_classification": "AutoModelForSequenceClassification",
     "token_classification": "AutoModelForTokenClassification",
 }
 # Longer than every example's window, and than the original context of those that may pass it.
 LENGTH = 37
 EXAMPLES = [
-    pytest.param(family, model_type, example, id=f"{model_type}-{number}")
+    pytest.param(family, model_type, example, id=f"{family.path.stem}-{model_type}-{number}")
     for family in FAMILIES.values()
     for model_type in family.written.model_type
     for number, example in enumerate(family.part("examples", {}))
@@ -31,38 +34,52 @@ EXAMPLES = [
 every_example = pytest.mark.parametrize(("family", "model_type", "example"), EXAMPLES)
 
 
-def auto_class(family, head):
+def model_class(family, head):
+    if named := family.written.classes.get(head or "none"):
+        return named
     if "encoder" in family.written.spec and head == "language_model":
         return "AutoModelForSeq2SeqLM"
-    return "AutoModelForImageClassification" if head and "patches" in family.written.spec else CLASSES[head]
+    is_image = head == "sequence_classification" and "patches" in family.written.spec
+    return "AutoModelForImageClassification" if is_image else CLASSES[head]
 
 
 def main_class(family):
-    return auto_class(
-        family, "language_model" if "language_model" in family.written.heads else "sequence_classification"
-    )
+    heads = [x for x in ("language_model", "sequence_classification", "pooling") if x in family.heads]
+    return model_class(family, next(iter(heads), None))
+
+
+def output_of(model, name, *inputs, **named):
+    found = model(*inputs, **named)
+    if "start_logits" in found:
+        return torch.stack([found.start_logits, found.end_logits], dim=-1)
+    names = ["text_embeds", "image_embeds", "pooler_output"] if name == "sentence_embedding" else [name]
+    return next(found[each] for each in names if each in found)
 
 
 @torch.no_grad()
 def assert_matches(engine, model):
-    name, wanted = (
-        "logits" if "logits" in engine.signature.outputs else "last_hidden_state",
-        engine.signature.inputs,
-    )
+    name, wanted = list(engine.signature.outputs)[-1], engine.signature.inputs
+    name = "last_hidden_state" if name == "expert_ids" else name
     if "pixel_values" in wanted:
         pixels = torch.randn(wanted["pixel_values"].sized(3, 0))
-        assert_close(engine.run(pixel_values=pixels)[name], model(pixels)[name])
+        assert_close(engine.run(pixel_values=pixels)[name], output_of(model, name, pixels))
         return
-    ids, mask = torch.randint(4, 50, (3, LENGTH)), np.ones((3, LENGTH), int)
+    distances = [layer["attention"]["relative_bias"] or {} for layer in engine.bundle.manifest.spec["layers"]]
+    length = max(LENGTH, distances[0].get("distance", 0) + 20)
+    ids, mask = torch.randint(4, 50, (3, length)), np.ones((3, length), int)
     mask[1, 20:], mask[2, :30] = 0, 0
     if "decoder_input_ids" in wanted:  # BART classifies at the token that ends a text
         ids[0, -1] = ids[1, 19] = ids[2, -1] = model.config.eos_token_id = 2
     extras = {"token_type_ids": ids % model.config.type_vocab_size} if "token_type_ids" in wanted else {}
+    if model.config.model_type == "t5" and "decoder_input_ids" in wanted:
+        extras = {"decoder_input_ids": ids.flip(0), "decoder_attention_mask": torch.from_numpy(mask)}
     marks = [{"global_attention_mask": (ids % 7 == 0).long()}] if "global_attention_mask" in wanted else []
     for given in (extras | each for each in ({}, *marks)):
         found = engine.run(input_ids=ids, attention_mask=mask, **given)[name]
         expected = [
-            model(ids[None, row, real], **{key: x[None, row, real] for key, x in given.items()})[name][0]
+            output_of(
+                model, name, ids[None, row, real], **{key: x[None, row, real] for key, x in given.items()}
+            )[0]
             for row, real in enumerate(mask == 1)
         ]
         if found.ndim == 2:
@@ -78,16 +95,21 @@ def test_a_family_has_an_example_with_settings_of_its_own(family):
     assert all(example[key] != defaults.get(key) for example in examples[:1] for key in example)
 
 
+def assert_head_matches(family, model_type, example, head):
+    labels = {"num_labels": 3} if head in ("sequence_classification", "token_classification") else {}
+    model = published(model_type, model_class(family, head), **example, **labels)
+    is_optional = head == "masked_language_model" or (head == "pooling" and not family.written.classes)
+    spec = blockc.import_model("model", head=head if is_optional else None, force=True)
+    engine = blockc.load(blockc.compile(spec))
+    assert (engine.bundle.manifest.spec["head"] or {}).get("kind") == head
+    assert engine.bundle.manifest.proof
+    assert_matches(engine, model)
+
+
 @every_example
 def test_each_head_matches_transformers(family, model_type, example):
-    for head in (None, *family.written.heads):
-        model = published(
-            model_type, auto_class(family, head), **example, **({"num_labels": 3} if head else {})
-        )
-        engine = imported()
-        assert ("logits" in engine.signature.outputs) == bool(head)
-        assert engine.bundle.manifest.proof
-        assert_matches(engine, model)
+    for head in (None, *family.heads):
+        assert_head_matches(family, model_type, example, head)
 
 
 def without_its_digest(spec):
@@ -118,7 +140,7 @@ def test_the_defaults_are_those_of_transformers(family):
 
 @pytest.mark.parametrize(
     ("family", "model_type", "example"),
-    [case for case in EXAMPLES if "language_model" in case.values[0].written.heads],
+    [case for case in EXAMPLES if "language_model" in case.values[0].heads],
 )
 def test_greedy_tokens_match_transformers(family, model_type, example):
     model, prompts = (
@@ -143,7 +165,7 @@ def test_each_family_builds_a_tensorrt_rtx_plan(family):
     assert (bundle.path / "model.plan").stat().st_size > bundle.manifest.parameters
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "modernbert"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "modernbert", "electra"])
 @torch.no_grad()
 def test_a_pretraining_head_is_left_out(name):
     model = published(name, "AutoModelForMaskedLM", **FAMILIES[name].part("examples", {})[0])

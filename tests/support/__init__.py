@@ -110,11 +110,14 @@ def published(model_type, kind="AutoModelForCausalLM", folder="model", **setting
     """A tiny random transformers model, saved."""
     sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
     sizes |= {"max_position_embeddings": 64, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": None}
-    if model_type == "vit":
+    if model_type.startswith(("vit", "dinov2", "clip_vision")):
         sizes = {key: sizes[key] for key in ("hidden_size", "num_hidden_layers", "num_attention_heads")}
+    elif model_type.endswith("t5"):
+        sizes = {key: sizes[key] for key in ("vocab_size", "eos_token_id")}
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes | settings))
+    make = getattr(getattr(transformers, kind), "from_config" if kind.startswith("Auto") else "_from_config")
     # The default kernel leaves out soft caps.
-    model = randomised(getattr(transformers, kind).from_config(config, attn_implementation="eager"))
+    model = randomised(make(config, attn_implementation="eager"))
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.copy_(torch.randn(model.config.vocab_size).bfloat16())
     for parameter in model.parameters():  # so that an engine of any dtype holds the same weights

@@ -4,7 +4,7 @@ import copy
 import random
 
 from blockc.kinds import Nonlinearity
-from blockc.spec.model import Activation, Placement
+from blockc.spec.model import Activation, HeadKind, Placement
 
 
 def _basic_spec(seed, layers=None):
@@ -82,7 +82,7 @@ def _basic_spec(seed, layers=None):
     )
 
 
-def random_spec(seed, layers=None):
+def _with_variants(seed, layers):
     """Each variant of the catalogue appears wherever it combines with the rest."""
     spec, draw = _basic_spec(seed, layers), random.Random(-seed - 1)
     generates, encoding = seed % 3 == 2, spec.get("positions", {}).get("kind")
@@ -154,3 +154,91 @@ def random_spec(seed, layers=None):
             [{"mode": "switchable", "adapters": adapters}] * 2 + [{"adapters": {"a": {}}}]
         )
     return vary(spec, False)
+
+
+def random_spec(seed, layers=None):
+    spec, draw = _with_variants(seed, layers), random.Random(f"parts {seed}")
+    if draw.random() < 0.3:
+        return spec
+    is_switchable = spec.get("lora", {}).get("mode") == "switchable"
+    for stack in filter(None, (spec, spec.get("encoder"))):
+        _draw_layer_parts(stack, draw, is_switchable)
+    if "patches" in spec:
+        _draw_image_parts(spec, draw)
+    elif "embeddings" in spec and "encoder" not in spec and draw.random() < 0.4:
+        spec["embeddings"]["width"] = 6
+    _draw_head_parts(spec, draw)
+    return spec
+
+
+def _draw_layer_parts(stack, draw, is_switchable):
+    blocks = [stack["block"], *stack.get("overrides", [])]
+    has_scores = all(block["attention"].get("kind") != "linear" for block in blocks)
+    sees_both_sides = not any(block["attention"].get("causal") for block in blocks)
+    if has_scores and stack.get("positions", {}).get("kind") != "alibi":
+        if sees_both_sides and not is_switchable and draw.random() < 0.4:
+            stack["block"]["attention"]["disentangled"] = {
+                "distance": draw.choice([6, 40]),
+                "buckets": draw.choice([None, 8]),
+                "terms": draw.choice(["both", "both", "c2p", "p2c"]),
+                "norm": len(blocks) == 1,
+                "separate": draw.random() < 0.5,
+            }
+        elif draw.random() < 0.6:
+            table = {
+                "buckets": draw.choice([4, 9]),
+                "distance": draw.choice([6, 40]),
+                "shared": len(blocks) == 1,
+            }
+            stack["block"]["attention"]["relative_bias"] = table
+    if sees_both_sides and draw.random() < 0.2:
+        blocks[-1]["convolution"] = {"size": draw.choice([1, 3, 5]), "activation": "gelu"}
+    for block in blocks:
+        block["layer_scale"] = draw.random() < 0.4
+        block["ffn"] |= {"bias": "down"} if draw.random() < 0.2 else {}
+    if len(blocks) > 1 and draw.random() < 0.5:
+        blocks[1]["ffn"]["experts"] = None
+
+
+def _draw_image_parts(spec, draw):
+    patches = spec["patches"]
+    patches |= {"registers": draw.choice([0, 3]), "positioned": draw.choice(["patches", "class", "all"])}
+    patches |= {"bias": draw.random() < 0.5, "norm": draw.random() < 0.5}
+    if "positions" not in spec:
+        leading = {
+            "patches": 0,
+            "class": patches["class_token"],
+            "all": patches["class_token"] + patches["registers"],
+        }
+        resize = draw.choice(["bicubic", "bicubic_antialiased"])
+        spec["positions"] = {"kind": "learned", "size": 16 + leading[patches["positioned"]], "resize": resize}
+
+
+def _draw_head_parts(spec, draw):
+    tokens, head = spec.get("embeddings"), spec.get("head", {})
+    chain = [
+        {
+            "size": draw.choice([None, 5, 40]),
+            "activation": draw.choice([None, "gelu"]),
+            "residual": draw.random() < 0.5,
+            "norm": draw.random() < 0.5,
+        }
+        for _ in range(draw.randint(0, 3))
+    ]
+    if head.get("kind") != "language_model" and draw.random() < 0.35:
+        kinds = ["masked_language_model", "splade", "yes_no"] if tokens else []
+        head = spec["head"] = {"kind": draw.choice(["question_answering", *kinds])}
+    if head.get("kind") == "yes_no":
+        head |= {"yes_token": 1, "no_token": draw.choice([None, 0]), "softcap": draw.choice([None, 3.0])}
+    if head and HeadKind(head["kind"]).spans_the_vocabulary:
+        head |= {"scale": draw.choice([1, 0.3]), "tied": draw.random() < 0.5}
+        chain += [{"size": tokens.get("width", spec["width"])}] if chain or "width" in tokens else []
+    if "pool" in head:
+        pools = ["patch_mean"] if "patches" in spec else ["end_token", "highest_id"] if tokens else []
+        head |= {"pool": draw.choice([head["pool"], "max", *pools]), "input_norm": draw.random() < 0.3}
+        head |= {"end_token": 1} if head["pool"] == "end_token" else {}
+        if head["pool"] in ("mean", "max", "first") and "patches" not in spec:
+            head["include_prompt"] = draw.random() < 0.4
+        head |= {"dimensions": 3} if head["kind"] == "pooling" and draw.random() < 0.4 else {}
+    if head and chain:
+        head["dense"] = chain

@@ -49,7 +49,12 @@ class Native(OnnxRuntimeCpu):
     }
 
     def lacks(self, spec: "Spec") -> str | None:
-        for attention in (layer.attention for stack in spec.stacks.values() for layer in stack.layers):
+        for layer in (layer for stack in spec.stacks.values() for layer in stack.layers):
+            attention = layer.attention
+            if attention.disentangled:
+                return "DeBERTa's disentangled attention"
+            if layer.convolution:
+                return "DeBERTa's convolution"
             if attention.global_tokens:
                 return "Longformer's global tokens"
             if attention.sparse:

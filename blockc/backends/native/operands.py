@@ -9,6 +9,7 @@ import numpy as np
 from blockc.backends.native.codegen.language import BF16, F16, F32, I8, I64, U8, Type
 from blockc.backends.native.kernels import expressions
 from blockc.backends.native.kernels.arithmetic import ByBlock, ByToken, Floats, narrowed
+from blockc.backends.native.kernels.attention import BiasByDistance
 from blockc.backends.native.kernels.base import Buffer
 from blockc.backends.native.kernels.rounding import RoundByBlock, RoundByToken, RoundToPairs
 from blockc.backends.native.kernels.rows import Stage
@@ -56,6 +57,17 @@ class Operands:
         return self._once(
             (weight, shape), storage, lambda: narrowed(self._file.read(weight, "float32", *shape), storage)
         )
+
+    def by_distance(self, bias: Any, heads: int) -> BiasByDistance:
+        lanes = self._schedule.isa.lanes
+
+        def spread() -> np.ndarray:
+            table = self._file.read(bias.table, "float32", bias.table.shape[0], heads)
+            return np.ascontiguousarray(table[np.pad(bias.rows, lanes, "edge")].T)
+
+        if len(bias.rows) % 2 == 0:
+            raise ValueError(f"{len(bias.rows)} distances have no middle")
+        return BiasByDistance(self._once((bias, heads), F32, spread), bias.reach + lanes)
 
     def table(self, weight: Any) -> expressions.Expression:
         if not isinstance(weight, StoredByBlock):

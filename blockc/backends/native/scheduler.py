@@ -24,7 +24,9 @@ from blockc.errors import CompilerBug
 from blockc.ir import Graph, Node, ops
 
 # A pattern that has no `Feature` goes by the name of its class.
-_ATTENTION_FEATURES = set(ops.Feature) - {ops.Feature.PREPARED} | {ops.Masked.__name__}
+_ATTENTION_FEATURES = set(ops.Feature) - {ops.Feature.PREPARED, ops.Feature.DISENTANGLED} | {
+    ops.Masked.__name__
+}
 _TYPES = {ops.Element.FLOAT: F32, ops.Element.INDEX: I64}
 
 
@@ -204,15 +206,16 @@ class Scheduler:
         self._matrix(tokens.sources)  # no other input says how many tokens the call has
         width, inputs = op.projection.weight.shape
         shape = tuple(map(int, self._types[pixels].shape[1:]))
-        places = int(op.class_token is not None), layout.owners, layout.positions
+        leading = op.leading.shape[0] if op.leading else 0
+        places = leading, layout.owners, layout.positions
         patchify = rows.Patchify(
             self._buffer(pixels), shape, op.size, *places, self._fuser.new(tokens.axis, inputs)
         )
         x = self._fuser.linear(op.projection, self._fuser.stage(tokens.axis, patchify))
-        if not op.class_token:
+        if not leading:
             return x
-        class_token = ex.Read(self._operands.vector(op.class_token, width))
-        return elementwise(ex.IfPositive(layout.positions, x.expression, class_token), x)
+        table = self._operands.rows(op.leading, leading, width)
+        return elementwise(ex.AfterLeading(layout.positions, table, leading, x.expression), x)
 
     @_lower.register
     def _(self, op: ops.ConcatIds, *ids: str) -> Matrix:
@@ -249,6 +252,22 @@ class Scheduler:
     def _(self, op: ops.Scale, name: str) -> Matrix:
         x = self._matrix(name)
         return self._elementwise(ex.Multiply(x.expression, ex.Constant(op.factor)), x)
+
+    @_lower.register
+    def _(self, op: ops.ScaleChannels, name: str) -> Matrix:
+        x = self._matrix(name)
+        return self._elementwise(
+            ex.Multiply(x.expression, ex.Read(self._operands.vector(op.gain, x.width))), x
+        )
+
+    @_lower.register
+    def _(self, op: ops.Log1pRelu, name: str) -> Matrix:
+        x = self._matrix(name)
+        return self._elementwise(ex.Log1pRelu(x.expression), x)
+
+    @_lower.register
+    def _(self, op: ops.Truncate, name: str) -> Matrix:
+        return stored(self._buffer(name).columns(0, op.size), self._matrix(name).axis)
 
     @_lower.register
     def _(self, op: ops.SoftCap, name: str) -> Matrix:
@@ -305,11 +324,18 @@ class Scheduler:
     # Work across a row's tokens
 
     @_lower.register
-    def _(self, op: ops.Pool, name: str, layout: str) -> Matrix:
-        x, tokens, batch = self._buffer(name), self._values[layout].layout, self._axis(BATCH)
+    def _(self, op: ops.FindToken, ids: str, layout: str) -> Matrix:
+        tokens, batch = self._values[layout].layout, self._axis(BATCH)
+        result = self._fuser.new(batch, 1, I64)
         return self._fuser.stage(
-            batch, rows.Pool(x, op.kind, tokens.starts, tokens.ends, self._fuser.new(batch, x.width))
+            batch, rows.FindToken(self._buffer(ids), op.id, tokens.starts, tokens.ends, result)
         )
+
+    @_lower.register
+    def _(self, op: ops.Pool, name: str, layout: str, skips: str | None = None) -> Matrix:
+        x, tokens, batch = self._buffer(name), self._values[layout].layout, self._axis(BATCH)
+        span = tokens.starts, tokens.ends, self._buffer(skips) if skips else op.skip
+        return self._fuser.stage(batch, rows.Pool(x, op.kind, *span, self._fuser.new(batch, x.width)))
 
     @_lower.register
     def _(self, op: ops.ClearEmpty, name: str, layout: str) -> Matrix:
@@ -354,6 +380,9 @@ class Scheduler:
             softcap=op.softcap,
             slopes=self._operands.vector(op.bias.slopes, op.heads)
             if isinstance(op.bias, ops.Alibi)
+            else None,
+            by_distance=self._operands.by_distance(op.bias, op.heads)
+            if isinstance(op.bias, ops.Relative)
             else None,
             mask=mask,
             result=result,

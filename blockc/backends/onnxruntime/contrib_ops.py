@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from blockc.ir import ops
 from blockc.ir.ops import Feature
-from blockc.kinds import Nonlinearity, NormKind, Pairs
+from blockc.kinds import QUICK_GELU_SLOPE, Nonlinearity, NormKind, Pairs
 from blockc.onnx.attention.base import NEED_NO_MASK
 from blockc.onnx.attention.blocks import Overlapping
 from blockc.onnx.attention.heads import rotated, separate
@@ -179,7 +179,10 @@ def fused_gemm(to: Lowering, op: ops.LinearActivate, x: Value) -> Value:
     )
 
 
-@rule("QuickGelu", when=lambda op: op.kind is Nonlinearity.SILU)
-def silu(to: Lowering, op: ops.Activate, x: Value) -> Value:
+_SIGMOID_SLOPES = {Nonlinearity.SILU: 1.0, Nonlinearity.QUICK_GELU: QUICK_GELU_SLOPE}
+
+
+@rule("QuickGelu", when=lambda op: op.kind in _SIGMOID_SLOPES)
+def quick_gelu(to: Lowering, op: ops.Activate, x: Value) -> Value:
     """QuickGelu is x * sigmoid(alpha * x)."""
-    return to.emit.QuickGelu(x, domain=MICROSOFT, alpha=1.0)
+    return to.emit.QuickGelu(x, domain=MICROSOFT, alpha=_SIGMOID_SLOPES[op.kind])

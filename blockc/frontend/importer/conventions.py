@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from blockc.errors import InputError, listing
 from blockc.spec.model import HeadKind
@@ -17,6 +17,7 @@ ARCHITECTURES: dict[str, HeadKind | None] = {
     "ForImageClassification": HeadKind.SEQUENCE_CLASSIFICATION,
     "ForSequenceClassification": HeadKind.SEQUENCE_CLASSIFICATION,
     "ForTokenClassification": HeadKind.TOKEN_CLASSIFICATION,
+    "ForQuestionAnswering": HeadKind.QUESTION_ANSWERING,
     # Such a checkpoint is published as a base for other heads.
     "ForMaskedLM": None,
     "ForPreTraining": None,
@@ -46,12 +47,15 @@ _HARMLESS = """
     repetition_penalty return_dict_in_generate suppress_tokens temperature top_k top_p typical_p
 """
 
+_LONGEST_QUOTE = 120
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, tuple[str, str | None]] = {
     **dict.fromkeys(("gelu", "gelu_python"), ("gelu", "geglu")),
     **dict.fromkeys(_TANH_GELUS, ("gelu_tanh", "geglu_tanh")),
     **dict.fromkeys(("silu", "swish"), ("silu", "swiglu")),
     "relu": ("relu", "reglu"),
+    "quick_gelu": ("quick_gelu", None),
+    "tanh": ("tanh", None),
 }
 # For each kind of rotary scaling, the keys that it reads or that cannot matter within the accepted lengths.
 _SCALING_KEYS = {
@@ -75,9 +79,20 @@ def _refuse(setting: str, known: Sequence[str] = ()) -> InputError:
 
 
 def _activation(name: str, gated: bool) -> str:
-    if name not in _ACTIVATIONS:
-        raise _refuse(f"the activation `{name}`", list(_ACTIVATIONS))
-    return _ACTIVATIONS[name][gated]
+    known = {theirs: ours for theirs, forms in _ACTIVATIONS.items() if (ours := forms[gated])}
+    if name not in known:
+        raise _refuse(f"the activation `{name}`", list(known))
+    return known[name]
+
+
+def unmodelled(setting: str) -> NoReturn:
+    raise _refuse(setting)
+
+
+def quoted(key: str, value: object) -> str:
+    """A setting for a message. A long value is left out, since a part of it could mislead."""
+    text = json.dumps(value)
+    return f"`{key}: {text}`" if len(text) <= _LONGEST_QUOTE else f"`{key}`"
 
 
 def is_sliding(layer_types: Sequence[str] | None, layer: int, otherwise: bool) -> bool:
@@ -106,7 +121,7 @@ def rotary(
     if kind not in _SCALING_KEYS:
         raise _refuse(f"the rotary scaling `{kind}`", list(_SCALING_KEYS))
     if key := min(given.keys() - f"{_ROTARY_KEYS} {_SCALING_KEYS[kind]}".split(), default=None):
-        raise _refuse(f"`{key}: {json.dumps(given[key])[:80]}` among the rotary parameters")
+        raise _refuse(f"{quoted(key, given[key])} among the rotary parameters")
     if fraction is None and given.get("partial_rotary_factor", 1) != 1:
         raise _refuse("for this family, `partial_rotary_factor`")
     original = original or given.get("original_max_position_embeddings", context)
@@ -146,4 +161,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gated": partial(_activation, gated=True),
     "is_sliding": is_sliding,
     "rotary": rotary,
+    "unmodelled": unmodelled,
 }

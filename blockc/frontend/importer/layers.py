@@ -5,6 +5,9 @@ from typing import Any
 
 Section = dict[str, Any]
 
+_CHANGED_BY_KEY = ("norm", "attention", "cross_attention", "ffn", "positions")
+"""Of any other key, an override states the whole value."""
+
 
 def factor_layers(specs: list[Section]) -> Section:
     """Each item is the whole spec as it would be if all layers were like the layer at the item's index."""
@@ -29,17 +32,20 @@ def without_nulls(section: Section) -> Section:
     }
 
 
-def _leaves(spec: Section) -> dict[tuple[str, str], Any]:
-    sections = {**spec["block"], "positions": spec.get("positions")}
-    return {
-        (name, key): value for name, section in sections.items() for key, value in (section or {}).items()
-    }
+def _leaves(spec: Section) -> dict[tuple[str, ...], Any]:
+    leaves: dict[tuple[str, ...], Any] = {}
+    for name, section in {**spec["block"], "positions": spec.get("positions")}.items():
+        if name in _CHANGED_BY_KEY:
+            leaves |= {(name, key): value for key, value in (section or {}).items()}
+        else:
+            leaves[(name,)] = section
+    return leaves
 
 
-def _nested(leaves: dict[tuple[str, str], Any]) -> Section:
+def _nested(leaves: dict[tuple[str, ...], Any]) -> Section:
     sections: Section = {}
-    for (name, key), value in leaves.items():
-        sections.setdefault(name, {})[key] = value
+    for (*above, key), value in leaves.items():
+        (sections.setdefault(above[0], {}) if above else sections)[key] = value
     return sections
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,8 +26,10 @@ _CLASSES = {
     HeadKind.LANGUAGE_MODEL: "AutoModelForCausalLM",
     HeadKind.SEQUENCE_CLASSIFICATION: "AutoModelForSequenceClassification",
     HeadKind.TOKEN_CLASSIFICATION: "AutoModelForTokenClassification",
+    HeadKind.QUESTION_ANSWERING: "AutoModelForQuestionAnswering",
+    HeadKind.MASKED_LANGUAGE_MODEL: "AutoModelForMaskedLM",
 }
-_LAYER_COUNTS = ("num_hidden_layers", "encoder_layers", "decoder_layers")
+_LAYER_COUNTS = ("num_hidden_layers", "encoder_layers", "decoder_layers", "num_decoder_layers")
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)\.")
 
 
@@ -35,12 +37,23 @@ class Unproved(Exception):
     """transformers cannot give a verdict either way."""
 
 
+@dataclass(frozen=True)
+class Oracle:
+    """How transformers is to build the model."""
+
+    config: Mapping[str, Any]
+    classes: Mapping[Any, str]
+    """By head, for those that no `AutoModel` class gives."""
+    prefix: str
+    """What stands before the model's tensors, in a checkpoint that holds more."""
+    ignored_settings: list[str]
+
+
 def prove(
     with_layers: Callable[[int], SpecFile],
     whole: SpecFile,
     weights: Weights,
-    config: Mapping[str, Any],
-    ignored_settings: list[str],
+    oracle: Oracle,
 ) -> dict[str, object]:
     """The content of the spec's `proof`. `with_layers(n)` gives the spec cut to at most n layers.
 
@@ -51,7 +64,7 @@ def prove(
     layers = _layers_that_fit(whole.spec)
     while True:
         try:
-            return _compare(with_layers(layers), weights, config, ignored_settings)
+            return _compare(with_layers(layers), weights, oracle)
         except Inconclusive:
             if layers == 1:
                 raise Unproved("the model amplifies rounding too much") from None
@@ -64,14 +77,12 @@ def _layers_that_fit(spec: Spec) -> int:
     return min(spec.depth, max(1, int(spec.depth * room / in_layers)))
 
 
-def _compare(
-    file: SpecFile, weights: Weights, config: Mapping[str, Any], ignored_settings: list[str]
-) -> dict[str, object]:
+def _compare(file: SpecFile, weights: Weights, oracle: Oracle) -> dict[str, object]:
     spec = file.spec
     signature = signature_for(spec, weights.parameters)
     with quiet_transformers() as transformers:
         try:
-            model = _load(transformers, file, weights, config)
+            model = _load(transformers, file, weights, oracle)
             probes = brief_probes(spec, signature, _omitted_window(spec, model.config))
             golden = record(model, comparable_rows(spec, probes), signature)
         except (Unproved, MemoryError):
@@ -86,8 +97,14 @@ def _compare(
         raise
     except CheckError as error:
         (problem,) = error.problems
-        raise CheckError([Problem(problem.cause, _remedy(problem, weights, ignored_settings))]) from None
-    return {"layers": spec.depth, "tokens": comparison.longest, "head": "logits" in comparison.outputs}
+        raise CheckError(
+            [Problem(problem.cause, _remedy(problem, weights, oracle.ignored_settings))]
+        ) from None
+    return {
+        "layers": spec.depth,
+        "tokens": comparison.longest,
+        "head": bool(spec.head and spec.head.result in comparison.outputs),
+    }
 
 
 def _omitted_window(spec: Spec, config: Any) -> int:
@@ -109,10 +126,10 @@ def _remedy(problem: Problem, weights: Weights, ignored_settings: list[str]) -> 
     )
 
 
-def _load(transformers: Any, file: SpecFile, weights: Weights, settings: Mapping[str, Any]) -> Any:
+def _load(transformers: Any, file: SpecFile, weights: Weights, oracle: Oracle) -> Any:
     """blockc's own reader supplies the tensors, so transformers opens no file."""
     assert weights.source
-    spec = file.spec
+    spec, settings = file.spec, oracle.config
     if (config := transformers_config(transformers, settings)) is None:
         raise Unproved(f"transformers has no `{settings['model_type']}`")
     layers = spec.depth
@@ -122,13 +139,11 @@ def _load(transformers: Any, file: SpecFile, weights: Weights, settings: Mapping
     if all(layer.attention.causal for layer in spec.layers) and not spec.encoder:
         config.pad_token_id = None  # or else a classifier would skip a last token that happens to be this id
     tensors = {
-        name: stored.load()
+        name.removeprefix(oracle.prefix): stored.load()
         for name, stored in read_checkpoint(weights.source, file.written.weights.key).items()
         if stored.is_float and not ((match := _LAYER_NUMBER.search(name)) and int(match[1]) >= layers)
     }
-    auto = getattr(transformers, _auto_class(spec))
-    with torch.device("meta"):
-        kind = type(auto.from_config(config, trust_remote_code=False, attn_implementation="eager"))
+    kind = _model_class(transformers, spec, config, oracle)
     with torch.random.fork_rng(devices=[]):  # transformers draws the parameters that the checkpoint lacks
         # The default attention kernel leaves out soft caps.
         model, loading = kind.from_pretrained(
@@ -142,6 +157,18 @@ def _load(transformers: Any, file: SpecFile, weights: Weights, settings: Mapping
     if missing := sorted(name for name in loading["missing_keys"] if "pooler" not in name):
         raise Unproved(f"transformers does not find {listing(missing)} in the checkpoint")
     return model
+
+
+def _model_class(transformers: Any, spec: Spec, config: Any, oracle: Oracle) -> Any:
+    head = spec.head.kind if spec.head else "none"
+    if name := oracle.classes.get(head) or (head is HeadKind.POOLING and oracle.classes.get("none")):
+        kind = getattr(transformers, name, None)
+        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+            raise Unproved(f"transformers has no model class `{name}`")
+        return kind
+    auto = getattr(transformers, _auto_class(spec))
+    with torch.device("meta"):
+        return type(auto.from_config(config, trust_remote_code=False, attn_implementation="eager"))
 
 
 def _auto_class(spec: Spec) -> str:

@@ -8,15 +8,16 @@ from typing import Any
 
 from blockc.errors import InputError, listing, suggest
 from blockc.frontend.hub.repository import Overlay, Repository
-from blockc.frontend.hub.tokenizer import read_tokenization
+from blockc.frontend.hub.tokenizer import Tokenization, read_tokenization
 from blockc.frontend.importer.conventions import ARCHITECTURES
 from blockc.frontend.importer.family import Family
 from blockc.frontend.importer.layers import Section, factor_layers, without_nulls
+from blockc.frontend.importer.sentence_modules import ModuleHead
 from blockc.frontend.importer.sentences import SentenceConfig, read_sentence_config, score_activation
-from blockc.frontend.importer.writing import CommentedSpec
+from blockc.frontend.importer.writing import CommentedSpec, in_schema_order
 from blockc.frontend.weights.layout import read_layout
 from blockc.spec.model import HeadKind
-from blockc.spec.schema import MAX_LAYERS, SpecSection
+from blockc.spec.schema import MAX_LAYERS
 
 # TensorRT attends over the whole cache, and the check must outgrow every window below the limit.
 _USUAL_LIMIT = 4096
@@ -47,6 +48,8 @@ class Published:
     """The adapter's files win over the base model's files."""
     max_layers: int = MAX_LAYERS
     with_text: bool = True
+    for_proof: bool = False
+    """Leaves out what transformers' own model does not compute."""
 
 
 def describe_published(model: Published) -> CommentedSpec:
@@ -79,22 +82,37 @@ class _Description:
         asked_head = self.model.head
         st_config = SentenceConfig() if asked_head == "none" else read_sentence_config(self.sentence_files())
         kind = self.head_kind(asked_head, st_config)
+        added = st_config.head if st_config.head and st_config.head.kind is kind else None
+        if kind and self.model.for_proof:
+            kind, added = None if added and added.is_whole else kind.base, None
         spec = self.stack()
         context = spec.get("limits", {}).get("sequence")
         text = self.text(kind, st_config, context) if self.model.with_text and "patches" not in spec else None
         if "encoder" in spec and kind is HeadKind.LANGUAGE_MODEL:
             spec["embeddings"]["start"] = self.start_tokens(spec["embeddings"].get("start"))
-        spec["head"] = self.head(kind, st_config, spec) if kind else None
+        spec["head"] = self.head(kind, st_config, added, spec) if kind else None
         spec["text"] = text
         if "patches" in spec:
             spec["limits"] = None
+            self.take_the_processors_size(spec)
         else:
             spec["limits"] = spec.get("limits", {}) | {"sequence": self.limit(spec, context, text)}
-        spec["weights"] = {"layout": self.layout(kind, bool(asked_head or st_config.pooling))}
-        order = list(SpecSection.model_fields)
-        ordered = sorted(spec, key=lambda key: order.index(key) if key in order else len(order))
-        data = {key: spec[key] for key in ordered if spec[key] is not None}
-        return CommentedSpec(data, self.preface, self.notes)
+        spec["weights"] = self.weights(kind, bool(asked_head), added)
+        return CommentedSpec(in_schema_order(spec), self.preface, self.notes)
+
+    @cached_property
+    def tokenization(self) -> Tokenization | None:
+        return read_tokenization(self.model.repository, [self.model.adapter] if self.model.adapter else [])
+
+    def take_the_processors_size(self, spec: Section) -> None:
+        """A model that resizes its positions is used at the size that its image processor gives."""
+        if not spec.get("positions", {}).get("resize"):
+            return
+        processor = self.repository.json("preprocessor_config.json")
+        size = processor.get("crop_size") if processor.get("do_center_crop") else processor.get("size")
+        if isinstance(size, dict) and size.keys() == {"height", "width"}:
+            spec["patches"]["image"] = [size["height"], size["width"]]
+            self.notes["patches"] = "the size in preprocessor_config.json"
 
     def sentence_files(self) -> Repository:
         """An adapter that sentence-transformers saved has all its settings, some of them in its tokenizer."""
@@ -121,32 +139,68 @@ class _Description:
             raise InputError(f"there is no head `{asked}`", suggest(asked, choices))
         if asked:
             return None if asked == "none" else HeadKind(asked)
-        if st_config.pooling:
-            return HeadKind.POOLING
+        if st_config.head:
+            return st_config.head.kind
         name = (self.config.get("architectures") or ["Model"])[0]
+        for kind, own_name in self.family.written.classes.items():
+            if name == own_name:
+                return None if kind == "none" else HeadKind(kind)
         ending = next((ending for ending in ARCHITECTURES if name.endswith(ending)), None)
         if ending is None:
             raise InputError(f"the head of `{name}` is not modelled", _WITHOUT_HEAD)
         if ending.startswith("For") and not ARCHITECTURES[ending]:
-            self.preface.append(f"The pretraining head of {name} is left out.")
+            self.preface.append(f"The pretraining head of {name} is left out.{self.how_to_keep_it()}")
         return ARCHITECTURES[ending]
 
-    def head(self, kind: HeadKind, st_config: SentenceConfig, spec: Section) -> Section:
-        if kind is HeadKind.POOLING:
-            # In a causal model, only the last token has seen the whole text.
-            pool = "last" if spec["block"]["attention"].get("causal") else "mean"
-            return st_config.pooling or {"kind": kind.value, "pool": pool, "normalize": False}
-        if self.family.written.heads.get(kind) is None:
-            raise InputError(f"the family `{self.family.path.stem}` has no `{kind}` head", _WITHOUT_HEAD)
-        head = {"kind": kind.value, **self.family.part(f"heads.{kind}", self.settings)}
+    def how_to_keep_it(self) -> str:
+        kind = HeadKind.MASKED_LANGUAGE_MODEL
+        return f" --head {kind} or {HeadKind.SPLADE} keeps it." if kind in self.family.heads else ""
+
+    def head(
+        self, kind: HeadKind, st_config: SentenceConfig, added: ModuleHead | None, spec: Section
+    ) -> Section:
+        head: Section = {"kind": kind.value}
+        head |= {} if added and added.is_whole else self.family_head(kind, spec)
+        head |= added.keys if added else self.yes_and_no() if kind is HeadKind.YES_NO else {}
         if kind is HeadKind.LANGUAGE_MODEL:
-            return without_nulls(head | {"stop": self.stop_tokens() or None})
-        labels = self.labels()
-        if kind is HeadKind.SEQUENCE_CLASSIFICATION:
-            score = score_activation(self.config, st_config, len(labels))
+            head["stop"] = self.stop_tokens() or None
+        if kind in (HeadKind.SEQUENCE_CLASSIFICATION, HeadKind.TOKEN_CLASSIFICATION) and not added:
+            labels = self.labels()
+            are_named = labels != [f"LABEL_{index}" for index in range(len(labels))]
+            head["labels"] = labels if are_named else len(labels)
+        if kind.scores:
+            stated = head.get("labels", 1)
+            score = score_activation(
+                self.config, st_config, len(stated) if isinstance(stated, list) else stated
+            )
             head["score"] = None if score == "identity" else score
-        are_named = labels != [f"LABEL_{index}" for index in range(len(labels))]
-        return without_nulls(head | {"labels": labels if are_named else len(labels)})
+        if head.get("dimensions", 0) >= (
+            head["dense"][-1]["size"] if added and "dense" in added.keys else spec["width"]
+        ):
+            del head["dimensions"]
+        return without_nulls(head)
+
+    def family_head(self, kind: HeadKind, spec: Section) -> Section:
+        if kind.base in self.family.heads:
+            section: Section = self.family.part(f"heads.{kind.base}", self.family.variables(0, self.settings))
+            return section
+        if kind is not HeadKind.POOLING:
+            raise InputError(f"the family `{self.family.path.stem}` has no `{kind}` head", _WITHOUT_HEAD)
+        # In a causal model, only the last token has seen the whole text.
+        return {"pool": "last" if spec["block"]["attention"].get("causal") else "mean", "normalize": False}
+
+    def yes_and_no(self) -> Section:
+        """The tokens that sentence-transformers takes when none are stated."""
+        found = self.tokenization
+        tokens = {
+            f"{word}_token": found.tokenizer.token_to_id(word) if found else None for word in ("yes", "no")
+        }
+        if None in tokens.values():
+            raise InputError(
+                f"{self.model.repository.name} has no tokenizer with the tokens `yes` and `no`",
+                "import it as it is, and then set `head.kind`, `head.yes_token` and `head.no_token`",
+            )
+        return tokens
 
     def labels(self) -> list[str]:
         names = self.config.get("id2label") or {}
@@ -175,12 +229,13 @@ class _Description:
     def text(
         self, kind: HeadKind | None, st_config: SentenceConfig, context: int | None
     ) -> Section | bool | None:
-        adapters = [self.model.adapter] if self.model.adapter else []
-        if not (found := read_tokenization(self.model.repository, adapters)):
+        if not (found := self.tokenization):
             self.preface.append("It has no tokenizer.json, so the engine takes ids only.")
             return None
         text = without_nulls(st_config.text)
-        if kind in (HeadKind.POOLING, HeadKind.SEQUENCE_CLASSIFICATION):
+        if kind is HeadKind.YES_NO and not st_config.head and found.chat_template:
+            text["template"] = True
+        if kind and (kind.embeds or kind.scores):
             stated = text.get("truncate") or (found.max_length if found.max_length < _NO_LIMIT else None)
             text["truncate"] = int(min(filter(None, (stated, context)), default=_USUAL_LIMIT))
         return text or True
@@ -196,13 +251,21 @@ class _Description:
                 self.notes["limits"] = f"the most for {scaling['kind']} scaling"
         return int(min(limit, context or limit))
 
-    def layout(self, kind: HeadKind | None, replaces_head: bool) -> Section | str:
+    def weights(self, kind: HeadKind | None, is_asked: bool, added: ModuleHead | None) -> Section:
         """The checkpoint's own head is left out only if something else was chosen in its place."""
-        if not replaces_head or kind not in (None, HeadKind.POOLING):
-            return self.model.layout
+        layout: Section = {"map": added.map} if added and added.map else {}
+        is_replaced = (is_asked and kind in (None, HeadKind.POOLING)) or (added and added.is_whole)
         architecture = (self.config.get("architectures") or ["Model"])[0]
-        if architecture.endswith("Model") and not architecture.endswith("HeadModel"):
-            return self.model.layout
-        entries = [x for x in read_layout(self.family.path).entries if x.destination.startswith("head.")]
-        heads = [name for entry in entries for name in entry.source.name]
-        return {"base": self.model.layout, "ignore": [*dict.fromkeys([*heads, "qa_outputs"])]}
+        if is_replaced and (not architecture.endswith("Model") or architecture.endswith("HeadModel")):
+            entries = {
+                x.destination: x for x in read_layout(self.family.path).for_head(None).entries
+            }.values()
+            heads = [
+                name
+                for entry in entries
+                if entry.destination.startswith("head.")
+                for name in entry.source.name
+            ]
+            layout["ignore"] = [*dict.fromkeys([*heads, "qa_outputs"])]
+        modules = {"modules": added.folders} if added and added.folders else {}
+        return modules | {"layout": {"base": self.model.layout, **layout} if layout else self.model.layout}

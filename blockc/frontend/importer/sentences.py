@@ -1,57 +1,58 @@
-"""What sentence-transformers adds around a model: pooling, prompts, a length limit, a score activation."""
+"""What sentence-transformers adds around a model: a head, prompts, a length limit, a score activation."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import Any
 
 from blockc.errors import InputError
 from blockc.frontend.hub.repository import Repository
+from blockc.frontend.importer.conventions import quoted
+from blockc.frontend.importer.sentence_modules import (
+    ALONE,
+    Allowed,
+    ModuleHead,
+    module_head,
+    read_modules,
+    read_settings,
+)
+from blockc.spec.model import HeadKind
 
-_POOLS = {"cls": "first", "mean": "mean", "lasttoken": "last"}
-_OLD_POOLS = {"cls_token": "cls", "mean_tokens": "mean"}
-_ORDER = ["Transformer", "Pooling", "Normalize"]
 # All but the first are from before sentence-transformers 0.4.
 _TRANSFORMER_FILES = [
     f"sentence_{kind}_config.json"
     for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
+_MODEL_FILE = "config_sentence_transformers.json"
 _SCORE_OF_A_PROBLEM = {"regression": "identity", "multi_label_classification": "sigmoid"}
-_PLAIN_TEXT = [
-    {"text": {"method": "forward", "method_output_name": name}} for name in ("last_hidden_state", "logits")
-]
-# For each file, the values that a key may have besides an empty value. None admits any value.
-_Allowed = dict[str, list[object] | None]
-_TRANSFORMER: _Allowed = {
-    **dict.fromkeys(("max_seq_length", "do_lower_case", "unpad_inputs")),
-    "transformer_task": ["feature-extraction", "sequence-classification"],
-    "modality_config": [*_PLAIN_TEXT],
-    "module_output_name": ["token_embeddings", "scores"],
+_TRANSFORMER: Allowed = {
+    **dict.fromkeys(
+        ("max_seq_length", "do_lower_case", "unpad_inputs", "modality_config", "processing_kwargs")
+    ),
+    "transformer_task": ["feature-extraction", "sequence-classification", "fill-mask", "text-generation"],
+    "module_output_name": ["token_embeddings", "scores", "causal_logits"],
 }
-_MODEL: _Allowed = {
+_MODEL: Allowed = {
     **dict.fromkeys(("__version__", "prompts", "default_prompt_name", "similarity_fn_name", "activation_fn")),
-    "keep_in_fp32_modules": None,
-    "model_type": ["SentenceTransformer", "CrossEncoder"],
+    **dict.fromkeys(("keep_in_fp32_modules", "truncate_dim")),
+    "model_type": ["SentenceTransformer", "CrossEncoder", "SparseEncoder"],
 }
-_NORMALIZE: _Allowed = {name: ["sentence_embedding"] for name in ("module_input_name", "module_output_name")}
+_FORWARD = [{"method": "forward", "method_output_name": name} for name in ("last_hidden_state", "logits")]
+_MODALITIES = {"text": _FORWARD, "message": [each | {"format": "flat"} for each in _FORWARD]}
 
 
 @dataclass(frozen=True)
 class SentenceConfig:
-    pooling: dict[str, Any] | None = None
-    """The `head` section."""
+    head: ModuleHead | None = None
     text: dict[str, Any] = field(default_factory=dict)
     activation: str | None = None
 
 
 def read_sentence_config(repository: Repository) -> SentenceConfig:
-    modules = _modules(repository)
-    if not modules:
+    if not (modules := read_modules(repository)):
         return SentenceConfig()
     file = next(filter(repository.file, _TRANSFORMER_FILES), _TRANSFORMER_FILES[0])
-    transformer = _settings(repository, file, _TRANSFORMER)
-    model = _settings(repository, "config_sentence_transformers.json", _MODEL)
+    transformer = read_settings(repository, file, _TRANSFORMER)
+    model = read_settings(repository, _MODEL_FILE, _MODEL)
     prompts, default = model.get("prompts") or {}, model.get("default_prompt_name")
     has_prompts = any(prompts.values())
     text = {
@@ -59,13 +60,33 @@ def read_sentence_config(repository: Repository) -> SentenceConfig:
         "lowercase": transformer.get("do_lower_case") or None,
         "prompts": prompts if has_prompts else None,
         "default_prompt": default if has_prompts else None,
+        "template": _template(transformer, file),
     }
-    if "Pooling" not in modules:
-        return SentenceConfig(None, text, model.get("activation_fn"))
-    if "Normalize" in modules:
-        _settings(repository, f"{modules['Normalize']}/config.json", _NORMALIZE)
-    pool = _pool(repository, f"{modules['Pooling']}/config.json", has_prompts)
-    return SentenceConfig({"kind": "pooling", "pool": pool, "normalize": "Normalize" in modules}, text)
+    head = module_head(repository, modules)
+    if head and (text["template"] or not has_prompts):  # sentence-transformers then skips no token
+        head.keys.pop("include_prompt", None)
+    if size := model.get("truncate_dim"):
+        if not (head and head.kind is HeadKind.POOLING):
+            raise InputError(f"`truncate_dim` in {_MODEL_FILE} is modelled only after Pooling", ALONE)
+        head.keys["dimensions"] = size
+    return SentenceConfig(head, text, model.get("activation_fn"))
+
+
+def _template(settings: Mapping[str, Any], file: str) -> dict[str, bool] | bool | None:
+    """sentence-transformers sends every text through the chat template if it lists the modality `message`."""
+    modalities = settings.get("modality_config") or {}
+    for name, how in modalities.items():
+        if how not in _MODALITIES.get(name, ()):
+            raise InputError(f"{quoted(f'modality_config.{name}', how)} in {file} is not modelled", ALONE)
+    options = {
+        f"processing_kwargs.{group}.{key}": value
+        for group, own in (settings.get("processing_kwargs") or {}).items()
+        for key, value in own.items()
+    }
+    answers = options.pop("processing_kwargs.chat_template.add_generation_prompt", False)
+    if options:
+        raise InputError(f"{quoted(*options.popitem())} in {file} is not modelled", ALONE)
+    return None if "message" not in modalities else {"generation_prompt": True} if answers else True
 
 
 def score_activation(config: Mapping[str, Any], st_config: SentenceConfig, labels: int) -> str:
@@ -86,46 +107,3 @@ def score_activation(config: Mapping[str, Any], st_config: SentenceConfig, label
         cause = f"the score activation `{stated}` is not modelled"
         raise InputError(cause, "blockc has Identity, Sigmoid and Tanh")
     return name
-
-
-def _modules(repository: Repository) -> dict[str, str]:
-    """Each module's folder, by its class."""
-    modules: dict[str, str] = {}
-    for at, module in enumerate(repository.json("modules.json", list)):
-        kind, folder = str(module["type"]), PurePosixPath(module["path"])
-        name = kind.rpartition(".")[2]
-        if not kind.startswith("sentence_transformers.") or _ORDER[at : at + 1] != [name]:
-            raise InputError(
-                f"the sentence-transformers module `{kind}` is not modelled as module {at}",
-                "blockc has Transformer, Pooling and Normalize, in turn; --head none imports the first alone",
-            )
-        if folder.is_absolute() or ".." in folder.parts or (name == "Transformer" and folder.parts):
-            cause = f"modules.json puts `{name}` in `{folder}`"
-            raise InputError(cause, "save the model anew with sentence-transformers")
-        modules[name] = str(folder)
-    return modules
-
-
-def _settings(repository: Repository, file: str, allowed: _Allowed) -> dict[str, Any]:
-    settings: dict[str, Any] = repository.json(file)
-    for key, value in settings.items():
-        if value and (values := allowed.get(key, [])) is not None and value not in values:
-            cause = f"`{key}: {json.dumps(value)[:80]}` in {file} is not modelled"
-            raise InputError(cause, "--head none imports the Transformer alone")
-    return settings
-
-
-def _pool(repository: Repository, file: str, has_prompts: bool) -> str:
-    if not (settings := repository.json(file)):
-        raise InputError(f"{repository.name} lacks {file}, which says how it pools", "copy the whole folder")
-    prefix = "pooling_mode_"
-    old = [key.removeprefix(prefix) for key, on in settings.items() if on and key.startswith(prefix)]
-    stated = settings.get("pooling_mode") or [_OLD_POOLS.get(mode, mode) for mode in old] or "mean"
-    mode = stated if isinstance(stated, str) else " + ".join(stated)
-    if mode not in _POOLS:
-        cause = f"the pooling mode `{mode}` in {file} is not modelled"
-        raise InputError(cause, "blockc has cls, mean and lasttoken")
-    if has_prompts and settings.get("include_prompt") is False:
-        cause = f"`include_prompt: false` in {file} is not modelled"
-        raise InputError(cause, "blockc pools the prompt's tokens too")
-    return _POOLS[mode]

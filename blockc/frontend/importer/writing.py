@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from blockc.spec.document import BLANK
+from blockc.spec.schema import SpecSection
 
 UNKNOWN: Any = ...
 """A value that is written as `BLANK`, for the user to fill in."""
@@ -46,6 +47,13 @@ class CommentedSpec:
         has_notes = any(noted.startswith(f"{key}.") for noted in self.notes)
         has_nested_or_blank = any(isinstance(x, dict) or x is UNKNOWN for x in section.values())
         return has_notes or has_nested_or_blank or len(line) > _WIDTH
+
+
+def in_schema_order(spec: dict[str, Any]) -> dict[str, Any]:
+    """The sections that are not null, in the schema's order."""
+    order = list(SpecSection.model_fields)
+    keys = sorted(spec, key=lambda key: order.index(key) if key in order else len(order))
+    return {key: spec[key] for key in keys if spec[key] is not None}
 
 
 def _comment(text: str) -> str:

@@ -1,6 +1,5 @@
 """Checkpoints to named lazy tensors."""
 
-import re
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,10 +14,11 @@ from blockc.frontend.weights.lora import Adapter, Updates, merged, read_adapter,
 from blockc.frontend.weights.seeded import seeded_updates, seeded_weights
 from blockc.frontend.weights.slots import Slot
 from blockc.frontend.weights.sources import Source
-from blockc.frontend.weights.tensors import Rounded, Weight, torch_dtype
+from blockc.frontend.weights.tensors import Rounded, Stored, Weight, torch_dtype
 from blockc.spec import SpecFile
+from blockc.spec.parameters import is_table
 
-__all__ = ["Parameters", "Weight", "Weights", "load_weights"]
+__all__ = ["Parameters", "Weight", "Weights", "bind_tensors", "load_weights"]
 
 Parameters = Mapping[str, Weight]
 """A weight for each name in `parameter_shapes`, and any switchable adapters' under their `lora_names`."""
@@ -44,7 +44,7 @@ class Weights:
         matrices = {
             weight
             for name, weight in self.parameters.items()
-            if len(weight.shape) > 1 and not re.search(r"(^|\.)(embeddings|router)\.", name)
+            if len(weight.shape) > 1 and not (is_table(name) or ".router." in name)
         }
         return {
             name: weight
@@ -85,7 +85,8 @@ def load_weights(
     if written.layout and node and not layout:
         layout = build_layout(written.layout, node, file.path.parent)
     with _errors_at(file, "weights.source"):
-        source = Source(repository or find_repository(written.source, written.revision, file.source_folder))
+        repository = repository or find_repository(written.source, written.revision, file.source_folder)
+        source = Source(repository, modules=written.modules)
         tensors = read_checkpoint(source, written.key)
         binding = bind(spec, layout, tensors, excused) if layout else bind_any(spec, tensors, excused)
         _require_model_type(source, binding.layout)
@@ -109,6 +110,17 @@ def load_weights(
         adapters={name: adapter.source for name, adapter in adapters.items()},
         ignored=tuple(binding.ignored),
     )
+
+
+def bind_tensors(file: SpecFile, tensors: Mapping[str, Stored]) -> Parameters:
+    """The parameters of a spec that states its layout, from a checkpoint that has been read already."""
+    written, node = file.written.weights.layout, file.root.find(("weights", "layout"))
+    assert written
+    assert node
+    binding = bind(file.spec, build_layout(written, node, file.path.parent), tensors, lambda *_: False)
+    if binding.problems:
+        raise InputError(binding.problems)
+    return binding.weights
 
 
 def _adapted(file: SpecFile, parameters: Parameters, adapters: list[Updates]) -> Parameters:

@@ -24,6 +24,11 @@ _SWITCHES = {
     "embeddings.token_type": "`embeddings.token_types`",
     "embeddings.position": "`positions`",
     "layers.{i}.ffn.gate": "a gated activation",
+    "embeddings.projection": "`embeddings.width`",
+    "embeddings.registers": "`patches.registers`",
+    "layers.{i}.attention.layer_scale": "`block.layer_scale: true`",
+    "layers.{i}.ffn.layer_scale": "`block.layer_scale: true`",
+    "layers.{i}.attention.relative_bias": "`block.attention.relative_bias`",
     "head.dense": "`head.dense`",
     "head.output": "a `head` that gives logits",
 }
@@ -50,6 +55,7 @@ def bind(spec: Spec, layout: Layout, tensors: Mapping[str, Stored], excused: Exc
     # A model that was fine-tuned from the layout's checkpoint is saved under blockc's own names.
     if tensors.keys() == shapes.keys() and _source_names(layout).isdisjoint(tensors):
         layout = _OWN_NAMES
+    layout = layout.for_head(spec.head.kind if spec.head else None)
     binding = Binding(layout)
     slots = binding.slots = _slots(layout, spec, shapes, tensors, binding.problems)
     missing: list[Slot] = []
@@ -84,7 +90,12 @@ def _tie(binding: Binding, name: str, original: str) -> bool:
     held = [binding.weights[each] for each in (original, name) if each in binding.weights]
     if len(set(held)) > 1 and not held[0].load().equal(held[1].load()):
         cause = f"the spec ties `{name}` to `{original}`, and the checkpoint holds two different matrices"
-        remedy = "set `head.tied`, or `tie_word_embeddings` before an import, to false"
+        key = (
+            "`relative_bias.shared`"
+            if "layers." in name
+            else "`head.tied`, or `tie_word_embeddings` before an import,"
+        )
+        remedy = f"set {key} to false"
         binding.problems.append(Problem(cause, remedy))
     if held:
         binding.weights[name] = binding.weights[original] = held[0]

@@ -27,8 +27,9 @@ def unwrapped(name: str) -> str:
 def read_checkpoint(source: Source, key: str | None) -> dict[str, Stored]:
     """The tensors by their unwrapped names."""
     tensors: dict[str, Stored] = {}
-    for path in source.files:
-        for name, tensor in _read_file(path, key).items():
+    for path, folder in source.files.items():
+        for own_name, tensor in _read_file(path, None if folder else key).items():
+            name = f"{folder}.{own_name}" if folder else own_name
             guarded = replace(tensor, read=partial(_read_unchanged, source, path, tensor.read))
             if (other := tensors.setdefault(unwrapped(name), guarded)) != tensor:
                 raise InputError(

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from blockc.errors import InputError, Problem, SourceLocation, real_path, suggest
 from blockc.spec.document import Node, read_document
+from blockc.spec.model import HeadKind
 from blockc.spec.schema import LayoutSection, SourceSection
 from blockc.spec.validation import validate
 
@@ -24,6 +25,8 @@ class Entry:
     source: SourceSection
     place: SourceLocation | None
     """Set where the line is the spec's own, and so must apply. A layout file serves many specs."""
+    head: HeadKind | None = None
+    """Set if the line is only for specs with this head."""
 
     def expand(self, layers: int, experts: int = 1) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
         """Pairs of the parameters that lie stacked in one tensor, and that tensor's possible names."""
@@ -67,6 +70,12 @@ class Layout:
     shipped_ignore: tuple[str, ...] = ()
     """The `ignore` patterns that ship with blockc, which are known to drop nothing that the model uses."""
 
+    def for_head(self, head: HeadKind | None) -> "Layout":
+        """A head's lines win over the other lines of files, and a spec's own lines win over all."""
+        entries = [entry for entry in self.entries if entry.head in (None, head and head.base, head)]
+        entries.sort(key=lambda entry: (entry.place is not None, entry.head is not None))
+        return replace(self, entries=tuple(entries))
+
     def record(self) -> dict[str, object]:
         """The layout's name, and the keys of an equivalent inline layout with no base."""
         latest = {entry.destination: entry for entry in self.entries}
@@ -93,6 +102,10 @@ def build_layout(
     entries = tuple(
         Entry(name, source, None if file else node.locate(("map", name)))
         for name, source in written.map.items()
+    ) + tuple(
+        Entry(name, source, None, head)
+        for head, lines in written.heads.items()
+        for name, source in lines.items()
     )
     prefixes = tuple(prefix.removesuffix(".") + "." for prefix in written.prefix)
     is_shipped = file is not None and file.parent in (_LAYOUTS, FAMILIES)
@@ -122,6 +135,9 @@ def read_layout(path: Path, depth: int = 0) -> Layout:
     """Read a layout file, or the `layout` section of a family file."""
     problems: list[Problem] = []
     root = read_document(path, problems)
+    containers = (
+        found_in.value if (found_in := root.find(("found_in",))) and isinstance(found_in.value, dict) else {}
+    )
     if root.find(("model_type",)) and (root.find(("spec",)) or root.find(("extends",))):
         family = root
         root = family.find(("layout",)) or Node({}, family.place)
@@ -131,4 +147,5 @@ def read_layout(path: Path, depth: int = 0) -> Layout:
     written = validate(root, LayoutSection, problems)
     if problems or not written:
         raise InputError(problems)
-    return build_layout(written, root, path.parent, path, depth)
+    layout = build_layout(written, root, path.parent, path, depth)
+    return replace(layout, model_types=(*layout.model_types, *containers))

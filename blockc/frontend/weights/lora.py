@@ -14,7 +14,7 @@ from blockc.frontend.weights.checkpoint import read_checkpoint
 from blockc.frontend.weights.sources import Source
 from blockc.frontend.weights.tensors import Merged, Scaled, Stored, Transposed, Weight, WithRows
 from blockc.spec import Spec, parameter_shapes
-from blockc.spec.parameters import lora_names, ties
+from blockc.spec.parameters import is_table, lora_names, ties
 
 Updates = dict[str, tuple[Weight, Weight]]
 """For each module that an adapter changes, its down and up matrices. The up matrix includes the scale."""
@@ -124,15 +124,15 @@ def read_adapter(source: str, revision: str | None, folder: Path) -> Adapter:
         elif not _WRAPPED.search(name):
             retrained[name.replace(".token_adapter.", ".")] = tensor
     factors = Updates()
-    for (module, is_table), pair in pairs.items():
+    for (module, is_embedding), pair in pairs.items():
         a, b = pair.get("A"), pair.get("B")
         if not (a and b and len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1] > 0):
-            cause = f"`{module}` in {files.files[0]} is not a pair of matrices with a rank in common"
+            cause = f"`{module}` in {next(iter(files.files))} is not a pair of matrices with a rank in common"
             raise InputError(cause, "save the adapter again; only those of linear layers and tables are read")
         scaled = Scaled(b, _scale(config, module, a.shape[0]))
-        factors[module] = (Transposed(scaled), Transposed(a)) if is_table else (a, scaled)
+        factors[module] = (Transposed(scaled), Transposed(a)) if is_embedding else (a, scaled)
     if not factors:
-        raise InputError(f"{files.files[0]} holds no LoRA matrices", "save the adapter again")
+        raise InputError(f"{next(iter(files.files))} holds no LoRA matrices", "save the adapter again")
     return Adapter(files, factors, retrained, token_rows)
 
 
@@ -175,7 +175,9 @@ def merged(parameters: Mapping[str, Weight], updates: Updates) -> dict[str, Weig
 
 def unmerged(updates: Updates, number: int) -> dict[str, Weight]:
     """The extra parameters of the switchable adapter with this number."""
-    if fixed := [module for module in updates if re.search(r"embeddings\.|\.experts\.|\.router", module)]:
+    if fixed := [
+        module for module in updates if is_table(module) or re.search(r"\.experts\.|\.router", module)
+    ]:
         cause = f"a switchable adapter cannot change tables, experts or routers, such as `{fixed[0]}`"
         raise InputError(cause, "use `mode: merged`, and compile an engine for each adapter")
     return {

@@ -34,8 +34,8 @@ class _Ignored:
     def __init__(self, *_: object) -> None:
         pass
 
-    def __setstate__(self, _: object) -> None:
-        pass
+    def __setstate__(self, state: object) -> None:
+        self.state = state
 
 
 _STAND_INS: list[Any] = [
@@ -72,6 +72,22 @@ def read_pickled(path: Path, key: str | None) -> dict[str, Stored]:
         # Tied parameters are saved as views of one storage, and must stay one weight.
         stored[name] = by_memory.setdefault((tensor.data_ptr(), entry.shape, dtype, tensor.stride()), entry)
     return stored
+
+
+def saved_numbers(path: Path) -> list[tuple[str, float]]:
+    """The named numbers that were saved beside the weights, such as a model's arguments."""
+    return list(_numbers(_unpickle(path), 0, set()))
+
+
+def _numbers(value: object, depth: int, seen: set[int]) -> Iterator[tuple[str, float]]:
+    value = getattr(value, "state", None) if isinstance(value, _Ignored) else value
+    if not isinstance(value, Mapping) or id(value) in seen or depth > _MAX_DEPTH or "param_groups" in value:
+        return
+    seen.add(id(value))
+    for name, item in value.items():
+        if type(item) in (int, float):
+            yield str(name), item
+        yield from _numbers(item, depth + 1, seen)
 
 
 def _unpickle(path: Path) -> object:

@@ -11,7 +11,7 @@ from blockc.errors import InputError, suggest
 from blockc.frontend.weights.lora import Updates
 from blockc.frontend.weights.tensors import Weight
 from blockc.spec import Spec, parameter_shapes
-from blockc.spec.parameters import ties
+from blockc.spec.parameters import is_table, ties
 from blockc.spec.schema import LoraAdapterSection
 
 # Sharp enough that a wrong key, head or mask shows; soft enough that rounding does not explode.
@@ -65,9 +65,9 @@ def _distribution(spec: Spec, name: str, shape: tuple[int, ...]) -> tuple[float,
     *scope, module, role = name.removeprefix("encoder.").split(".")
     if role == "bias":
         return 0.0, 0.1
-    if module.endswith("norm"):
+    if "norm" in module or module == "layer_scale":
         return 1.0, 0.1
-    if scope[0] == "embeddings" and module != "patch":
+    if is_table(name) and module not in ("patch", "projection"):
         return 0.0, 1 / stack.embeddings.scale if stack.embeddings and module == "token" else 1.0
     gain = 1.0
     if module.endswith(("query", "key")):

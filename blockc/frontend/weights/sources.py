@@ -1,6 +1,7 @@
 """From `weights.source` to checkpoint files on this machine."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from blockc.errors import InputError, listing
@@ -17,9 +18,16 @@ STANDARD_NAMES = (
 class Source:
     """Checkpoint files, as they were when they were found."""
 
-    def __init__(self, repository: Folder | HubModel, names: tuple[str, ...] = STANDARD_NAMES) -> None:
+    def __init__(
+        self,
+        repository: Folder | HubModel,
+        names: tuple[str, ...] = STANDARD_NAMES,
+        modules: Sequence[str] = (),
+    ) -> None:
         self.repository = repository
-        self.files = _shards(_entry(repository, names), repository)
+        self.files = dict.fromkeys(_shards(_entry(repository, names), repository), "")
+        """Each with its module's folder, or with "" for the model's own."""
+        self.files |= {_module_file(repository, folder): folder for folder in modules}
         self._stamps = {path: _stamp(path) for path in self.files}
 
     def require_unchanged(self, *files: Path) -> None:
@@ -40,6 +48,15 @@ def _entry(repository: Folder | HubModel, names: tuple[str, ...]) -> Path:
     if entry := next(filter(None, map(repository.file, names)), None):
         return entry
     raise repository.missing(holding=f"one of {listing(names)}")
+
+
+def _module_file(repository: Repository, folder: str) -> Path:
+    if PurePosixPath(folder).is_absolute() or ".." in PurePosixPath(folder).parts:
+        raise InputError(f"the module `{folder}` lies outside the model's folder", "keep it inside")
+    names = [f"{folder}/{name}" for name in STANDARD_NAMES if not name.endswith(".json")]
+    if path := next(filter(None, map(repository.file, names)), None):
+        return path
+    raise InputError(f"{repository.name} holds neither {' nor '.join(names)}", "copy the whole folder")
 
 
 def _entry_in(folder: Path, names: tuple[str, ...]) -> Path:

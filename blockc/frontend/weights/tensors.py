@@ -74,10 +74,11 @@ class Transposed:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.source.shape[::-1]
+        *outer, rows, columns = self.source.shape
+        return *outer, columns, rows
 
     def load(self) -> torch.Tensor:
-        return self.source.load().t()
+        return self.source.load().mT
 
 
 @dataclass(frozen=True)

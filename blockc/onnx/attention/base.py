@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from blockc.frontend.weights import Weight
 from blockc.ir import ops
 from blockc.ir.ops import Feature
@@ -15,7 +17,8 @@ from blockc.onnx.builder import GraphBuilder, Value
 T = TypeVar("T")
 
 NEED_NO_MASK = frozenset({Feature.GROUPED_HEADS, Feature.ROPE})
-MASKABLE = NEED_NO_MASK | {Feature.CAUSAL, Feature.CACHED, Feature.WINDOW, Feature.ALIBI, Feature.PREPARED}
+_BIASES = frozenset({Feature.ALIBI, Feature.RELATIVE})
+MASKABLE = NEED_NO_MASK | {Feature.CAUSAL, Feature.CACHED, Feature.WINDOW, Feature.PREPARED} | _BIASES
 """What a rule supports if it uses `by_head`, and the pattern's attention mask and attention bias."""
 
 
@@ -49,11 +52,28 @@ class AttentionPattern(ABC):
         """[1, tokens, width]: the table's row at each token's position."""
 
     def attention_bias(self, op: ops.Attention) -> Value | None:
-        """What is added to the scores, in fp32."""
-        if not (bias := op.bias):
+        """What is added to the scores whatever the queries and keys hold, in fp32."""
+        emit = self.emit
+        if isinstance(bias := op.bias, ops.Alibi):
+            return self.once(bias, lambda: emit.Mul(emit.upcast(self.spans()), bias.slopes))
+        if not isinstance(bias, ops.Relative):
             return None
-        assert isinstance(bias, ops.Alibi)
-        return self.once(bias, lambda: self.emit.Mul(self.emit.upcast(self.spans()), bias.slopes))
+
+        def looked_up() -> Value:
+            by_pair = emit.Gather(bias.table, emit.Gather(self.table_rows(bias), 0, axis=1))
+            return emit.upcast(emit.Transpose(by_pair, perm=[0, 3, 1, 2]))
+
+        return self.once(bias, looked_up)
+
+    def table_rows(self, bias: ops.ByDistance) -> Value:
+        """[groups or 1, 1, queries, keys]: the row of the bias's table for each pair."""
+        emit = self.emit
+
+        def rows() -> Value:
+            offsets = emit.Sub(emit.constant(np.full((1, 1, 1, 1), bias.reach)), self.distances)
+            return emit.Gather(list(bias.rows), emit.Max(emit.Min(offsets, 2 * bias.reach), 0))
+
+        return self.once(bias.rows, rows)
 
     def spans(self) -> Value:
         return self.once("spans", lambda: self.emit.Abs(self.distances))

@@ -107,10 +107,20 @@ class PackedLayout(TokenLayout):
         interleaved = emit.Reshape(projections[0], [-1, widths[0]])
         return [emit.Gather(interleaved, index) for index in (first, *others)]
 
-    def end_token(self, x: Value, last: bool) -> Value:
-        """[batch, width]: each row's first or last token."""
-        index = self.emit.Add(self.starts, self.emit.Sub(self.lengths, 1)) if last else self.starts
+    def token_at(self, x: Value, positions: Value | None) -> Value:
+        """[batch, width]: each row's token at its position in [batch, 1], or else its first."""
+        index = self.starts if positions is None else self.emit.Add(self.starts, positions)
         return self.emit.Gather(x, self.emit.Reshape(index, [-1]))
+
+    def neighbours(self, x: Value, width: int, count: int) -> Value:
+        """[tokens, count, width]: the tokens around each, and zeros beyond its row's ends."""
+        emit = self.emit
+        wanted = emit.Add(emit.Unsqueeze(self.positions, [1]), [at - count // 2 for at in range(count)])
+        starts, lengths = (emit.Gather(each, self.owners) for each in (self.starts, self.lengths))
+        is_inside = emit.And(emit.GreaterOrEqual(wanted, 0), emit.Less(wanted, lengths))
+        return self._gather_or_zeros(
+            x, emit.Where(is_inside, emit.Add(emit.Add(starts, 1), wanted), 0), (width,)
+        )
 
     def _mask_without_window(self, causal: bool) -> Value:
         emit = self.emit

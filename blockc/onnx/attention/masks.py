@@ -43,6 +43,7 @@ class Masked(_MayBeBlind):
         """`mask` is additive, and in the caller's view."""
         super().__init__(rows)
         emit = self.emit
+        self.distances = rows.distances
         length = emit.size(mask, 1)
         sources = rows.pack(emit.Expand(emit.arange(length), emit.size(mask, [0, 1])), None)
         sources = rows.to_rows(emit.Unsqueeze(sources, [1]), 1)

@@ -18,6 +18,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": torch.abs,
     "Erf": torch.erf,
     "Exp": torch.exp,
+    "Log": torch.log,
     "Not": torch.logical_not,
     "Relu": torch.relu,
     "Sigmoid": torch.sigmoid,

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PlainValidator, TypeAdapter
 
 from blockc.kinds import Nonlinearity, NormKind
-from blockc.spec.model import Activation, AdapterPlacement, AttentionKind, GlobalDefault, Placement
+from blockc.spec.model import Activation, AdapterPlacement, AttentionKind, GlobalDefault, Placement, Terms
 from blockc.spec.schema.fields import (
     MAX_TOKENS,
     AnyActivation,
@@ -21,10 +21,14 @@ from blockc.spec.schema.fields import (
 )
 
 MAX_EXPERTS = 1024
+Distance = Annotated[int, Field(ge=2, le=2**16)]
 
 
-def _bias(value: object) -> object:
-    return "qkv" if str(value).lower() == "qkv" else TypeAdapter(bool).validate_python(value)
+def _switch_or(word: str) -> PlainValidator:
+    def validate(value: object) -> object:
+        return word if str(value).lower() == word else TypeAdapter(bool).validate_python(value)
+
+    return PlainValidator(validate, json_schema_input_type=bool | Literal[word])
 
 
 class NormSection(Section):
@@ -66,6 +70,28 @@ class SparseSection(Section):
     """Decides the draws."""
 
 
+class RelativeBiasSection(Section):
+    buckets: Annotated[int, Field(ge=4, le=2**16)] = 32
+    """Rows of the table. Unless attention is causal, half of them are for later keys."""
+    distance: Distance = 128
+    """From this distance on, all keys on one side share a bucket."""
+    shared: bool = True
+    """Whether the stack's layers have one table, or each its own."""
+
+
+class DisentangledSection(Section):
+    distance: Distance = 512
+    """From about this distance on, all keys on one side share a row of the table."""
+    buckets: Annotated[int, Field(ge=4, le=2**16)] | None = None
+    """Rows for each side, the far half of them spaced logarithmically. Default: one for each distance."""
+    terms: Annotated[Terms, spellings(Terms)] = Terms.BOTH
+    """`c2p` has only the query times the position's key; `p2c` only the key times the position's query."""
+    norm: bool = False
+    """Whether the table gets a norm like `block.norm`."""
+    separate: bool = False
+    """Whether positions have query and key projections of their own."""
+
+
 class AttentionChanges(Section):
     kind: Annotated[AttentionKind, spellings(AttentionKind)] = AttentionKind.SOFTMAX
     """`linear` weighs values by (elu(q) + 1) . (elu(k) + 1) in place of a softmax (arXiv 2006.16236)."""
@@ -81,9 +107,7 @@ class AttentionChanges(Section):
     """Whether a token sees only itself and earlier tokens."""
     window: Count | None = None
     """Token i sees the keys j with |i - j| < window."""
-    bias: Annotated[
-        bool | Literal["qkv"], PlainValidator(_bias, json_schema_input_type=bool | Literal["qkv"])
-    ] = True
+    bias: Annotated[bool | Literal["qkv"], _switch_or("qkv")] = True
     """Whether the four projections have biases. `qkv` leaves out that of the output."""
     input_norm: bool = True
     """`false` leaves out the norm before attention."""
@@ -97,6 +121,10 @@ class AttentionChanges(Section):
     """Tokens marked in `global_attention_mask` see and are seen past the window (arXiv 2004.05150)."""
     sparse: Annotated[SparseSection | None, switch(SparseSection)] = None
     """BigBird's window, global and random blocks (arXiv 2007.14062): `true`, or the keys that differ."""
+    relative_bias: Annotated[RelativeBiasSection | None, switch(RelativeBiasSection)] = None
+    """Each head adds a learned number for the bucket of the key's distance, as in T5 (arXiv 1910.10683)."""
+    disentangled: Annotated[DisentangledSection | None, switch(DisentangledSection)] = None
+    """Queries and keys also meet a table of relative positions, as in DeBERTa (arXiv 2006.03654)."""
 
 
 class AttentionSection(AttentionChanges):
@@ -149,12 +177,22 @@ class FeedForwardSection(Section):
     """The hidden size is int(width * ratio). Default: 4."""
     hidden: Count | None = None
     """The hidden size, in place of `ratio`."""
-    bias: bool = True
-    """Whether the projections have biases."""
+    bias: Annotated[bool | Literal["down"], _switch_or("down")] = True
+    """Whether the projections have biases. With `down`, only the last has one."""
     experts: ExpertsSection | None = None
     """Makes it a mixture of such networks."""
     adapter: AdapterSection | None = None
     """A bottleneck adapter (arXiv 1902.00751)."""
+
+
+class ConvolutionSection(Section):
+    size: Annotated[int, Field(ge=1, le=63)] = 3
+    """The tokens that it covers, an odd number."""
+    activation: AnyNonlinearity = Nonlinearity.TANH
+    """Follows the convolution."""
+
+
+Convolution = Annotated[ConvolutionSection | None, switch(ConvolutionSection)]
 
 
 class BlockSection(Section):
@@ -163,3 +201,7 @@ class BlockSection(Section):
     cross_attention: CrossAttention = None
     """Attention over a memory, before the feed-forward: `true`, or the keys that differ."""
     ffn: FeedForwardSection = FeedForwardSection()
+    layer_scale: bool = False
+    """Whether a learned gain for each channel multiplies each branch's result (arXiv 2103.17239)."""
+    convolution: Convolution = None
+    """Makes the layer norm(layer(x) + activation(convolution(x))), as DeBERTa v2's first layer is."""

@@ -1,6 +1,6 @@
 """Where parameters come from: checkpoints, their layouts and families, and LoRA adapters."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -37,10 +37,21 @@ class LayoutSection(Section):
     """Text that may stand before the checkpoint's names, such as `encoder.`."""
     map: dict[str, AnySource] = {}
     """For each of blockc's parameters, its name in the checkpoint. `{i}` is the layer, `{e}` the expert."""
+    heads: dict[HeadKind, dict[str, AnySource]] = {}
+    """Further lines of `map`, which apply only to a spec with that `head.kind`."""
     ignore: Names = []
     """Checkpoint tensors to leave out; `*` matches anything."""
     model_type: Names | None = None
     """If a `config.json` lies beside the weights, the `model_type` that it must state."""
+
+
+class ContainerSection(Section):
+    """Where a family's model is, in a checkpoint of another `model_type`."""
+
+    config: str | None = None
+    inherits: Names = []
+    prefix: str = ""
+    head: HeadKind | None = None
 
 
 class FamilySection(Section):
@@ -48,6 +59,8 @@ class FamilySection(Section):
 
     model_type: Names
     extends: str | None = None
+    found_in: dict[str, ContainerSection] = {}
+    classes: dict[HeadKind | Literal["none"], str] = {}
     config: dict[str, Any] = {}
     aliases: dict[str, str] = {}
     require: dict[str, list[Any]] = {}
@@ -70,6 +83,8 @@ class WeightsSection(Section):
         LayoutSection | None, shorthand(lambda name: {"base": name}, str | LayoutSection | None)
     ] = None
     """`torch-encoder`, a family such as `llama`, a YAML file or an inline mapping."""
+    modules: Names = []
+    """Folders in `source` with checkpoints of their own, such as `2_Dense`. Their names get that prefix."""
     seed: Seed | None = None
     """The seed of random weights. Default: 0."""
 

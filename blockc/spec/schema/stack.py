@@ -5,11 +5,12 @@ from typing import Annotated
 from pydantic import Field
 
 from blockc.kinds import Pairs
-from blockc.spec.model import PositionKind, ScalingKind
+from blockc.spec.model import Positioned, PositionKind, Resize, ScalingKind
 from blockc.spec.schema.block import (
     AttentionChanges,
     BlockNormSection,
     BlockSection,
+    Convolution,
     CrossAttention,
     FeedForwardSection,
     OuterNorm,
@@ -54,6 +55,8 @@ class PositionsSection(RotaryChanges):
     """Rows of the learned table."""
     offset: Index = 0
     """The learned table's row for a sequence's first token."""
+    resize: Annotated[Resize, spellings(Resize)] | None = None
+    """How a table for a square grid of patches is fitted to `patches.image`. Default: it must fit already."""
 
 
 class OverrideSection(Section):
@@ -64,11 +67,15 @@ class OverrideSection(Section):
     cross_attention: CrossAttention = None
     positions: RotaryChanges = RotaryChanges()
     ffn: FeedForwardSection = FeedForwardSection()
+    layer_scale: bool | None = None
+    convolution: Convolution = None
 
 
 class EmbeddingsSection(Section):
     vocab: Count
     """Rows of the token table."""
+    width: Count | None = None
+    """Of the tables and their norm. A projection then leads to the stack's width. Default: that width."""
     token_types: Count | None = None
     """Rows of the token type table, if there is one."""
     scale: Positive = 1.0
@@ -88,6 +95,14 @@ class PatchesSection(Section):
     """Of the image."""
     class_token: bool = True
     """Whether a learned token goes before the patches."""
+    registers: Annotated[int, Field(ge=0, le=4096)] = 0
+    """Further learned tokens, between the class token and the patches (arXiv 2309.16588)."""
+    positioned: Annotated[Positioned, spellings(Positioned)] = Positioned.CLASS
+    """Which tokens get an added position: only the `patches`, the `class` token too, or `all`."""
+    bias: bool = True
+    """Whether the patches' projection has a bias."""
+    norm: OuterNorm = None
+    """A norm before the first layer: `true` for one like `block.norm`, or the keys that differ."""
 
 
 class EncoderSection(Section):

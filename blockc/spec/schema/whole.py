@@ -2,23 +2,18 @@
 
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter
+from pydantic import ConfigDict, Field
 
-from blockc.kinds import Pooling
-from blockc.spec.model import HeadKind, Initialisation, Score
+from blockc.spec.model import Initialisation
 from blockc.spec.schema.block import BlockSection, OuterNorm
 from blockc.spec.schema.fields import (
     MAX_LAYERS,
-    AnyNonlinearity,
     Count,
-    Index,
-    Names,
-    Positive,
     Section,
-    one_or_more,
     spellings,
     switch,
 )
+from blockc.spec.schema.head import HeadSection
 from blockc.spec.schema.sources import AnyLora, WeightsSection
 from blockc.spec.schema.stack import (
     EmbeddingsSection,
@@ -31,42 +26,11 @@ from blockc.spec.schema.stack import (
 Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
-def _labels(value: object) -> object:
-    return TypeAdapter(Names if isinstance(value, list) else Count).validate_python(value)
-
-
-class DenseSection(Section):
-    activation: AnyNonlinearity
-    """Follows the product."""
-    bias: bool = True
-    """Whether the product has a bias."""
-    norm: OuterNorm = None
-    """A norm after the activation: `true` for one like `block.norm`, or the keys that differ."""
-
-
-class HeadSection(Section):
-    kind: Annotated[HeadKind, spellings(HeadKind)]
-    """`pooling` adds the output `sentence_embedding`, and every other kind `logits`."""
-    pool: Annotated[Pooling, spellings(Pooling, cls="first")] = Pooling.MEAN
-    """The mean of a row's real tokens, or the first or last of them."""
-    dense: DenseSection | None = None
-    """A square layer after any pooling."""
-    normalize: bool = False
-    """Whether the sentence embedding is scaled to length 1."""
-    labels: Annotated[
-        int | list[str] | None, PlainValidator(_labels, json_schema_input_type=Count | list[str])
-    ] = None
-    """A classifier's labels: their number, or their names."""
-    bias: bool | None = None
-    """Whether the logits have a bias. By default a classifier's do, and a language model's do not."""
-    score: Annotated[Score, spellings(Score)] = Score.IDENTITY
-    """What `Engine.score` applies to the logits."""
-    tied: bool = False
-    """Whether the token table is also the output matrix."""
-    softcap: Positive | None = None
-    """The logits become softcap * tanh(logits / softcap)."""
-    stop: Annotated[list[Index], one_or_more(Index)] = []
-    """The token ids that end generation."""
+class TemplateSection(Section):
+    jinja: Annotated[str, Field(min_length=1)] | None = None
+    """The template's text. Default: the tokenizer's chat template."""
+    generation_prompt: bool = False
+    """Whether it ends with the start of the assistant's answer."""
 
 
 class TextSection(Section):
@@ -82,6 +46,9 @@ class TextSection(Section):
     """Named prefixes, such as `query`, for `Engine.embed` and `Engine.score`."""
     default_prompt: str | None = None
     """The name of the prompt that applies if the caller names none."""
+    template: Annotated[TemplateSection | None, switch(TemplateSection)] = None
+    """Sends texts through a chat template, as sentence-transformers does: a prompt as the role `system`,
+    a text as `user`, and a pair as `query` and `document`."""
 
 
 class LimitsSection(Section):
@@ -119,6 +86,8 @@ class ProofSection(Section):
     """The longest row."""
     head: bool = False
     """Whether the head's logits were compared."""
+    subject: str = "transformers"
+    """What the spec was compared with."""
     digest: str
     """Of the keys that describe the model. If one of them changes, the proof no longer counts."""
 
@@ -161,7 +130,7 @@ class SpecSection(Section):
     training: TrainingSection = TrainingSection()
     """What `blockc.trainable` does. It leaves no trace in a compiled graph."""
     proof: ProofSection | None = None
-    """Written by `blockc import`, once the spec has matched transformers."""
+    """Written by `blockc import`, once the spec has matched transformers or your own model."""
 
 
 def json_schema() -> dict[str, Any]:

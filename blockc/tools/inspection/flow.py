@@ -10,7 +10,13 @@ from blockc.ir.graph import Scope
 
 # A table that all projections share. Drawing its wires would hide the flow.
 _ADAPTER_MASKS = ".lora.masks"
-_TRAITS = {ops.Feature.CAUSAL: "causal", ops.Feature.ROPE: "rotary", ops.Feature.ALIBI: "ALiBi"}
+_TRAITS = {
+    ops.Feature.CAUSAL: "causal",
+    ops.Feature.ROPE: "rotary",
+    ops.Feature.ALIBI: "ALiBi",
+    ops.Feature.RELATIVE: "relative",
+    ops.Feature.DISENTANGLED: "disentangled",
+}
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,10 @@ def _describe(node: Node, own: Sequence[Node]) -> tuple[str, str, str]:
             return "experts", detail, "product"
         case ops.Activate():
             return str(op.kind), "", "pointwise"
+        case ops.ScaleChannels():
+            return "LayerScale", "", "pointwise"
+        case ops.Unfold():
+            return "neighbours", f"{op.size} tokens side by side", "mixer"
         case ops.Scale():
             return f"scale by {op.factor:g}", "", "pointwise"
         case ops.Add():

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from blockc.kinds import QUICK_GELU_SLOPE
 from blockc.runtime.budget import MANTISSA_BITS
 from blockc.spec import Spec
 from blockc.spec.model import RopeFrequencies
@@ -91,10 +92,11 @@ def _implied(stored: np.ndarray, dtype: ir.DataType, spec: Spec) -> np.ndarray |
 def _implied_scalars(spec: Spec) -> Iterator[float]:
     # 0.5, 1, 2 and 3 are exact already. They are listed so that they are not restored to a near neighbour.
     numbers: set[float | None] = {0.5, 1.0, 2.0, 3.0, *_GELU, *(each.magnitude for each in _ropes(spec))}
-    norms = [spec.head.dense.norm] if spec.head and spec.head.dense else []
+    norms = [spec.head.input_norm, *(dense.norm for dense in spec.head.dense)] if spec.head else []
+    numbers |= {QUICK_GELU_SLOPE, spec.head.scale if spec.head else None}
     numbers.add(spec.head.output.softcap if spec.head and spec.head.output else None)
     for stack in spec.stacks.values():
-        norms += [stack.final_norm, stack.embeddings.norm if stack.embeddings else None]
+        norms += [stack.final_norm, stack.embedding_norm]
         numbers.add(stack.embeddings.scale if stack.embeddings else None)
         for layer in set(stack.layers):
             norms.append(layer.norm)

@@ -8,9 +8,8 @@ import numpy as np
 
 from blockc.bundle.signature import MEMORY, SEQUENCE, Signature
 from blockc.errors import InputError
-from blockc.kinds import Pooling
 from blockc.spec import Spec
-from blockc.spec.model import LearnedPositions
+from blockc.spec.model import LearnedPositions, Pool
 from blockc.verify.external.interface import POSITIONS, SIDES, Interface
 from blockc.verify.input_generator import InputGenerator
 from blockc.verify.probes import GAPS, LEFT, LONG_ROWS, RIGHT, make_probes
@@ -177,5 +176,5 @@ def _sides(interface: Interface, spec: Spec) -> list[str]:
     if stated := [side for side in SIDES if side in mask.options]:
         return list(SIDES) if "anywhere" in stated else stated
     is_by_row = positions and len(positions.shape) == 2 and positions.shape[0] == mask.shape[0]
-    pools_first = spec.head and spec.head.pool is Pooling.FIRST and spec.head.result in interface.outputs
+    pools_first = spec.head and spec.head.pool is Pool.FIRST and spec.head.result in interface.outputs
     return ["right", "left"] if is_by_row and not pools_first else ["right"]

@@ -40,7 +40,7 @@ def faults_in(reference: Reference) -> Iterator[Fault]:
     attention, ffn = layer.attention, layer.ffn
 
     def stage(part: str) -> str:
-        return scope if layer.placement.is_parallel else f"{scope}.{part}"
+        return scope if layer.is_one_stage else f"{scope}.{part}"
 
     def with_layer(name: str, part: str, new: Layer) -> Fault:
         layers = (*spec.layers[:index], new, *spec.layers[index + 1 :])
@@ -70,6 +70,9 @@ def faults_in(reference: Reference) -> Iterator[Fault]:
         yield with_attention("no soft cap", replace(attention, softcap=None))
     if attention.alibi:
         yield with_attention("no ALiBi", replace(attention, alibi=False))
+    if bias := attention.relative_bias:
+        farther = replace(bias, distance=2 * bias.distance)
+        yield with_attention("buckets for twice the distance", replace(attention, relative_bias=farther))
     if rope := attention.rotary:
         pairs = next(each for each in Pairs if each is not rope.pairs)
         yield with_attention(
@@ -80,9 +83,10 @@ def faults_in(reference: Reference) -> Iterator[Fault]:
 
     mlp = f"{scope}.ffn.experts.0" if ffn.experts else f"{scope}.ffn"
     gate, up, down = (f"{mlp}.{name}.weight" for name in ("gate", "up", "down"))
-    bias = f"{mlp}.down.bias"
-    if bias in parameters:
-        yield with_weights("a dropped bias", {bias: Filled(parameters[bias].shape, 0.0)})
+    if (last_bias := f"{mlp}.down.bias") in parameters:
+        yield with_weights("a dropped bias", {last_bias: Filled(parameters[last_bias].shape, 0.0)})
+    if (gain := f"{scope}.ffn.layer_scale.weight") in parameters:
+        yield with_weights("no LayerScale", {gain: Filled(parameters[gain].shape, 1.0)})
     if gate in parameters:
         yield with_weights("gate and up swapped", {gate: parameters[up], up: parameters[gate]})
     yield with_weights("a matrix that is 0.1% too large", {down: Scaled(parameters[down], 1.001)})

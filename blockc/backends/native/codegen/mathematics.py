@@ -27,6 +27,7 @@ LOG2_E = math.log2(math.e)
 _GELU_END = 6.0
 """From here on, GELU is x or 0 to within 1e-8."""
 _TANH_SERIES_END = 0.625
+_BITS_OF_SQRT_HALF = int(np.float32(math.sqrt(0.5)).view(np.int32))
 
 
 @cache
@@ -80,6 +81,20 @@ def exp2(x: Value, coarse: bool = False) -> Value:
 
 def exp2_in_float64(x: Value) -> Value:
     return where(x < -1000.0, 0.0, _exp2_in_range(x, 10, F64))
+
+
+def _log_slope(x: float) -> float:
+    return (math.log1p(x) / x - 1) / x
+
+
+def log1p(x: Value) -> Value:
+    """For x from 0 on. 1 + x is split into a power of two and a mantissa near 1."""
+    whole = x + 1.0
+    exponent = (whole.view(I32) - _BITS_OF_SQRT_HALF) >> 23
+    fraction = (whole.view(I32) - (exponent << 23)).view(F32) - 1.0
+    series = _polynomial(_fit(_log_slope, abs, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8), fraction)
+    lost_in_the_sum = (x - (whole - 1.0)) / whole
+    return fma(exponent.to(F32), math.log(2), fma(fraction * fraction, series, fraction) + lost_in_the_sum)
 
 
 def sigmoid(x: Value, coarse: bool = False) -> Value:

@@ -58,6 +58,17 @@ class PairMask:
 
 
 @dataclass(frozen=True)
+class BiasByDistance:
+    """For each head, what is added for the keys from `reach` before a query to `reach` after it.
+
+    The last vector's worth at each end is constant, so that any farther keys can read it.
+    """
+
+    values: Buffer
+    reach: int
+
+
+@dataclass(frozen=True)
 class Attention(Kernel):
     queries: Buffer
     source: Cache | tuple[Buffer, Buffer]
@@ -72,6 +83,7 @@ class Attention(Kernel):
     window: int | None
     softcap: float | None
     slopes: Buffer | None
+    by_distance: BiasByDistance | None
     mask: PairMask | None
     result: Buffer
 
@@ -120,7 +132,7 @@ class _Job:
         self.totals = scratch(most * heads.lanes, F32)
         self.highest = scratch(most, F32)
         self.positions, self.from_keys, self.to_keys = (scratch(most, I64) for _ in range(3))
-        self.slopes = scratch(most, F32)
+        self.slopes, self.query_heads = scratch(most, F32), scratch(most, I64)
         self.mask_rows, self.mask_shifts = scratch(most, I64), scratch(most, F32)
         # For one tile of queries and one block of keys:
         self.scores = scratch(op.tile_rows * _KEY_BLOCK, F32)
@@ -168,6 +180,8 @@ class _Job:
         self.to_keys[query] = minimum(position + reach, self.keys) if reach else self.keys
         if op.slopes:
             self.slopes[query] = op.slopes.row()[head] * LOG2_E
+        if op.by_distance:
+            self.query_heads[query] = head
         if op.mask:
             self._begin_mask(op.mask, query, token)
 
@@ -254,6 +268,11 @@ class _Job:
             score = tanh(score * (1 / (op.softcap * LOG2_E))) * (op.softcap * LOG2_E)
         if op.slopes:
             score = fma(abs(lane_numbers(key - self.positions[query])).to(F32), self.slopes[query], score)
+        if bias := op.by_distance:
+            first = minimum(
+                maximum(key - self.positions[query], -bias.reach), bias.reach + 1 - self.heads.lanes
+            )
+            score = fma(bias.values.row(self.query_heads[query]).load(first + bias.reach), LOG2_E, score)
         if op.mask:
             score = fma(self._mask_at(op.mask, query, key) - self.mask_shifts[query], LOG2_E, score)
         return score

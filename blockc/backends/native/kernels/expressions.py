@@ -13,12 +13,13 @@ from blockc.backends.native.codegen.language import (
     Value,
     lane_numbers,
     maximum,
+    minimum,
     splat,
     target,
     where,
 )
 from blockc.backends.native.kernels.base import Buffer, Size, checked
-from blockc.kinds import Nonlinearity
+from blockc.kinds import QUICK_GELU_SLOPE, Nonlinearity
 
 Sums = Mapping["Linear", Callable[[Index], Value]]
 """For each product in a tree, how to read the present row's finished sums at a column."""
@@ -135,6 +136,8 @@ class Activate(_Unary):
                 return mathematics.sigmoid(x, self.coarse)
             case Nonlinearity.SILU:
                 return x * mathematics.sigmoid(x, self.coarse)
+            case Nonlinearity.QUICK_GELU:
+                return x * mathematics.sigmoid(x * QUICK_GELU_SLOPE, self.coarse)
             case Nonlinearity.TANH:
                 return mathematics.tanh(x)
             case Nonlinearity.GELU:
@@ -150,6 +153,14 @@ class SoftCap(_Unary):
 
     def apply(self, x: Value) -> Value:
         return mathematics.tanh(x * (1 / self.cap)) * self.cap
+
+
+@dataclass(frozen=True)
+class Log1pRelu(_Unary):
+    x: Expression
+
+    def apply(self, x: Value) -> Value:
+        return mathematics.log1p(maximum(x, 0.0))
 
 
 @dataclass(frozen=True)
@@ -178,6 +189,21 @@ class Multiply(Expression):
     def at_row(self, row: Value, sums: Sums) -> Reader:
         x, y = self.x.at_row(row, sums), self.y.at_row(row, sums)
         return lambda column, mask: x(column, mask) * y(column, mask)
+
+
+@dataclass(frozen=True)
+class AfterLeading(Expression):
+    """The table's rows at the first `count` positions, and x at the later ones."""
+
+    positions: Buffer
+    table: Buffer
+    count: int
+    x: Expression
+
+    def at_row(self, row: Value, sums: Sums) -> Reader:
+        position, x = self.positions[row], self.x.at_row(row, sums)
+        leading = self.table.row(minimum(position, self.count - 1))
+        return lambda column, mask: where(position < self.count, leading.load(column, mask), x(column, mask))
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,12 @@ from blockc.backends.native.codegen.language import (
     loop,
     maximum,
     minimum,
+    scalar,
     splat,
     sqrt,
     sum_row,
     vectors,
+    where,
 )
 from blockc.backends.native.kernels.base import Buffer, Kernel, Size, checked
 from blockc.backends.native.kernels.expressions import Expression
@@ -118,12 +120,19 @@ class Pool(Stage):
     kind: Pooling
     starts: Buffer
     ends: Buffer
+    skips: Buffer | int
     result: Buffer
 
     def run(self, row: Value) -> None:
         start, end = self.starts[row], self.ends[row]
-        start = end - 1 if self.kind is Pooling.LAST else start
-        end = end if self.kind is Pooling.MEAN else start + 1
+        skipped = self.skips if isinstance(self.skips, int) else maximum(self.skips[row], 0)
+        start = end - 1 if self.kind is Pooling.LAST else start + minimum(end - 1 - start, skipped)
+        if self.kind is Pooling.MAX:
+            self._maximum(row, start, end)
+        else:
+            self._mean(row, start, end if self.kind is Pooling.MEAN else start + 1)
+
+    def _mean(self, row: Value, start: Value, end: Value) -> None:
         for column, mask in vectors(self.x.width):
             total = Variable(splat(0.0))
             for first in loop(start, end, _POOLED_AT_ONCE):
@@ -133,16 +142,44 @@ class Pool(Stage):
                 total.value += part.value
             self.result.row(row).store(column, total.value / (end - start).to(F32), mask)
 
+    def _maximum(self, row: Value, start: Value, end: Value) -> None:
+        """A token at a time, since SPLADE's rows are as wide as the vocabulary."""
+        result = self.result.row(row)
+        for token in loop(start, end):
+            for column, mask in vectors(self.x.width):
+                x = self.x.row(token).load(column, mask)
+                result.store(column, where(token > start, maximum(result.load(column, mask), x), x), mask)
+
+
+@dataclass(frozen=True)
+class FindToken(Stage):
+    """Its rows are those of the batch."""
+
+    ids: Buffer
+    wanted: int | None
+    starts: Buffer
+    ends: Buffer
+    result: Buffer
+
+    def run(self, row: Value) -> None:
+        best, position = Variable(-1), Variable(0)
+        for token in loop(self.starts[row], self.ends[row]):
+            rank = self.ids[token]
+            rank = rank if self.wanted is None else where(rank.equals(self.wanted), scalar(1), 0)
+            position.value = where(rank > best.value, token - self.starts[row], position.value)
+            best.value = maximum(best.value, rank)
+        self.result[row] = position.value
+
 
 @dataclass(frozen=True)
 class Patchify(Stage):
-    """Each token's patch of its image. A class token gets the first patch, for want of its own."""
+    """Each token's patch of its image. A leading token gets the first patch, for want of its own."""
 
     pixels: Buffer
     shape: tuple[int, ...]
     """Channels, height and width."""
     size: int
-    class_tokens: int
+    leading: int
     owners: Buffer
     positions: Buffer
     result: Buffer
@@ -150,7 +187,7 @@ class Patchify(Stage):
     def run(self, row: Value) -> None:
         channels, height, width = self.shape
         across = width // self.size
-        patch = checked(maximum(self.positions[row] - self.class_tokens, 0), height // self.size * across)
+        patch = checked(maximum(self.positions[row] - self.leading, 0), height // self.size * across)
         corner = self.pixels.row(self.owners[row]) + (patch // across * width + patch % across) * self.size
         for line in loop(0, channels * self.size):
             source = corner + (line // self.size * height + line % self.size) * width

@@ -10,6 +10,7 @@ config:
   max_position_embeddings: 512
   type_vocab_size: 2
   layer_norm_eps: 1e-12
+  tie_word_embeddings: true
 require:
   position_embedding_type: [absolute]
   is_causal: [false]
@@ -27,6 +28,8 @@ spec:
 heads:
   sequence_classification: {pool: first, dense: {activation: tanh}}
   token_classification: {}
+  question_answering: {}
+  masked_language_model: {dense: {activation: = plain(hidden_act), norm: true}, tied: = tie_word_embeddings}
 # Early checkpoints say gamma and beta.
 layout:
   prefix: bert.
@@ -56,6 +59,14 @@ layout:
       - encoder.layer.{i}.output.LayerNorm.beta
     head.dense: pooler.dense
     head.output: classifier
+  heads:
+    question_answering: {head.output: qa_outputs}
+    masked_language_model:
+      head.dense: cls.predictions.transform.dense
+      head.norm.weight: [cls.predictions.transform.LayerNorm.weight, cls.predictions.transform.LayerNorm.gamma]
+      head.norm.bias: [cls.predictions.transform.LayerNorm.bias, cls.predictions.transform.LayerNorm.beta]
+      head.output.weight: cls.predictions.decoder.weight
+      head.output.bias: [cls.predictions.decoder.bias, cls.predictions.bias]
   # Index buffers, and what only pretraining uses.
   ignore: [embeddings.position_ids, embeddings.token_type_ids, pooler.*, cls.*]
 examples:

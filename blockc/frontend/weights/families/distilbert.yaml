@@ -7,6 +7,7 @@ config:
   hidden_dim: 3072
   activation: gelu
   max_position_embeddings: 512
+  tie_word_embeddings: true
 aliases: {hidden_size: dim, num_hidden_layers: n_layers, num_attention_heads: n_heads}
 # Sinusoids are stored in the checkpoint, like learned positions.
 harmless: [sinusoidal_pos_embds, tie_weights_]
@@ -23,6 +24,8 @@ spec:
 heads:
   sequence_classification: {pool: first, dense: {activation: relu}}
   token_classification: {}
+  question_answering: {}
+  masked_language_model: {dense: {activation: = plain(activation), norm: true}, tied: = tie_word_embeddings}
 layout:
   prefix: distilbert.
   map:
@@ -39,6 +42,9 @@ layout:
     layers.{i}.ffn.norm: transformer.layer.{i}.output_layer_norm
     head.dense: pre_classifier
     head.output: classifier
+  heads:
+    question_answering: {head.output: qa_outputs}
+    masked_language_model: {head.dense: vocab_transform, head.norm: vocab_layer_norm, head.output: vocab_projector}
   ignore: [embeddings.position_ids, vocab_transform, vocab_layer_norm, vocab_projector]
 examples:
   - {hidden_dim: 40, activation: relu, sinusoidal_pos_embds: true}

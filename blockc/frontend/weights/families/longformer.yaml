@@ -17,6 +17,8 @@ spec:
       global_tokens:
         separate: true
         default: = 'first' if 'SequenceClassification' in architectures | string else none
+heads:
+  question_answering: null  # transformers makes the question's tokens global, which a spec cannot say
 layout:
   prefix: longformer.
   map:

@@ -21,12 +21,13 @@ config:
   classifier_pooling: cls
   classifier_activation: gelu
   classifier_bias: false
+  decoder_bias: true
+  tie_word_embeddings: true
 require:
   is_causal: [false]
   causal_mask: [false]
 # Published configs carry `layer_norm_eps` and `position_embedding_type`, which the model never reads.
 harmless:
-  - decoder_bias
   - deterministic_flash_attn
   - layer_norm_eps
   - position_embedding_type
@@ -58,6 +59,8 @@ heads:
     pool: = classifier_pooling
     dense: &dense {activation: = plain(classifier_activation), bias: = classifier_bias, norm: true}
   token_classification: {dense: *dense}
+  question_answering: {dense: *dense}
+  masked_language_model: {dense: *dense, bias: = decoder_bias, tied: = tie_word_embeddings}
 layout:
   prefix: model.
   map:
@@ -69,6 +72,8 @@ layout:
     layers.{i}.ffn.gate+up: layers.{i}.mlp.Wi
     layers.{i}.ffn.down: layers.{i}.mlp.Wo
     head.output: classifier
+  heads:
+    masked_language_model: {head.output: decoder}
   ignore: [head.dense, head.norm, decoder]
 examples:
   - intermediate_size: 40
@@ -92,3 +97,5 @@ examples:
     classifier_pooling: mean
     classifier_activation: relu
     classifier_bias: true
+    decoder_bias: false
+    tie_word_embeddings: false
