@@ -14,7 +14,7 @@ CUDA_TORCH := torch==2.14.1
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-stand-ins test-tools test-slow test-sm90 check-gpu test-gpu lint bench bench-encoder bench-decoder bench-scaling bench-serving bench-gpu schema
+.PHONY: demo test test-stand-ins test-tools test-slow test-sm90 check-gpu test-gpu lint bench bench-encoder bench-decoder bench-encoder-decoder bench-scaling bench-serving bench-gpu schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
@@ -55,6 +55,7 @@ lint: .venv/installed
 
 bench: bench-encoder
 	$(MAKE) bench-decoder
+	$(MAKE) bench-encoder-decoder
 	.venv-bench/bin/python -m benchmarks.results
 	$(MAKE) bench-scaling
 	$(MAKE) bench-serving
@@ -69,6 +70,9 @@ bench-decoder: .venv-bench/installed
 	CMAKE_ARGS=-DGGML_NATIVE=ON .venv-bench/bin/pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	.venv-bench/bin/python -m benchmarks.decoder $(ARGS)
 
+bench-encoder-decoder: .venv-bench/installed .venv-optimum/installed
+	.venv-bench/bin/python -m benchmarks.encoder_decoder $(ARGS)
+
 bench-scaling: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.scaling $(ARGS)
 
@@ -82,7 +86,7 @@ bench-gpu:
 schema: .venv/installed
 	$(BIN)/blockc schema > specs/schema.json
 
-# The slow tests validate its exports. It needs an older transformers.
+# The slow tests validate its exports, and a benchmark times them. It needs an older transformers.
 .venv-optimum/installed: constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $$(grep '^torch=' $<) 'optimum-onnx[onnxruntime]==0.1.0' 'sentence-transformers<6'

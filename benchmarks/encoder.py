@@ -1,4 +1,4 @@
-"""all-MiniLM-L6-v2 and BERT-base, in fp32, bf16 and int8: blockc beside its peers. Run `make bench`."""
+"""Three encoders, in fp32, bf16 and int8: blockc beside its peers. Run `make bench`."""
 
 import argparse
 import os
@@ -26,6 +26,7 @@ MINILM_SPEC = Path(__file__).parents[1] / "specs" / "minilm.yaml"
 MODELS = {
     "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"),
     "BERT-base": ("google-bert/bert-base-uncased", "86b5e0934494bd15c9632b12f734a8a67f723594"),
+    "MPNet": ("sentence-transformers/all-mpnet-base-v2", "e8c3b32edf5434bc2275fc9bab85f82640a19130"),
 }
 OURS, ON_CPU, ORACLE = "blockc", "blockc on `cpu`", "transformers, fp32"
 # The speed-ups that are aimed at: on a short or a ragged batch, and on a full one.
@@ -52,6 +53,7 @@ def workloads(model: Path) -> dict[str, Inputs]:
             tokenizer.enable_truncation(int(length))
             row[:length] = tokenizer.encode(next(stretches)).ids
         batches[name] = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
+        batches[name] = {key: batches[name][key] for key in peers.input_names(model)}
     return batches
 
 
@@ -63,7 +65,8 @@ def build(model: Path, folder: Path) -> None:
         "quantize_for_onnxruntime",
         "quantize_for_openvino",
     ):
-        run_python("benchmarks.peers", step, model, folder)
+        if step != "convert_ctranslate2" or peers.is_bert(model):
+            run_python("benchmarks.peers", step, model, folder)
     run_python("blockc", "import", model, "--head", "none", "-o", folder / "spec.yaml", "--force")
     builds = {
         "fp32": "--target native",
@@ -125,6 +128,8 @@ def engines(model: Path, folder: Path, threads: int) -> dict[str, Start]:
         "CTranslate2, fp32": (peers.start_ctranslate2, converted),
         "CTranslate2, int8": (partial(peers.start_ctranslate2, compute_type="int8"), converted),
     }
+    if not peers.is_bert(model):  # CTranslate2 has no converter for MPNet
+        starts = {name: start for name, start in starts.items() if "CTranslate2" not in name}
     crowded = partial(peers.start_blockc, folder / "int8", 8 * threads)
     own = {name: partial(*start, threads) for name, start in starts.items()}
     return own | {f"{OURS} with 8 threads a core, int8": crowded}
@@ -198,6 +203,7 @@ def rows(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--restarts", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=4, help="for each workload after each restart")
     parser.add_argument("--builds", type=int, default=1, help="times to build; 0 reuses the last build")
@@ -205,7 +211,8 @@ def main() -> None:
     options, found, limits = parser.parse_args(), [], []
     note = partial(results.note_limits, options.threads, limits)
 
-    for name, (source, revision) in MODELS.items():
+    for name in options.models:
+        source, revision = MODELS[name]
         files = ["*.json", "model.safetensors", "vocab.txt"]
         model = Path(snapshot_download(source, revision=revision, allow_patterns=files))
         folder, batches = results.FOLDER / name, workloads(model)

@@ -1,5 +1,6 @@
-"""How each peer builds and runs a BERT encoder. `python -m benchmarks.peers STEP MODEL FOLDER` builds."""
+"""How each peer builds and runs an encoder. `python -m benchmarks.peers STEP MODEL FOLDER` builds."""
 
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -18,6 +19,14 @@ DYNAMIC_INT8, OPENVINO_INT8 = "int8.onnx", "int8.xml"
 _ROWS_PER_GROUP = 4
 
 
+def is_bert(model: str | Path) -> bool:
+    return json.loads(Path(model, "config.json").read_bytes())["model_type"] == "bert"
+
+
+def input_names(model: str | Path) -> list[str]:
+    return NAMES if is_bert(model) else NAMES[:2]
+
+
 def _exportable(model: str) -> tuple[Any, tuple[Any, ...]]:
     import torch
     from transformers import AutoModel
@@ -27,11 +36,11 @@ def _exportable(model: str) -> tuple[Any, tuple[Any, ...]]:
             super().__init__()
             self.bert = AutoModel.from_pretrained(model, attn_implementation="eager")
 
-        def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any) -> Any:
-            return self.bert(input_ids, attention_mask, token_type_ids).last_hidden_state
+        def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
+            return self.bert(input_ids, attention_mask, token_type_ids=token_type_ids).last_hidden_state
 
     mask = torch.tensor([[1] * 8, [1] * 5 + [0] * 3])
-    return Encoder().eval(), (mask * 100, mask, torch.zeros_like(mask))
+    return Encoder().eval(), (mask * 100, mask, torch.zeros_like(mask))[: len(input_names(model))]
 
 
 def export_dynamo(model: str, folder: Path) -> None:
@@ -53,13 +62,13 @@ def export_torchscript(model: str, folder: Path) -> None:
     from onnxruntime.transformers.optimizer import optimize_model
 
     encoder, example = _exportable(model)
-    axes = {name: {0: "batch", 1: "sequence"} for name in [*NAMES, "last_hidden_state"]}
+    axes = {name: {0: "batch", 1: "sequence"} for name in [*input_names(model), "last_hidden_state"]}
     path = str(folder / TORCHSCRIPT)
     torch.onnx.export(
         encoder,
         example,
         path,
-        input_names=NAMES,
+        input_names=input_names(model),
         output_names=["last_hidden_state"],
         dynamic_axes=axes,
         opset_version=17,
@@ -68,7 +77,8 @@ def export_torchscript(model: str, folder: Path) -> None:
     config = encoder.bert.config
     optimised = optimize_model(path, "bert", config.num_attention_heads, config.hidden_size)
     fused = optimised.get_fused_operator_statistics()
-    if fused["Attention"] + fused["MultiHeadAttention"] != config.num_hidden_layers:
+    # It has no pattern for MPNet's attention, so there it fuses only the norms and activations.
+    if is_bert(model) and fused["Attention"] + fused["MultiHeadAttention"] != config.num_hidden_layers:
         raise SystemExit(f"the optimiser left attention unfused, so it would be a weak peer: {fused}")
     optimised.save_model_to_file(str(folder / OPTIMISED))
 
@@ -99,7 +109,7 @@ def quantize_for_openvino(model: str, folder: Path) -> None:
     tokenizer.enable_truncation(128)
     encodings = tokenizer.encode_batch(paragraphs()[-64:])
     samples = [
-        dict(zip(NAMES, np.array([[x.ids], [x.attention_mask], [x.type_ids]]), strict=True))
+        dict(zip(input_names(model), np.array([[x.ids], [x.attention_mask], [x.type_ids]]), strict=False))
         for x in encodings
     ]
     graph = openvino.Core().read_model(folder / TORCHSCRIPT)

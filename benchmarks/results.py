@@ -1,4 +1,4 @@
-"""The table and the chart of blockc's targets, from the last runs of the encoder and the decoder."""
+"""The table and the chart of blockc's targets, from the last run of each benchmark."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -13,8 +13,8 @@ class Row:
     peer: str
     speedup: float
     target: float
-    timed: tuple[Path, list[int], float, bool]
-    """The bundle, the rows' lengths, the seconds, and whether that is one step of decoding."""
+    timed: tuple[Path, list[int], float, bool] | None
+    """The bundle, the rows' lengths, the seconds, and whether that is one step. None for mixed work."""
     accuracy: str = ""
     is_accurate: bool = True
 
@@ -49,6 +49,8 @@ def share(row: Row, limits: dict[str, float]) -> str:
     from blockc.tools.timing.limits import Limits
     from blockc.tools.timing.work import least_seconds
 
+    if not row.timed:
+        return ""
     folder, lengths, seconds, is_step = row.timed
     bundle, length = open_bundle(Path(folder)), round(sum(lengths) / len(lengths))
     kind, least = least_seconds(
@@ -60,9 +62,12 @@ def share(row: Row, limits: dict[str, float]) -> str:
 def main() -> None:
     from matplotlib.figure import Figure
 
-    runs = [json.loads((FOLDER / f"{name}.json").read_text()) for name in ("encoder", "decoder")]
+    runs = [
+        json.loads((FOLDER / f"{name}.json").read_text())
+        for name in ("encoder", "decoder", "encoder-decoder")
+    ]
     if len({run["threads"] for run in runs}) > 1:
-        raise SystemExit("the last two runs had different numbers of threads; run `make bench`")
+        raise SystemExit("the last runs had different numbers of threads; run `make bench`")
     rows = [Row(**row) for run in runs for row in run["rows"]]
     seen = [each for run in runs for each in run["limits"]]
     limits = {name: max(each[name] for each in seen) for name in seen[0]}

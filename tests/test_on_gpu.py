@@ -184,11 +184,12 @@ def test_int4_weights(write_spec, placement):
 
 
 @pytest.mark.essential
+@pytest.mark.parametrize("placement", TENSORRT_TARGETS, indirect=True)
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
-def test_narrow_activations(write_spec, on_tensorrt, kind):
-    if kind == "fp8" and not has_fp8(BACKENDS[on_tensorrt["target"]].require_device("cuda")):
+def test_narrow_activations(write_spec, placement, kind):
+    if kind == "fp8" and not has_fp8(BACKENDS[placement["target"]].require_device("cuda")):
         pytest.skip("this GPU has no FP8")
-    bundle = blockc.compile(write_spec(**TOKENS, layers=1, width=128), quantize=kind, **on_tensorrt)
+    bundle = blockc.compile(write_spec(**TOKENS, layers=1, width=128), quantize=kind, **placement)
     assert_has_run(bundle)
     assert bundle.manifest.check.kernels == 4
 

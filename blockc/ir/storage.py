@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from blockc.errors import CompilerBug
 from blockc.frontend.weights import Parameters, Weight, tensors
-from blockc.ir import entries, graph, ops, tables
+from blockc.ir import entries, folded, graph, ops, tables
 from blockc.ir.entries import Program
 from blockc.ir.serialization import decode, encode, reading_ir, record_types
 from blockc.spec.model import Sparse
@@ -24,9 +24,8 @@ class Parameter:
         raise CompilerBug(f"the stored IR has no values for `{self.name}`")
 
 
-_TYPES = record_types(
-    [Sparse, *(kind for module in (tensors, tables, entries, graph, ops) for kind in vars(module).values())]
-)
+_MODULES = (tensors, tables, folded, entries, graph, ops)
+_TYPES = record_types([Sparse, *(kind for module in _MODULES for kind in vars(module).values())])
 
 
 def write_program(path: Path, program: Program, parameters: Parameters) -> None:

@@ -27,7 +27,7 @@ from blockc.bundle.signature import (
 )
 
 _MEMORY_TOKENS = token_axis(MEMORY)
-_SHORT_CALL_TOKENS = 256
+_SHORT_CALL_TOKENS = 4096
 _MAX_KEPT_LAYOUTS = 256
 
 Rows = slice | np.ndarray
@@ -129,6 +129,9 @@ class Packer:
                 shape = (batch, index.width, x.shape[1]) if index else (batch, *x.shape[1:])
                 if len(calls) == 1 and (index.is_identity if index else not self._buckets):
                     results[name] = x.reshape(*shape)
+                    continue
+                if len(calls) == 1 and not (index or on_device):
+                    results[name] = x[:batch]
                     continue
                 if name not in results:
                     results[name] = self._zeros(shape, like=x)

@@ -237,7 +237,7 @@ def first_states(spec: Spec, rows: Sequence[Row], chosen: Values) -> list[Tensor
     names = {spec.main_input: STREAM}
     if memory := spec.memory_input_and_mask:
         names[memory[0]] = MEMORY
-    if spec.head and spec.head.pool and spec.head.pool.finds_a_token:
+    if spec.head and spec.head.pool and spec.embeddings:  # a diagnosis may try any other pool
         chosen = chosen | {_IDS: [row.inputs[spec.main_input] for row in rows]}
     return updated([{names.get(name, name): x for name, x in row.inputs.items()} for row in rows], chosen)
 

@@ -1,14 +1,20 @@
 """Bundles that the released blockc wrote open, whole, in this one."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import blockc
 from blockc.bundle.opening import open_bundle
+from blockc.frontend.weights import load_weights
+from blockc.frontend.weights.proof import valid_proof
 from blockc.runtime.loading import probing
 from blockc.runtime.replay import replay
-from tests.support import MASK, assert_close, contents, on_this_cpu
-from tests.support.released import BUNDLES, write_released_bundles
+from blockc.spec import read_spec
+from tests.frontend.test_families import FAMILIES, main_class
+from tests.support import MASK, assert_close, contents, on_this_cpu, published
+from tests.support.released import BUNDLES, run_released, write_released_bundles
 from tests.support.servers import serving, tensor
 
 IDS = np.where(MASK, np.arange(MASK.size).reshape(MASK.shape) % 50, 10**9)
@@ -19,6 +25,22 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     write_released_bundles(folder, BUNDLES)
     return folder
+
+
+@pytest.mark.slow
+def test_the_proofs_of_imported_specs_still_hold(tmp_path):
+    run_released(tmp_path, "import blockc")
+    names = [path.stem for path in Path("blockc/weights/families").glob("*.yaml")]
+    assert len(names) == 16
+    for name in names:
+        family = FAMILIES[name]
+        published(family.written.model_type[0], main_class(family), name, **family.part("examples", {})[0])
+    run_released(tmp_path, "import blockc, sys; [*map(blockc.import_model, sys.argv[1:])]", *names)
+    for name in names:
+        file = read_spec(f"{name}.yaml")
+        assert valid_proof(file, load_weights(file)), name
+        changed = read_spec(f"{name}.yaml", ["block.norm.eps=0.01"])
+        assert not valid_proof(changed, load_weights(changed)), name
 
 
 def test_each_one_runs_validates_and_inspects_unchanged(released):

@@ -1,5 +1,6 @@
 """`make check-gpu` itself: its processes, its report, and what it needs of the machine."""
 
+import json
 import os
 import subprocess
 import sys
@@ -75,6 +76,14 @@ def test_nothing_starts_after_the_deadline():
 
 def test_every_gpu_target_is_looked_for():
     assert list(TARGETS) == GPU_TARGETS
+
+
+def test_the_survey_knows_the_target_of_every_essential_test(tmp_path):
+    command = [sys.executable, "-m", "tests.check_gpu.survey", "inductor", "cpu", tmp_path / "found.json"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    tests = [test for _, test in json.loads((tmp_path / "found.json").read_text())["tests"]]
+    assert tests
+    assert all("inductor" in test for test in tests)
 
 
 def test_make_test_gpu_fails_if_no_test_can_run():

@@ -1,6 +1,8 @@
 """Attention at linear cost, against the dense forms of the same formulas."""
 
 import hashlib
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -107,6 +109,25 @@ def test_no_value_grows_with_the_square_of_the_length(write_spec, monkeypatch, k
         return sum(sizes)
 
     assert total(4000) < 10.5 * total(400)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["native", "cpu", "onnx"])
+def test_a_relative_bias_takes_memory_in_proportion_to_the_length(write_spec, target):
+    length, attention = 16384, {"relative_bias": {"buckets": 32, "distance": 128}}
+    spec = write_spec(layers=1, block={"attention": attention}, limits={"sequence": length})
+    code = f"""
+import blockc, numpy, re
+def peak():
+    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+engine = blockc.load({str(blockc.compile(spec, target=target).path)!r})
+before = peak()
+engine.run(hidden_states=numpy.ones((1, {length}, 32), "float32"))
+print(peak() - before)
+"""
+    growth = int(subprocess.check_output([sys.executable, "-c", code]))
+    print(f"{growth / 1e6:.0f} MB")
+    assert growth < 4 * length**2  # the scores of one head of the four
 
 
 def test_the_causal_kernel_on_the_cpu_never_gets_a_whole_long_row(write_spec):

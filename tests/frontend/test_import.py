@@ -81,7 +81,7 @@ def test_an_edited_spec_is_not_overwritten(llama):
         ({"sliding_window": 8}, "`sliding_window: 8` in config.json is unknown"),
         ({"quantization_config": {"bits": 4}}, "`quantization_config"),
         ({"auto_map": {"AutoModel": "code.Model"}}, "`auto_map"),
-        ({"architectures": ["LlamaForQuestionAnswering"]}, "head of `LlamaForQuestionAnswering`"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "no `question_answering` head"),
         ({"num_hidden_layers": 10**9}, "1000000000 layers"),
         ({"num_attention_heads": 3, "head_dim": None}, "3 heads do not divide"),
         ({"num_hidden_layers": 2}, "does not use:\n       model.layers.2"),

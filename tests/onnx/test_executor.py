@@ -65,6 +65,7 @@ CASES = [
     ),
     ("ReduceMax", [I], {"keepdims": 0}),
     ("Sqrt", [np.abs(X)], {}),
+    ("Log", [np.abs(X)], {}),
     ("Cast", [X], {"to": onnx.TensorProto.INT32}),
     ("Cast", [I], {"to": onnx.TensorProto.BOOL}),
     ("Concat", [X, Y], {"axis": 1}),

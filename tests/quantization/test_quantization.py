@@ -103,6 +103,8 @@ def random_spec_of_width_64(seed):
         *filter(None, [spec.get("encoder", {}).get("block")]),
     ):
         block["attention"]["head_size"] = 16
+    if spec.get("head", {}).get("tied") and spec["head"].get("dense"):
+        spec["head"]["tied"] = False  # its dense layers end at the former width
     return spec
 
 

@@ -76,10 +76,12 @@ def test_the_older_files_of_sentence_transformers(kind):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"extra": [modules.Dense(32, 8)]}, "module `.*Dense` is not modelled"),
-        ({"pooling": "max"}, "pooling mode `max`"),
+        (
+            {"extra": [modules.WeightedLayerPooling(32, 3, 1)]},
+            "module `.*WeightedLayerPooling` is not modelled",
+        ),
+        ({"pooling": "weightedmean"}, "pooling mode `weightedmean`"),
         ({"pooling": ("cls", "mean")}, r"pooling mode `cls \+ mean`"),
-        ({"truncate_dim": 8}, "`truncate_dim: 8`"),
         ({"transformer": {"query_length": 5}}, "`query_length: 5`"),
     ],
 )
@@ -88,13 +90,6 @@ def test_modules_that_are_not_modelled_are_refused(settings, words):
     with pytest.raises(InputError, match=words):
         blockc.import_model("sentences")
     assert "\nhead:" not in blockc.import_model("sentences", head="none").read_text()
-
-
-def test_pooling_that_skips_the_prompt_is_refused():
-    sentence_model(prompts={"query": "query: "})
-    edit_json("sentences/1_Pooling/config.json", include_prompt=False)
-    with pytest.raises(InputError, match="include_prompt"):
-        blockc.import_model("sentences")
 
 
 @pytest.mark.parametrize(
@@ -270,7 +265,7 @@ def test_run_generates(chatty):
         ("AutoModel", {}, 7, "32 in all]  cat"),
         ("AutoModelForSequenceClassification", {"num_labels": 1}, 1, "  a"),
         ("AutoModelForSequenceClassification", {"id2label": {0: "dull", 1: "fun"}}, 2, "fun "),
-        ("AutoModelForTokenClassification", {"id2label": {0: "B-X", 1: "B-Y"}}, 7, "B-"),
+        ("AutoModelForTokenClassification", {"id2label": {0: "B-X", 1: "B-Y"}}, 5, "cat"),
     ],
 )
 def test_run_with_other_heads(kind, settings, lines, words):

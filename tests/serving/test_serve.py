@@ -218,7 +218,7 @@ BAD_EMBEDDING = [
     ("/v1/embeddings", {"input": [2, 50, 3]}, 400, "ids run from 0 to 49"),
     ("/v1/embeddings", {"input": [[2, 3], [2, 10**30, 3]]}, 400, "`input[1]`"),
     ("/v1/embeddings", {"input": [2, *[1] * 63, 3]}, 400, "65 tokens long"),
-    ("/v1/embeddings", {"input": "a", "dimensions": 8}, 400, "must be 32"),
+    ("/v1/embeddings", {"input": "a", "dimensions": 33}, 400, "have 32"),
     ("/v1/embeddings", {"input": "a", "normalize": True}, 400, "`normalize`"),
     ("/v1/embeddings", {"input": "a", "prompt_name": "query"}, 400, "no prompt named"),
     ("/v1/embeddings", {"input": ["a"] * 2049}, 413, "2,048"),

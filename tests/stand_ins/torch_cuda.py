@@ -151,7 +151,8 @@ class TorchCuda:
         seen = {}
 
         def launch(inputs):
-            self.before_each_package()
+            if not self.is_replaying:  # a graph holds the kernels that were chosen when it was captured
+                self.before_each_package()
             for x in inputs:
                 DRIVER.memory(x.data_ptr(), x.nbytes, "a package's input")
             shapes = tuple(x.shape for x in inputs)

@@ -39,14 +39,17 @@ for name, options in json.loads(sys.argv[1]).items():
 """
 
 
-def write_released_bundles(folder, names, **changes):
-    """Each one goes into a folder of its name. `changes` replace options of their compiles."""
+def run_released(folder, code, *arguments):
     archive = subprocess.run(["git", "archive", COMMIT, "blockc"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"this checkout has no history, and so no commit {COMMIT}")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("COV")}
+    subprocess.run([sys.executable, "-c", code, *arguments], cwd=folder, env=environment, check=True)
+
+
+def write_released_bundles(folder, names, **changes):
+    """Each one goes into a folder of its name. `changes` replace options of their compiles."""
     for name in names:
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(merged(TINY | {"layers": 1}, BUNDLES[name][0])))
-    options = json.dumps({name: BUNDLES[name][1] | changes for name in names})
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("COV")}
-    subprocess.run([sys.executable, "-c", _COMPILE, options], cwd=folder, env=environment, check=True)
+    run_released(folder, _COMPILE, json.dumps({name: BUNDLES[name][1] | changes for name in names}))

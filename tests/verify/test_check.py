@@ -66,6 +66,18 @@ def group_heads_round_robin(node, _):
     return node.op if axis is None else replace(node.op, weight=Reordered(node.op.weight, (0, 2, 1, 3), axis))
 
 
+def read_the_nearest_row_from_afar(node, _):
+    if not isinstance(node.op, ops.Attention):
+        return node.op
+    rows = node.op.bias.rows
+    return replace(node.op, bias=replace(node.op.bias, rows=(rows[len(rows) // 2], *rows[1:])))
+
+
+def take_the_first_layer_scale(node, nodes):
+    scales = [each.op for each in nodes.values() if isinstance(each.op, ops.ScaleChannels)]
+    return scales[0] if isinstance(node.op, ops.ScaleChannels) else node.op
+
+
 FAULTS = {
     "gate and up swapped": ({"ffn": {"activation": "swiglu"}}, "layers.1.ffn", swap_gate_and_up),
     "tanh GELU for exact": ({}, "layers.1.ffn", changing(ops.Activate, kind=Nonlinearity.GELU_TANH)),
@@ -92,6 +104,22 @@ FAULTS = {
         "layers.0.attention",
         changing(ops.Attention, window=31),
     ),
+    "the farthest bucket of a relative bias": (
+        {"attention": {"relative_bias": {"buckets": 8, "distance": 40}}},
+        "layers.1.attention",
+        read_the_nearest_row_from_afar,
+    ),
+    "the farthest row of disentangled attention": (
+        {"attention": {"disentangled": {"distance": 40, "buckets": 8}}},
+        "layers.0.attention",
+        read_the_nearest_row_from_afar,
+    ),
+    "exact GELU for quick": (
+        {"ffn": {"activation": "quick_gelu"}},
+        "layers.0.ffn",
+        changing(ops.Activate, kind=Nonlinearity.GELU),
+    ),
+    "another sublayer's LayerScale": ({"layer_scale": True}, "layers.1.ffn", take_the_first_layer_scale),
     "bias dropped": ({}, "layers.1.ffn", changing(ops.Linear, bias=None)),
 }
 

@@ -86,19 +86,22 @@ class InductorRunner(EntryRunner):
     def _run(
         self, inputs: Tensors, wanted: Collection[str], caches: dict[str, Tensor], places: str = ""
     ) -> dict[str, np.ndarray]:
+        key = places, *wanted, *((name, x.shape) for name, x in inputs.items())
+        graphs = self._graphs
+        with self._turn:
+            # A replay depends on neither precision nor threads, and setting those is slow.
+            if graphs and self._stream and (captured := graphs.get(key)):
+                captured.transfer.write(inputs)
+                with torch.cuda.stream(self._stream), torch.inference_mode():
+                    captured.graph.replay()
+                self._stream.synchronize()
+                return captured.transfer.copy_of_results()
         with self._using_the_device():
             if self._stream is None:  # pragma: no cover (it needs real packages, and is no GPU's path)
                 values = self._compute(
                     {name: torch.tensor(x, device=CPU) for name, x in inputs.items()} | caches
                 )
                 return {name: values[name].numpy() for name in wanted}
-            key = places, *wanted, *((name, x.shape) for name, x in inputs.items())
-            graphs = self._graphs
-            if graphs and (captured := graphs.get(key)):
-                captured.transfer.write(inputs)
-                captured.graph.replay()
-                self._stream.synchronize()
-                return captured.transfer.copy_of_results()
             staging = Staging(self._entry, inputs, wanted)
             transfer = Transfer(
                 staging, Blocks.allocate(staging.host_bytes, staging.upload_bytes, self._device)

@@ -21,6 +21,10 @@ def _holds_all_scores(op: ops.Attention) -> str | None:
     return "with a soft cap it holds the scores of all pairs at once" if is_large else None
 
 
+def _has_a_large_bias(op: ops.Attention) -> bool:
+    return isinstance(op.bias, ops.Relative) and scanning.is_dense_and_long(op)
+
+
 def _has_large_experts(op: ops.MoE) -> str | None:
     is_large = math.prod(op.experts[0].up.weight.shape) > 2**20
     return "slower on a CPU than gathering, for experts this large" if is_large else None
@@ -57,7 +61,11 @@ STANDARD_CONFIG = LoweringConfig(
     DType.FP32,
     opset=23,
     passes=(passes.drop_padding, passes.fuse_qkv, *GROUPING_PASSES),
-    rules=(*standard_ops.RULES, experts.gathered),
+    rules=(
+        replace(scanning.scanned_attention, when=_has_a_large_bias),
+        *standard_ops.RULES,
+        experts.gathered,
+    ),
     why_unfused="standard ONNX has no such operator",
 )
 

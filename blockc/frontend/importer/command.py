@@ -141,6 +141,10 @@ def _published(
         return parsed(described(replace(model, max_layers=count, with_text=False, for_proof=True)))
 
     container = family.container(whole_config)
+    if container and container.config:
+        spec.preface.append(
+            f"Only the {family.path.stem} part of this {whole_config['model_type']} checkpoint."
+        )
     oracle = Oracle(config, family.written.classes, container.prefix if container else "", ignored)
     try:
         proof = prove(with_layers, file, weights, oracle)

@@ -130,6 +130,7 @@ FUNCTIONS = {
     Nonlinearity.RELU: torch.relu,
     Nonlinearity.GELU: torch.nn.functional.gelu,
     Nonlinearity.GELU_TANH: lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    Nonlinearity.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
     Nonlinearity.SILU: torch.nn.functional.silu,
     Nonlinearity.SIGMOID: torch.sigmoid,
     Nonlinearity.TANH: torch.tanh,

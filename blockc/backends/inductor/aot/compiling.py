@@ -8,12 +8,13 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
-from torch._inductor import aoti_compile_and_package
+from torch._inductor import aoti_compile_and_package, cpu_vec_isa
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch.fx.experimental import _config as symbolic
 
@@ -50,7 +51,10 @@ def package(program: torch.export.ExportedProgram, machine: PlanInfo, folder: Pa
     path = folder / name
     cached = cache_folder() / "inductor" / name
     if not (path.exists() or _restored(cached, path)):
-        with nullcontext() if machine.architectures == (CPU,) else _linkable_driver():
+        with ExitStack() as stack:
+            if machine.architectures != (CPU,):
+                stack.enter_context(_linkable_driver())
+                stack.enter_context(_without_cpu_vectors())
             _compile(program, path, options)
         with suppress(OSError):  # the cache only saves time
             cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -107,6 +111,16 @@ def _compile(program: torch.export.ExportedProgram, path: Path, options: Mapping
             f"the C++ compiler cannot build the engine: {first}",
             "install g++ 11 or later and Python's headers, or name another compiler in the variable CXX",
         ) from error
+
+
+@contextmanager
+def _without_cpu_vectors() -> Iterator[None]:
+    """Inductor tries out each of the CPU's vector extensions, which takes up to two minutes on a new machine.
+
+    A package for CUDA uses none. The option `cpp.vec_isa_ok` would stick to later compiles for the CPU.
+    """
+    with mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", list):
+        yield
 
 
 @contextmanager

@@ -150,9 +150,8 @@ def _efficient_attention(
     if size % 8:
         query, key, value = (functional.pad(x, (0, -size % 8)) for x in (query, key, value))
     if offsets is not None:
-        offsets = (
-            functional.pad(offsets, (0, 8 - keys % 8)).narrow(-1, 0, keys).expand(*query.shape[:3], keys)
-        )
+        aligned = functional.pad(offsets, (0, 8 - keys % 8)).clone(memory_format=torch.contiguous_format)
+        offsets = aligned.narrow(-1, 0, keys).expand(*query.shape[:3], keys)
     attended: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(
         query, key, value, offsets, compute_log_sumexp=False, is_causal=causal, scale=scale
     )[0]

@@ -139,7 +139,8 @@ def _unknown_positions(draft: Draft) -> object:
     others = [{"kind": "sinusoidal"}, {"kind": "sinusoidal", "pairs": "halves"}, {"kind": "alibi"}]
     hint = f"null, {{kind: rotary, pairs: halves{stated}}}, {{kind: sinusoidal}} or {{kind: alibi}}"
     blank = draft.blank("positions", hint, [None, *rotary, *others])
-    draft.choices["base"] = [{}, *({("positions", "base"): base} for base in ROTARY_BASES)]
+    key: tuple[str, ...] = ("positions", "base")
+    draft.choices["base"] = [{}, *({key: base} for base in ROTARY_BASES)]
     return blank
 
 
