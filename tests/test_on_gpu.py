@@ -179,6 +179,18 @@ def test_a_step_is_replayed_and_samples_the_hosts_token(build, placement, caplog
 
 
 @pytest.mark.essential
+def test_a_saved_row_goes_on_in_another_cache_and_biases_reach_the_sampler(build, placement):
+    engine = build(placement, **DECODER)
+    ids, first, second = list(range(30)), engine.new_cache(2), engine.new_cache(3, 40)
+    first.extend([[3], ids])
+    second.restore(2, first.save(1), 21)
+    expected = engine.new_cache(1).extend([[*ids[:21], 7, 8]])[0]
+    assert_near(second.extend([[], [], [7, 8]])[2], expected, engine.bundle.manifest.dtype)
+    options = {"temperature": 1.0, "min_p": 0.1, "logit_bias": {9: 100}}
+    assert engine.generate([[1, 2], [3]], 8, **options) == [[9] * 8] * 2
+
+
+@pytest.mark.essential
 def test_int4_weights(write_spec, placement):
     assert_generates_when_quantised(write_spec, "int4", placement)
 

@@ -75,6 +75,12 @@ class EntryRunner(ABC):
         """The `zeros` of all layers."""
         return [self.zeros(name, shape) for name, shape in shapes.items()]
 
+    def copy_caches(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
+        """Each is one row of a layer's cache. The shorter of a pair decides how many tokens are copied."""
+        for target, source in zip(targets, sources, strict=True):
+            tokens = min(target.shape[2], source.shape[2])
+            target[:, :, :tokens] = source[:, :, :tokens]
+
     def hold(self, name: str, values: np.ndarray) -> Any:
         """Like `zeros`, with these float32 values, which the cache's type holds exactly."""
         return values

@@ -21,7 +21,7 @@ def flag(name: str, help: str) -> object:
 
 BundlePath = Annotated[Path, argument("BUNDLE", "The bundle's folder.")]
 Weights = Annotated[str | None, option("SRC", "A checkpoint file, folder or Hugging Face id.")]
-Dtype = Annotated[str | None, option("D", "fp32; on a GPU or with inductor also fp16 or bf16.")]
+Dtype = Annotated[str | None, option("D", "fp32; bf16 on native, a GPU or inductor; fp16 on the last two.")]
 Settings = Annotated[list[str] | None, option("KEY=VALUE", "Override a spec key. May be repeated.", "--set")]
 Against = Annotated[Path | None, option("GOLDEN.npz", "Inputs and outputs recorded from your own model.")]
 Inputs = Annotated[

@@ -1,6 +1,8 @@
 """Checks on plain arguments and on token ids."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,11 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise InputError(f"`{name}` is {value!r}", f"give a whole number from {least}")
     return int(value)
+
+
+def number_within(name: str, value: object, least: float, most: float, remedy: str = "") -> None:
+    if not (isinstance(value, Real) and least <= value <= min(most, sys.float_info.max)):  # type: ignore[operator]
+        raise InputError(f"`{name}` is {value!r}", remedy or f"give a number from {least} to {most}")
 
 
 def require_finite(dtype: DType, outputs: Mapping[str, np.ndarray]) -> None:

@@ -6,7 +6,7 @@ all that `GroupQueryAttention` allows, and so one protocol serves every backend.
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,17 @@ from blockc.runtime.cache_pool import CachePool
 from blockc.runtime.sampling import Draw
 
 Results = dict[str, np.ndarray]
+Processor = Callable[[np.ndarray, Draw], Draw]
+"""Changes a row's logits in place, and returns the draw to make from them."""
+
+
+class SavedRow(NamedTuple):
+    buffers: Sequence[Any]
+    states: Results
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (*self.buffers, *self.states.values()))
 
 
 class Memory(NamedTuple):
@@ -95,13 +106,47 @@ class Cache:
         return logits
 
     @reporting_lack_of_memory
-    def choose(self, tokens: list[list[int]], draws: Sequence[Draw]) -> list[int]:
+    def choose(
+        self,
+        tokens: list[list[int]],
+        draws: Sequence[Draw],
+        processors: Mapping[int, Processor] | None = None,
+    ) -> list[int]:
         """Like `extend`, but gives each row's next token, or -1 if its logits overflow."""
-        if self._runner.sampler:
-            chosen: list[int] = self._read(tokens, CHOSEN, {DRAWS: np.array(draws, np.float64)}).tolist()
-            return chosen
-        rows = zip(draws, self._read(tokens, "logits", {}), tokens, strict=True)
-        return [draw.choose(logits) if new else 0 for draw, logits, new in rows]
+        sampler = self._runner.sampler
+        if sampler and not processors:
+            return list(self._read(tokens, CHOSEN, {DRAWS: np.array(draws, np.float64)}).tolist())
+        logits, draws = self._read(tokens, "logits", {}), list(draws)
+        for row, process in (processors or {}).items():
+            draws[row] = process(logits[row], draws[row])
+        if sampler:
+            return list(sampler.choose(logits, np.array(draws, np.float64)).tolist())
+        return [draw.choose(row) if new else 0 for draw, row, new in zip(draws, logits, tokens, strict=True)]
+
+    def row_bytes(self, row: int) -> int:
+        """About what `save` would take."""
+        by_token = sum(x.nbytes // x.shape[2] for x in self._buffers_of(row))
+        states = sum(self._by_row[state.past][row].nbytes for state in self._states)
+        return int(by_token * self._lengths[row] + states)
+
+    @reporting_lack_of_memory
+    def save(self, row: int) -> SavedRow:
+        """A copy of what a row holds, on the engine's device."""
+        length = int(self._lengths[row])
+        shapes = {x.past: (1, int(x.shape[1]), length, int(x.shape[3])) for x in self._decoding.caches}
+        buffers = self._runner.new_caches(shapes)
+        self._runner.copy_caches(buffers, self._buffers_of(row))
+        return SavedRow(buffers, {x.past: self._by_row[x.past][row].copy() for x in self._states})
+
+    def restore(self, row: int, saved: SavedRow, length: int) -> None:
+        """Give an empty row the first `length` tokens of a saved one; with linear attention, all of them."""
+        self._runner.copy_caches(self._buffers_of(row), saved.buffers)
+        self._lengths[row] = length
+        for past, state in saved.states.items():
+            self._by_row[past][row] = state
+
+    def _buffers_of(self, row: int) -> list[Any]:
+        return [cache.buffer[row : row + 1] for cache in self._caches if cache.present]
 
     def set_adapter(self, row: int, adapter: int) -> None:
         """Give an empty row the adapter with this id."""

@@ -12,6 +12,8 @@ from jinja2.parser import Parser
 from blockc.errors import InputError
 from blockc.sandbox import BoundedSandbox, time_limit
 
+Variables = Mapping[str, Any] | None
+
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's part for training, and changes no text."""
@@ -56,20 +58,22 @@ class ChatTemplate:
             cause = f"the chat template is not valid Jinja: {error}"
             raise InputError(cause, "repair or remove it") from None
 
-    def render(self, name: str, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, name: str, messages: Sequence[Mapping[str, Any]], variables: Variables = None) -> str:
+        """`variables` are the caller's own, such as Qwen3's `enable_thinking`."""
         remedy = 'write each message as {"role": "user", "content": "..."}'
         for at, message in enumerate(messages):
             fields = message if isinstance(message, Mapping) else {}
             if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
                 raise InputError(f"`{name}[{at}]` lacks a `role` or `content` that is a string", remedy)
+        own = {"messages": messages, "add_generation_prompt": self._generation_prompt}
+        if not isinstance(variables, Mapping | None):
+            raise InputError("`chat_template_kwargs` is no dict", 'write {"enable_thinking": False}')
+        for key in variables or ():
+            if key in own or key in self._template.globals:
+                raise InputError(f"`chat_template_kwargs` cannot replace `{key}`", "remove it")
         try:
             with time_limit():
-                return self._template.render(
-                    messages=messages,
-                    add_generation_prompt=self._generation_prompt,
-                    tools=None,
-                    documents=None,
-                )
+                return self._template.render({"tools": None, "documents": None, **(variables or {}), **own})
         except Exception as error:  # a template's expressions may raise anything
             cause = f"the chat template refuses `{name}`: {error}"
             raise InputError(cause, "check the roles and their order") from None

@@ -11,7 +11,7 @@ import tokenizers
 
 from blockc.errors import InputError
 from blockc.runtime.arguments import encodable
-from blockc.runtime.chat import ChatTemplate
+from blockc.runtime.chat import ChatTemplate, Variables
 
 _SAMPLE_ROLES = (("user", "assistant", "user"), ("system", "user"), ("query", "document"))
 
@@ -54,10 +54,11 @@ class ConversationEncoder:
             for index, token in added.items()
         }
 
-    def ids(self, name: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        text = self._template.render(name, messages)
-        marked_messages = self._marked(messages)
-        marked = text if marked_messages == list(messages) else self._template.render(name, marked_messages)
+    def ids(self, name: str, messages: Sequence[Mapping[str, Any]], variables: Variables = None) -> list[int]:
+        given: list[Any] = [list(map(_with_content, messages)), variables]
+        text = self._template.render(name, *given)
+        with_marks = self._marked(given)
+        marked = text if with_marks == given else self._template.render(name, *with_marks)
         refusal = InputError(f"a message of `{name}` spells one of the model's control tokens", "remove it")
         matches = list(self._pattern.finditer(marked))
         if [each[0] for each in matches] != self._pattern.findall(text):
@@ -88,6 +89,12 @@ class ConversationEncoder:
         # A mark between them makes the two renderings differ, so the conversation is refused.
         kept = value.rstrip()
         return kept + self._opening + value[len(kept) :] if kept.endswith(self._prefixes) else value
+
+
+def _with_content(message: Any) -> Any:
+    """OpenAI's clients write an assistant's empty answer as null."""
+    is_silent = isinstance(message, Mapping) and message.get("role") == "assistant"
+    return {**message, "content": ""} if is_silent and message.get("content") is None else message
 
 
 def _written_by(template: ChatTemplate) -> str:

@@ -18,10 +18,12 @@ def checked_dimensions(manifest: Manifest, dimensions: int | None) -> int | None
     return count
 
 
-def shortened(manifest: Manifest, vectors: np.ndarray, dimensions: int | None) -> np.ndarray:
-    if dimensions is None:
+def first_channels(manifest: Manifest, vectors: np.ndarray, dimensions: int | None) -> np.ndarray:
+    if dimensions in (None, vectors.shape[1]):
         return vectors
     kept = np.ascontiguousarray(vectors[:, :dimensions])
-    if manifest.head["normalize"]:
-        return np.asarray(kept / np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), 1e-12))
-    return kept
+    return normalized(kept) if manifest.head["normalize"] else kept
+
+
+def normalized(vectors: np.ndarray) -> np.ndarray:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,15 +18,16 @@ from blockc.errors import InputError, MachineError, reporting_lack_of_memory, su
 from blockc.runtime.arguments import adapter_ids, each, encodable, require_finite, token_ids, whole_number
 from blockc.runtime.batching import plan_calls
 from blockc.runtime.cache import Cache
+from blockc.runtime.chat import Variables
 from blockc.runtime.decoder import Decoder
-from blockc.runtime.embeddings import checked_dimensions, shortened
+from blockc.runtime.embeddings import checked_dimensions, first_channels
 from blockc.runtime.generation import Generation, Token, source_ids
 from blockc.runtime.inputs import prepare_inputs
 from blockc.runtime.packing import Packer, Rows, in_order, select
 from blockc.runtime.samples import sample_inputs
-from blockc.runtime.sampling import Sampling
+from blockc.runtime.sampling import Sampling, SamplingOptions
 from blockc.runtime.spans import Span, find_answer, find_entities
-from blockc.runtime.text import Encoded, Tokenizer, padded_offsets, require_tokenizer
+from blockc.runtime.text import Encoded, Tokenizer, padded, padded_offsets, require_tokenizer
 
 Texts = Sequence[str | Sequence[str]]
 Adapters = str | Sequence[str | None] | None
@@ -160,7 +161,7 @@ class Engine:
         """
         tokenizer = require_tokenizer(self.tokenizer)
         encodings = tokenizer.encode(texts, prompt, truncate, offsets=offsets)
-        inputs = tokenizer.padded(encodings)
+        inputs = padded(self.signature, encodings)
         return inputs | (padded_offsets(encodings, inputs["input_ids"].shape[1]) if offsets else {})
 
     def decode(self, ids: ArrayLike) -> str:
@@ -190,7 +191,7 @@ class Engine:
             raise InputError("this model makes no embeddings", "compile it with `head.kind: pooling`")
         manifest = self.bundle.manifest
         count = checked_dimensions(manifest, dimensions)
-        return shortened(
+        return first_channels(
             manifest, self._per_text("sentence_embedding", texts, prompt, truncate, adapter), count
         )
 
@@ -259,67 +260,63 @@ class Engine:
         prompts: Prompts,
         max_new_tokens: int,
         *,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
         stop: Sequence[int | str] = (),
         ignore_eos: bool = False,
         adapter: Adapters = None,
+        chat_template_kwargs: Variables = None,
+        **sampling: Unpack[SamplingOptions],
     ) -> list[Any]:
         """Continue each prompt: new ids for a list of ids, new text for a string or a conversation.
 
-        An encoder-decoder model reads each prompt with its encoder, and answers it.
+        With `logprobs`, each answer is instead a list of `Token`. An encoder-decoder model reads each prompt
+        with its encoder, and answers it.
 
         Args:
             max_new_tokens: The most that any prompt gets.
-            temperature: 0 takes the likeliest token. Above 0, the logits are divided by it and sampled.
-            top_k: Sample among the k likeliest tokens.
-            top_p: Of those, sample among the fewest whose probabilities reach p.
-            seed: Makes sampling repeatable.
             stop: Ids or strings that end a row. New ids include them, and new text does not.
             ignore_eos: Go on past the model's own stop tokens.
             adapter: A switchable LoRA adapter's name, or one or None for each prompt.
+            chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
+            sampling: `temperature`, `top_k`, `top_p`, `min_p`, `seed`, `repetition_penalty`,
+                `presence_penalty`, `frequency_penalty`, `logit_bias`, `response_format` and `logprobs`.
 
         Raises:
-            InputError: A prompt is empty, holds an unknown id, or would overfill the cache.
+            InputError: A prompt is empty, holds an unknown id, or would overfill the cache; or an answer
+                under `response_format` is not complete after `max_new_tokens`.
         """
-        sampling = Sampling(temperature, top_k, top_p, seed)
-        generation = self._generation(prompts, max_new_tokens, sampling, stop, ignore_eos, adapter)
-        rows: list[list[Token]] = [[] for _ in generation.rows]
-        for token in generation.tokens(self.decoder):
-            rows[token.row].append(token)
-        return [
-            "".join(token.text or "" for token in row) if prompt.is_text else [token.id for token in row]
-            for prompt, row in zip(generation.rows, rows, strict=True)
-        ]
+        options = Sampling(**sampling)
+        generation = self._generation(
+            prompts, max_new_tokens, options, stop, ignore_eos, adapter, chat_template_kwargs
+        )
+        return generation.answers(self.decoder)
 
     def stream(
         self,
         prompts: Prompts,
         max_new_tokens: int,
         *,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
         stop: Sequence[int | str] = (),
         ignore_eos: bool = False,
         adapter: Adapters = None,
+        chat_template_kwargs: Variables = None,
+        **sampling: Unpack[SamplingOptions],
     ) -> Iterator[Token]:
         """Like `generate`, but yields each token as it is chosen. Work stops when iteration does."""
-        sampling = Sampling(temperature, top_k, top_p, seed)
-        generation = self._generation(prompts, max_new_tokens, sampling, stop, ignore_eos, adapter)
+        options = Sampling(**sampling)
+        generation = self._generation(
+            prompts, max_new_tokens, options, stop, ignore_eos, adapter, chat_template_kwargs
+        )
         return generation.tokens(self.decoder)
 
-    def prompt_length(self, prompt: str | Sequence[Mapping[str, Any]]) -> int:
+    def prompt_length(
+        self, prompt: str | Sequence[Mapping[str, Any]], *, chat_template_kwargs: Variables = None
+    ) -> int:
         """The tokens that a string or a conversation takes as a prompt."""
         tokenizer = require_tokenizer(self.tokenizer)
         if isinstance(prompt, str):
             return len(tokenizer.ids("prompt", prompt))
-        return len(
-            tokenizer.chat_ids("prompt", each("prompt", prompt, '[{"role": "user", "content": "Hi"}]'))
-        )
+        messages = each("prompt", prompt, '[{"role": "user", "content": "Hi"}]')
+        return len(tokenizer.chat_ids("prompt", messages, chat_template_kwargs))
 
     @reporting_lack_of_memory
     def new_cache(
@@ -387,10 +384,13 @@ class Engine:
         stop: Sequence[int | str],
         ignore_eos: bool,
         adapter: Adapters,
+        variables: Variables,
     ) -> Generation:
         manifest = self.decoder.manifest
         count = whole_number("max_new_tokens", max_new_tokens, least=0)
-        return Generation(manifest, self.tokenizer, prompts, count, sampling, stop, ignore_eos, adapter)
+        return Generation(
+            manifest, self.tokenizer, prompts, count, sampling, stop, ignore_eos, adapter, variables
+        )
 
     def _per_text(
         self, output: str, texts: Texts, prompt: str | None, truncate: bool, adapter: Adapters
@@ -405,14 +405,13 @@ class Engine:
         self, output: str, encodings: Sequence[Encoded], adapter: Adapters
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Some rows and their results at a time, so that memory does not grow with the number of texts."""
-        tokenizer = require_tokenizer(self.tokenizer)
         batch = self.signature.max_batch
         adapters = adapter_ids(self.signature.adapters, adapter, len(encodings))
         order = sorted(range(len(encodings)), key=lambda row: -len(encodings[row]))
         for start in range(0, len(order), batch):
             rows = order[start : start + batch]
             chosen = {ADAPTER_IDS: adapters[rows]} if self.signature.adapters else {}
-            inputs = tokenizer.padded([encodings[row] for row in rows])
+            inputs = padded(self.signature, [encodings[row] for row in rows])
             yield rows, self.run(**inputs, **chosen, outputs=[output])[output]
 
     def _require_head(self, kind: str, task: str) -> None:

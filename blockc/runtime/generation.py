@@ -12,10 +12,16 @@ from blockc.bundle.signature import MEMORY, SEQUENCE, Signature
 from blockc.errors import InputError
 from blockc.runtime.arguments import adapter_ids, each, overflow, token_ids
 from blockc.runtime.cache import Cache
+from blockc.runtime.chat import Variables
 from blockc.runtime.decoder import Decoder
 from blockc.runtime.detokenizer import Detokenizer
+from blockc.runtime.json_guide import JsonGuide
+from blockc.runtime.json_schema import schema_of
+from blockc.runtime.logits_processor import LogitsProcessor, Logprobs, needs_logits
 from blockc.runtime.sampling import Draw, Sampling
 from blockc.runtime.text import Tokenizer, require_tokenizer
+
+_LONG_TOKEN = 64  # in characters
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,10 @@ class Token:
     """What it adds, if the prompt was text. Empty while a character or a stop string may be incomplete."""
     end: Literal["stop", "length"] | None
     """On a row's last token, why it is the last."""
+    logprob: float | None = None
+    """With `logprobs`: the model's own log-probability, before any penalty, mask or temperature."""
+    top_logprobs: Logprobs = ()
+    """With `logprobs`: that many of the likeliest tokens, each as its id and its log-probability."""
 
 
 @dataclass
@@ -43,30 +53,45 @@ class Continuation:
     stop_ids: set[int]
     is_text: bool
     detokenizer: Detokenizer | None
-    generated: int = 0
+    processor: LogitsProcessor | None
+    cached: int = 0
+    """How many of the prompt's tokens an earlier request had computed."""
 
     def __post_init__(self) -> None:
         self.unread: list[int] = list(self.start) or self.prompt.tolist()
         """What the decoder must read next. Empty once the row has ended."""
+        self.answer: list[int] = []
         self.capacity = len(self.unread) + self.max_new_tokens - 1  # the last token is never read back
         self._generator = self.sampling.generator(self.index)
 
     def draw(self) -> Draw:
-        return self.sampling.draw(self._generator) if self.unread else Draw()
+        return self.sampling.draw(self._generator)
 
     def advance(self, chosen: int) -> Token:
         if chosen < 0:
             raise overflow()
-        self.generated += 1
-        stops = chosen in self.stop_ids
-        is_last = self.generated == self.max_new_tokens
+        logprobs = self.processor.accept(chosen) if self.processor else (None, ())
+        self.answer.append(chosen)
+        is_stop_token = chosen in self.stop_ids
+        guide = self.processor and self.processor.guide
+        stops = is_stop_token or bool(guide and guide.is_complete)
+        is_last = len(self.answer) == self.max_new_tokens
         text = None
         if self.detokenizer:
-            piece = self.detokenizer.add([] if stops else [chosen], stops or is_last)
+            piece = self.detokenizer.add([] if is_stop_token else [chosen], stops or is_last)
             stops = stops or self.detokenizer.has_stopped
             text = piece if self.is_text else None
         self.unread = [] if stops or is_last else [chosen]
-        return Token(self.index, chosen, text, "stop" if stops else "length" if is_last else None)
+        return Token(self.index, chosen, text, "stop" if stops else "length" if is_last else None, *logprobs)
+
+
+def choose_tokens(cache: Cache, tokens: list[list[int]], rows: Mapping[int, Continuation]) -> list[int]:
+    """Extend each row of the cache. Those in `rows` have then read all that they had, and get a token."""
+    draws = [Draw()] * len(tokens)
+    for at, row in rows.items():
+        draws[at] = row.draw()
+    processors = {at: row.processor.process for at, row in rows.items() if row.processor}
+    return cache.choose(tokens, draws, processors)
 
 
 def cache_for(decoder: Decoder, rows: Sequence[Continuation]) -> Cache:
@@ -113,6 +138,7 @@ class Generation:
         stop: Sequence[int | str],
         ignore_eos: bool,
         adapter: object,
+        chat_template_kwargs: Variables = None,
         interface: Interface = _PYTHON,
     ) -> None:
         """With no `max_new_tokens`, a row may fill the model's limit."""
@@ -123,8 +149,16 @@ class Generation:
         self._vocab = int(manifest.signature.outputs["logits"].shape[-1])
         self._max_new_tokens = max_new_tokens
         self._interface = interface
+        self._variables = chat_template_kwargs
         stop_ids, self._stop_strings = self._stops(stop)
         self._stop_ids = {*stop_ids, *(() if ignore_eos else manifest.decoding.stop)}
+        self._guide = None
+        if schema := schema_of(sampling.response_format, _LONG_TOKEN * manifest.signature.max_sequence):
+            if stop_ids or self._stop_strings or ignore_eos:
+                cause = "with `response_format` the schema decides where the answer ends"
+                raise InputError(cause, f"remove `{'ignore_eos' if ignore_eos else 'stop'}`")
+            vocabulary = require_tokenizer(tokenizer).json_vocabulary(self._vocab)
+            self._guide = JsonGuide(schema, vocabulary, self._stop_ids)
         given = each("prompts", prompts, '["Once upon"] or [[1, 5, 9], [7]]')
         adapters = adapter_ids(manifest.signature.adapters, adapter, len(given))
         self.rows = [self._row(index, prompt, int(adapters[index])) for index, prompt in enumerate(given)]
@@ -143,14 +177,30 @@ class Generation:
         for first in range(0, 0 if self._max_new_tokens == 0 else len(self.rows), batch):
             rows = self.rows[first : first + batch]
             cache = cache_for(decoder, rows)
-            while any(row.unread for row in rows):
-                chosen = cache.choose([row.unread for row in rows], [row.draw() for row in rows])
-                for at, row in enumerate(rows):
-                    if row.unread:
-                        token = row.advance(chosen[at])
-                        if token.end:
-                            cache.clear(at)
-                        yield token
+            while running := {at: row for at, row in enumerate(rows) if row.unread}:
+                chosen = choose_tokens(cache, [row.unread for row in rows], running)
+                for at, row in running.items():
+                    token = row.advance(chosen[at])
+                    if token.end:
+                        cache.clear(at)
+                    yield token
+
+    def answers(self, decoder: Decoder) -> list[Any]:
+        """For each row its text, its ids, or with `logprobs` its tokens."""
+        answers: list[list[Token]] = [[] for _ in self.rows]
+        for token in self.tokens(decoder):
+            answers[token.row].append(token)
+        if self._sampling.logprobs is not None:
+            return answers
+        # Text alone would not show the caller that its JSON is cut off.
+        for row, tokens in enumerate(answers):
+            if self._guide and not (tokens and tokens[-1].end == "stop"):
+                cause = f"the JSON for `prompts[{row}]` is not complete after {len(tokens)} tokens"
+                raise InputError(cause, "raise `max_new_tokens`, or bound it with `maxLength` and `maxItems`")
+        return [
+            "".join(token.text or "" for token in tokens) if row.is_text else row.answer
+            for row, tokens in zip(self.rows, answers, strict=True)
+        ]
 
     def _row(self, index: int, prompt: Any, adapter: int) -> Continuation:
         name = self._interface.prompt_name(index)
@@ -162,9 +212,14 @@ class Generation:
         messages = prompt if is_chat else None
         start = signature.decoder_start
         limit = signature.max_sequence
-        if is_text:
-            tokenizer = require_tokenizer(self._tokenizer)
-            prompt = tokenizer.chat_ids(name, prompt) if is_chat else tokenizer.ids(name, prompt)
+        if is_chat:
+            prompt = self._chat_ids(name, prompt)
+        elif self._variables:
+            raise InputError(
+                f"`{name}` is no conversation, so no template reads it", "remove `chat_template_kwargs`"
+            )
+        elif is_text:
+            prompt = require_tokenizer(self._tokenizer).ids(name, prompt)
         prompt = self._cut(name, prompt, messages) if self._interface.truncate else prompt
         ids = source_ids(name, prompt, signature) if start else token_ids(name, prompt, self._vocab)
         if not len(ids):
@@ -189,9 +244,16 @@ class Generation:
         if is_text or self._stop_strings:
             context = [] if is_chat or start else ids.tolist()
             detokenizer = Detokenizer(require_tokenizer(self._tokenizer), context, self._stop_strings)
+        processor = None
+        if self._guide or needs_logits(self._sampling):
+            guide = self._guide and self._guide.fork()
+            processor = LogitsProcessor(self._sampling, start or ids.tolist(), self._vocab, guide)
         return Continuation(
-            index, ids, start, count, adapter, self._sampling, self._stop_ids, is_text, detokenizer
+            index, ids, start, count, adapter, self._sampling, self._stop_ids, is_text, detokenizer, processor
         )
+
+    def _chat_ids(self, name: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return require_tokenizer(self._tokenizer).chat_ids(name, messages, self._variables)
 
     def _cut(self, name: str, ids: Any, messages: Sequence[Mapping[str, Any]] | None) -> Any:
         """An encoder keeps the start. A decoder keeps the end, and leaves up to half for the answer."""
@@ -210,9 +272,7 @@ class Generation:
 
         def since(turn: int) -> list[int]:
             """The ids without the turns before this one. Any system message stays."""
-            return require_tokenizer(self._tokenizer).chat_ids(
-                name, [*messages[: turns[0]], *messages[turn:]]
-            )
+            return self._chat_ids(name, [*messages[: turns[0]], *messages[turn:]])
 
         first = bisect_left(turns, True, key=lambda turn: len(since(turn)) <= room)
         return since(turns[min(first, len(turns) - 1)]) if turns else ids

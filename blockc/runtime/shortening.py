@@ -35,21 +35,24 @@ class Shortener:
         return self._cut(first, 2 * limit), second
 
     def _cut(self, text: str, tokens: int) -> str:
+        return self.cut(text, tokens, self._keeps_the_end)
+
+    def cut(self, text: str, tokens: int, keeps_the_end: bool) -> str:
         size = 8 * tokens
         while True:
-            part = text[-size:] if self._keeps_the_end else text[:size]
+            part = text[-size:] if keeps_the_end else text[:size]
             if len(offsets := self._encode(part).offsets) > tokens:
-                return part[offsets[-tokens][0] :] if self._keeps_the_end else part[: offsets[tokens - 1][1]]
+                return part[offsets[-tokens][0] :] if keeps_the_end else part[: offsets[tokens - 1][1]]
             if size >= len(text):
                 return text
             size *= 4
 
     def _encode(self, text: str) -> tokenizers.Encoding:
-        encoding: tokenizers.Encoding = self._untruncated.encode(text, add_special_tokens=False)
+        encoding: tokenizers.Encoding = self.untruncated.encode(text, add_special_tokens=False)
         return encoding
 
     @cached_property
-    def _untruncated(self) -> tokenizers.Tokenizer:
+    def untruncated(self) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.no_truncation()
         return tokenizer

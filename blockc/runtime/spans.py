@@ -73,6 +73,9 @@ def find_answer(passage: str, encoding: Encoded, logits: np.ndarray, max_tokens:
     ends = np.lib.stride_tricks.sliding_window_view(np.pad(ends, (0, max_tokens - 1)), max_tokens)
     scores = starts[:, None] * ends
     first, further = divmod(int(scores.argmax()), max_tokens)
-    start, end = encoding.offsets[inside[first]][0], encoding.offsets[inside[first + further]][1]
+    # As in transformers' pipeline, an answer grows to whole words.
+    words = encoding.word_ids[inside[first]], encoding.word_ids[inside[first + further]]
+    offsets = [encoding.offsets[at] for at in inside if encoding.word_ids[at] in words]
+    start, end = offsets[0][0], offsets[-1][1]
     start = end - len(passage[start:end].lstrip())  # some tokenizers count the space before a word
     return Span("answer", start, end, passage[start:end], float(scores[first, further]))

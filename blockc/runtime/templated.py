@@ -2,6 +2,7 @@
 
 from itertools import takewhile
 
+from blockc.runtime.chat import Variables
 from blockc.runtime.conversations import ConversationEncoder
 
 Item = str | tuple[str, str]
@@ -13,10 +14,14 @@ def as_messages(item: Item, prompt: str = "") -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in contents.items()]
 
 
-def closing_ids(encoder: ConversationEncoder, name: str, like: Item, prompt: str) -> list[int]:
+def closing_ids(
+    encoder: ConversationEncoder, name: str, like: Item, prompt: str, variables: Variables = None
+) -> list[int]:
     """What the template writes after the last text. A model reads its answer there, so a cut must keep it."""
     first, second = (
-        encoder.ids(name, as_messages(filler if isinstance(like, str) else (filler, filler), prompt))
+        encoder.ids(
+            name, as_messages(filler if isinstance(like, str) else (filler, filler), prompt), variables
+        )
         for filler in ("0", "1 2 3 4")
     )
     from_the_end = zip(reversed(first), reversed(second), strict=False)

@@ -1,12 +1,13 @@
 """The bundle's tokenizer: text to ids, and ids back to text."""
 
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tokenizers
@@ -16,26 +17,32 @@ from blockc.bundle.manifest import Text
 from blockc.bundle.signature import MASK, PROMPT_LENGTHS, Signature
 from blockc.errors import InputError, suggest
 from blockc.runtime.arguments import each, encodable
-from blockc.runtime.chat import ChatTemplate
+from blockc.runtime.chat import ChatTemplate, Variables
 from blockc.runtime.conversations import ConversationEncoder
+from blockc.runtime.json_guide import JsonVocabulary
 from blockc.runtime.shortening import Shortener
 from blockc.runtime.templated import Item, as_messages, closing_ids
 
 _BATCH_SIZE = 64
+# A byte-level vocabulary writes the bytes that do not print as the characters from 256 on.
+_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
 OFFSETS, SEQUENCE_IDS = "offset_mapping", "sequence_ids"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Encoded:
     """A `tokenizers.Encoding` without its record of the overflowing tokens."""
 
     ids: list[int]
-    type_ids: list[int]
+    type_ids: Sequence[int] = ()
+    """Empty if all are 0."""
     prompt_length: int = 0
     offsets: Sequence[tuple[int, int]] = ()
     """If they were asked for: where each token is in its text, and (0, 0) for one that is in neither."""
     sequence_ids: Sequence[int] = ()
     """With `offsets`: 0 for a token of the first text, 1 for one of the second, and otherwise -1."""
+    word_ids: Sequence[int | None] = ()
+    """With `offsets`: the number of each token's word, within its text."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -45,9 +52,12 @@ class Tokenizer:
     """Immutable, so threads can share it."""
 
     def __init__(self, folder: Path, settings: Text, signature: Signature, chats: bool = False) -> None:
+        self._folder = folder
         self._settings = settings
-        self._signature = signature
+        self.signature = signature
         self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
+        self._building = threading.Lock()
+        self._json_vocabulary: JsonVocabulary | None = None
         self._chat = None
         if chats:
             source = (folder / CHAT_TEMPLATE).read_text(encoding="utf-8")
@@ -56,16 +66,48 @@ class Tokenizer:
     def ids(self, name: str, text: str) -> list[int]:
         return list(self._tokenizer.encode(encodable(name, text)).ids)
 
-    def chat_ids(self, name: str, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def chat_ids(
+        self, name: str, messages: Sequence[Mapping[str, Any]], variables: Variables = None
+    ) -> list[int]:
         if self._chat is None:
             cause = f"`{name}` is a conversation, and this model has no chat template"
             raise InputError(cause, "pass a string")
-        return self._conversations.ids(name, messages)
+        return self._conversations.ids(name, messages, variables)
+
+    def chat_closing(self, variables: Variables) -> list[int]:
+        """What the chat template writes after a user's last message."""
+        return closing_ids(self._conversations, "messages", "", "", variables)
 
     @cached_property
     def _conversations(self) -> ConversationEncoder:
         assert self._chat
         return ConversationEncoder(self._tokenizer, self._chat)
+
+    def json_vocabulary(self, vocab: int) -> JsonVocabulary:
+        """It is built on first use, which takes up to a second. `vocab` is the width of the logits."""
+        with self._building:
+            if self._json_vocabulary is None:
+                self._json_vocabulary = JsonVocabulary(self._tokenizer, vocab)
+            return self._json_vocabulary
+
+    @cached_property
+    def untruncated(self) -> tokenizers.Tokenizer:
+        return self._shortener.untruncated
+
+    def first_tokens(self, text: str, count: int) -> str:
+        return text if len(text.encode()) < count else self._shortener.cut(text, count, keeps_the_end=False)
+
+    def cutting_on(self, side: Literal["left", "right"]) -> "Tokenizer":
+        """A tokenizer like this one that drops that side of a long text."""
+        return self if self.keeps_the_end == (side == "left") else self._mirrored
+
+    @cached_property
+    def _mirrored(self) -> "Tokenizer":
+        other = Tokenizer(self._folder, self._settings, self.signature, self._chat is not None)
+        other._tokenizer.enable_truncation(
+            self.longest_text, direction="right" if self.keeps_the_end else "left"
+        )
+        return other
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -80,6 +122,19 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder().items()
         return next((index for index, token in added if token.special and token.content == text), None)
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. That may be part of a character."""
+        before = self._tokenizer.encode("a", add_special_tokens=False).ids
+        text = self.decode([*before, token], special=True).removeprefix(self.decode(before, special=True))
+        piece = self._tokenizer.id_to_token(token) or ""
+        if "\ufffd" not in text or "\ufffd" in piece:
+            return text.encode()
+        return (
+            bytes.fromhex(piece[3:5])
+            if piece.startswith("<0x")
+            else piece.translate(_BYTES).encode("latin-1")
+        )
+
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
 
@@ -87,7 +142,7 @@ class Tokenizer:
         self, texts: object, prompt: str | None, truncate: bool, name: str = "texts", offsets: bool = False
     ) -> list[Encoded]:
         """Each item is a string or a pair. An overlong item is refused, unless `truncate` is set."""
-        prefix = self._prefix(prompt)
+        prefix = self.prefix(prompt)
         unchecked = enumerate(each(name, texts, '["a text"]'))
         if self._settings.templated:
             if offsets:
@@ -106,7 +161,8 @@ class Tokenizer:
                 if len(encoding) > self.limit or (encoding.overflowing and not truncate):
                     raise self._too_long(f"{name}[{len(encoded)}]", item)
                 places = self._places(encoding, item, kept, prefix) if offsets else ()
-                encoded.append(Encoded(encoding.ids, encoding.type_ids, prompt_length, *places))
+                types = encoding.type_ids if self._settings.token_types else []
+                encoded.append(Encoded(encoding.ids, types if any(types) else (), prompt_length, *places))
         return encoded
 
     def _templated(self, name: str, unchecked: object, prompt: str, truncate: bool) -> Encoded:
@@ -117,7 +173,7 @@ class Tokenizer:
                 raise self._too_long(name, item)
             closing = closing_ids(self._conversations, name, item, prompt)[-limit:]
             ids = ids[-limit:] if self.keeps_the_end else ids[: limit - len(closing)] + closing
-        return Encoded(ids, [0] * len(ids))
+        return Encoded(ids)
 
     def _too_long(self, name: str, item: Item) -> InputError:
         which = f"`{name}`" + ("" if isinstance(item, str) else ", as a pair,")
@@ -128,7 +184,7 @@ class Tokenizer:
 
     def _places(
         self, encoding: tokenizers.Encoding, item: Item, kept: Item, prefix: str
-    ) -> tuple[list[tuple[int, int]], list[int]]:
+    ) -> tuple[list[tuple[int, int]], list[int], list[int | None]]:
         """The offsets and sequence ids in the caller's own texts, of which the tokenizer saw only `kept`."""
         texts, seen = ([each] if isinstance(each, str) else each for each in (item, kept))
         shifts = [len(a) - len(b) if self.keeps_the_end else 0 for a, b in zip(texts, seen, strict=True)]
@@ -141,7 +197,7 @@ class Tokenizer:
             if sequence is not None and not is_prompt:
                 offsets[at] = max(0, start + shifts[sequence]), end + shifts[sequence]
                 sequence_ids[at] = sequence
-        return offsets, sequence_ids
+        return offsets, sequence_ids, encoding.word_ids
 
     def continues_a_word(self, text: str, token: int, start: int, end: int) -> bool:
         """transformers' rule: a word piece is longer than its text. Without them, a space starts a word."""
@@ -168,9 +224,9 @@ class Tokenizer:
         truncation = self._tokenizer.truncation or {}
         return bool(truncation.get("direction", self._settings.truncation_side) == "left")
 
-    @property
+    @cached_property
     def limit(self) -> int:
-        return self._signature.limit(self._signature.inputs["input_ids"].shape[1])
+        return self.signature.limit(self.signature.inputs["input_ids"].shape[1])
 
     @cached_property
     def _shortener(self) -> Shortener:
@@ -185,33 +241,36 @@ class Tokenizer:
         tokenizer.enable_truncation(self.limit, direction="left" if self.keeps_the_end else "right")
         return tokenizer
 
-    def padded(self, encodings: Sequence[Encoded]) -> dict[str, np.ndarray]:
-        shape = len(encodings), max([1, *map(len, encodings)])
-        names = [name for name in ("input_ids", MASK, "token_type_ids") if name in self._signature.inputs]
-        inputs = {name: np.zeros(shape, np.int64) for name in names}
-        for row, encoding in enumerate(encodings):
-            inputs["input_ids"][row, : len(encoding)] = encoding.ids
-            inputs[MASK][row, : len(encoding)] = 1
-            if self._settings.token_types:
-                inputs["token_type_ids"][row, : len(encoding)] = encoding.type_ids
-        if PROMPT_LENGTHS in self._signature.inputs:
-            inputs[PROMPT_LENGTHS] = np.array([each.prompt_length for each in encodings], np.int64)
-        return inputs
-
     def _prompt_length(self, prefix: str) -> int:
         """As sentence-transformers counts it: the prompt as a text of its own, less any closing token."""
-        if not prefix or PROMPT_LENGTHS not in self._signature.inputs:
+        if not prefix or PROMPT_LENGTHS not in self.signature.inputs:
             return 0
         encoding = self._truncating.encode(prefix)
         return len(encoding) - sum(encoding.special_tokens_mask[-1:])
 
-    def _prefix(self, prompt: str | None) -> str:
+    def prefix(self, prompt: str | None) -> str:
         prompts = self._settings.prompts
         name = self._settings.default_prompt if prompt is None else prompt
         if name and not (isinstance(name, str) and name in prompts):
             remedy = suggest(str(name), prompts) if prompts else "it has none; put the prefix in each text"
             raise InputError(f"this model has no prompt named `{name}`", remedy)
         return prompts[name] if name else ""
+
+
+def padded(signature: Signature, encodings: Sequence[Encoded]) -> dict[str, np.ndarray]:
+    """An engine's inputs, padded on the right."""
+    lengths = np.array([len(each.ids) for each in encodings], np.int64)
+    is_real = np.arange(lengths.max(initial=1)) < lengths[:, None]
+    inputs = {"input_ids": np.zeros(is_real.shape, np.int64), MASK: is_real.astype(np.int64)}
+    inputs["input_ids"][is_real] = np.fromiter(chain.from_iterable(each.ids for each in encodings), np.int64)
+    if "token_type_ids" in signature.inputs:
+        inputs["token_type_ids"] = types = np.zeros(is_real.shape, np.int64)
+        for row, encoding in enumerate(encodings):
+            if encoding.type_ids:
+                types[row, : len(encoding)] = encoding.type_ids
+    if PROMPT_LENGTHS in signature.inputs:
+        inputs[PROMPT_LENGTHS] = np.array([each.prompt_length for each in encodings], np.int64)
+    return inputs
 
 
 def padded_offsets(encodings: Sequence[Encoded], length: int) -> dict[str, np.ndarray]:
@@ -231,6 +290,8 @@ def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
 
 
 def _item(name: str, item: object, prefix: str) -> str | tuple[str, str]:
-    if isinstance(item, list | tuple | np.ndarray) and len(item) == 2:
+    if isinstance(item, list | tuple | np.ndarray) and len(item) != 2:
+        raise InputError(f"`{name}` has {len(item)} items", "give a string, or a pair of strings")
+    if isinstance(item, list | tuple | np.ndarray):
         return prefix + encodable(name, item[0]), encodable(name, item[1])
     return prefix + encodable(name, item)

@@ -2,36 +2,40 @@
 
 import asyncio
 import math
-from collections import deque
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from blockc.backends.runner import Tensors
-from blockc.bundle.signature import SEQUENCE, sized
+from blockc.bundle.signature import ADAPTER_IDS, SEQUENCE, sized
 from blockc.errors import CheckError
 from blockc.runtime import Engine
+from blockc.runtime.text import Encoded, padded
 from blockc.serving.metrics import Metrics
+
+Rows = TypeVar("Rows")
 
 # Padding costs no arithmetic, but takes memory in a call's inputs and outputs.
 _MAX_PADDED_BYTES = 2**26
-_MAX_ROWS = 128
+MAX_BATCH_ROWS = 128
 # A call cannot be interrupted, so this bounds how long other requests wait. A longer row runs alone.
-_MAX_TOKENS = 8192
+MAX_BATCH_TOKENS = 8192
 
 
-@dataclass(frozen=True)
-class _Job:
-    inputs: Tensors
-    outputs: tuple[str, ...]
-    rows: int
+@dataclass(slots=True)
+class _Job(Generic[Rows]):
+    rows: Rows
+    count: int
     length: int
+    outputs: tuple[str, ...]
     answer: asyncio.Future[Tensors]
 
 
-class Batcher:
+class _Batcher(ABC, Generic[Rows]):
     """`_compute` runs on the engine's thread, and everything else on the event loop."""
 
     def __init__(self, engine: Engine, thread: Executor, metrics: Metrics) -> None:
@@ -40,25 +44,28 @@ class Batcher:
         self._thread = thread
         self._metrics = metrics
         decoding = engine.bundle.manifest.decoding
-        self._max_tokens = decoding.most_tokens if decoding else _MAX_TOKENS
-        self._waiting: deque[_Job] = deque()
+        self._max_tokens = decoding.most_tokens if decoding else MAX_BATCH_TOKENS
+        self._waiting: list[_Job[Rows]] = []
         self._worker: asyncio.Task[None] | None = None
 
-    async def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
-        """The inputs must be checked already. A large request runs in parts, so that others get a turn."""
-        rows, length = self._signature.mask(inputs).shape
-        size = min(self._signature.max_batch, _MAX_ROWS, max(1, self._max_tokens // length))
-        parts = []
-        for start in range(0, rows, size):
-            part = {name: x[start : start + size] for name, x in inputs.items()}
-            job = _Job(part, tuple(outputs), min(size, rows - start), length, asyncio.Future())
-            self._waiting.append(job)
-            if not self._worker or self._worker.done():
-                self._worker = asyncio.create_task(self._work())
-            parts.append(await job.answer)
-        if len(parts) == 1:
-            return parts[0]
-        return {name: np.concatenate([part[name] for part in parts]) for name in outputs}
+    @abstractmethod
+    def _collate(self, jobs: list[_Job[Rows]]) -> Tensors: ...
+
+    def _has_memory_for(self, jobs: list[_Job[Rows]], further: _Job[Rows]) -> bool:
+        return True
+
+    def _rows_in_a_job(self, length: int) -> int:
+        """A large request runs in parts, so that others get a turn."""
+        return min(self._signature.max_batch, MAX_BATCH_ROWS, max(1, self._max_tokens // length))
+
+    def _submit(
+        self, rows: Rows, count: int, length: int, outputs: tuple[str, ...]
+    ) -> asyncio.Future[Tensors]:
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Job(rows, count, length, outputs, answer))
+        if not self._worker or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        return answer
 
     async def _work(self) -> None:
         while jobs := self._next_batch():
@@ -71,41 +78,32 @@ class Batcher:
                 else:
                     job.answer.set_result(result)
 
-    def _next_batch(self) -> list[_Job]:
+    def _next_batch(self) -> list[_Job[Rows]]:
         """The oldest job, and the later jobs that want the same outputs and fit beside it."""
         waiting = [job for job in self._waiting if not job.answer.cancelled()]
-        self._waiting.clear()
-        batch: list[_Job] = []
-        padded_sizes: dict[str, int] = {}
+        self._waiting = []
+        batch: list[_Job[Rows]] = []
         rows = tokens = 0
         for job in waiting:
-            sizes = {axis: max(size, padded_sizes.get(axis, 0)) for axis, size in self._sizes(job).items()}
             if not batch or (
                 job.outputs == batch[0].outputs
-                and rows + job.rows <= _MAX_ROWS
-                and tokens + job.rows * job.length <= self._max_tokens
-                and (rows + job.rows) * self._bytes_per_row(job.outputs, sizes) <= _MAX_PADDED_BYTES
+                and rows + job.count <= MAX_BATCH_ROWS
+                and tokens + job.count * job.length <= self._max_tokens
+                and self._has_memory_for(batch, job)
             ):
                 batch.append(job)
-                rows += job.rows
-                tokens += job.rows * job.length
-                padded_sizes = sizes
+                rows += job.count
+                tokens += job.count * job.length
             else:
                 self._waiting.append(job)
         return batch
 
-    def _sizes(self, job: _Job) -> dict[str, int]:
-        masks = self._signature.masks.items()
-        return {SEQUENCE: job.length} | {axis: job.inputs[mask].shape[1] for axis, mask in masks}
-
-    def _bytes_per_row(self, outputs: Sequence[str], sizes: dict[str, int]) -> int:
-        specs = [*self._signature.inputs.values(), *(self._signature.outputs[name] for name in outputs)]
-        return 4 * sum(math.prod(sized(spec.shape[1:], sizes)) for spec in specs)
-
-    def _compute(self, jobs: list[_Job]) -> list[Tensors | Exception]:
+    def _compute(self, jobs: list[_Job[Rows]]) -> list[Tensors | Exception]:
         try:
-            inputs = {name: _collate([job.inputs[name] for job in jobs]) for name in jobs[0].inputs}
+            inputs = self._collate(jobs)
             outputs = self._engine.run(outputs=jobs[0].outputs, **inputs)
+            if not all(np.isfinite(x).all() for x in outputs.values()):
+                raise CheckError("the input overflows this engine", "scale it down")
         except Exception as error:
             # Retry the jobs one by one, so that only the request at fault fails.
             return [error] if len(jobs) == 1 else [self._compute([job])[0] for job in jobs]
@@ -115,18 +113,64 @@ class Batcher:
         results: list[Tensors | Exception] = []
         start = 0
         for job in jobs:
-            rows = slice(start, start + job.rows)
-            own = {name: x[rows, : job.length] if x.ndim == 3 else x[rows] for name, x in outputs.items()}
-            if all(np.isfinite(x).all() for x in own.values()):
-                results.append(own)
-            else:
-                results.append(CheckError("the input overflows this engine", "scale it down"))
-            start += job.rows
+            rows = slice(start, start + job.count)
+            results.append(
+                {name: x[rows, : job.length] if x.ndim == 3 else x[rows] for name, x in outputs.items()}
+            )
+            start += job.count
         return results
 
 
-def _collate(parts: list[np.ndarray]) -> np.ndarray:
-    """Concatenate the rows, padding the other axes with zeros. In a mask, zero marks padding."""
+class TensorBatcher(_Batcher[Tensors]):
+    async def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        """The inputs must be checked already."""
+        rows, length = self._signature.mask(inputs).shape
+        size = self._rows_in_a_job(length)
+        parts = []
+        for start in range(0, rows, size):
+            part = {name: x[start : start + size] for name, x in inputs.items()}
+            parts.append(await self._submit(part, min(size, rows - start), length, tuple(outputs)))
+        if len(parts) == 1:
+            return parts[0]
+        return {name: np.concatenate([part[name] for part in parts]) for name in outputs}
+
+    def _has_memory_for(self, jobs: list[_Job[Tensors]], further: _Job[Tensors]) -> bool:
+        signature, jobs = self._signature, [*jobs, further]
+        sizes = {SEQUENCE: further.length}
+        sizes |= {
+            axis: max(job.rows[mask].shape[1] for job in jobs) for axis, mask in signature.masks.items()
+        }
+        specs = [*signature.inputs.values(), *(signature.outputs[name] for name in further.outputs)]
+        row_bytes = 4 * sum(math.prod(sized(spec.shape[1:], sizes)) for spec in specs)
+        return sum(job.count for job in jobs) * row_bytes <= _MAX_PADDED_BYTES
+
+    def _collate(self, jobs: list[_Job[Tensors]]) -> Tensors:
+        return {name: _concatenated([job.rows[name] for job in jobs]) for name in jobs[0].rows}
+
+
+class TextBatcher(_Batcher[tuple[Sequence[Encoded], int]]):
+    """Takes the tokenizer's lists, so that arrays are made once for a batch and not for each request."""
+
+    async def run(self, encodings: Sequence[Encoded], adapter: int, output: str) -> np.ndarray:
+        """`output` has one vector for each row."""
+        parts = []
+        start = 0
+        while start < len(encodings):
+            longest = max(1, *map(len, encodings[start : start + MAX_BATCH_ROWS]))
+            part = encodings[start : start + self._rows_in_a_job(longest)]
+            parts.append((await self._submit((part, adapter), len(part), longest, (output,)))[output])
+            start += len(part)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _collate(self, jobs: list[_Job[tuple[Sequence[Encoded], int]]]) -> Tensors:
+        inputs = padded(self._signature, [encoding for job in jobs for encoding in job.rows[0]])
+        if self._signature.adapters:
+            inputs[ADAPTER_IDS] = np.repeat([job.rows[1] for job in jobs], [job.count for job in jobs])
+        return inputs
+
+
+def _concatenated(parts: list[np.ndarray]) -> np.ndarray:
+    """The other axes are padded with zeros. In a mask, zero marks padding."""
     if len(parts) == 1:
         return parts[0]
     sizes = map(max, zip(*(part.shape[1:] for part in parts), strict=True))

@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from blockc.errors import CheckError
+from blockc.errors import CheckError, InputError
 from blockc.runtime import Cache, Engine, Token
-from blockc.runtime.generation import Continuation, cache_for
-from blockc.runtime.sampling import Draw
+from blockc.runtime.generation import Continuation, cache_for, choose_tokens
 from blockc.serving.metrics import Metrics
+from blockc.serving.prefix_cache import PrefixCache, Sharing
 
 # Rows of similar capacity share a cache, so that a short answer never pays for the model's full context.
 _MIN_CAPACITY, _CAPACITY_FACTOR = 512, 4
@@ -25,6 +26,8 @@ class _Row:
     continuation: Continuation
     tokens: asyncio.Queue[Token | Exception]
     """Shared by all rows of a request, so the queue also identifies the request."""
+    sharing: Sharing
+    has_begun: bool = False
     is_over: bool = False
 
 
@@ -40,22 +43,25 @@ class _Lane:
 
 
 class DecodeScheduler:
-    """`_step` runs on the engine's thread, and everything else on the event loop, between steps."""
+    """`_step` and `_keep` run on the engine's thread, and everything else on the event loop, between them."""
 
-    def __init__(self, engine: Engine, thread: Executor, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, thread: Executor, metrics: Metrics, prefix_bytes: int) -> None:
         self._engine = engine
         self._manifest = engine.bundle.manifest
         self._thread = thread
         self._metrics = metrics
+        self._prefixes = PrefixCache(self._manifest, prefix_bytes)
         self._waiting: list[_Row] = []
         self._lanes: dict[int, _Lane] = {}
         self._worker: asyncio.Task[None] | None = None
 
     @contextmanager
-    def generating(self, continuations: Sequence[Continuation]) -> Iterator[AsyncIterator[Token]]:
+    def generating(
+        self, continuations: Sequence[Continuation], sharing: Sharing
+    ) -> Iterator[AsyncIterator[Token]]:
         """Yield a stream of the continuations' tokens. Leaving the block stops their generation."""
         queue = asyncio.Queue[Token | Exception]()
-        rows = [_Row(each, queue) for each in continuations]
+        rows = [_Row(each, queue, sharing) for each in continuations]
         self._waiting += rows
         if not self._worker or self._worker.done():
             self._worker = asyncio.create_task(self._work())
@@ -76,16 +82,21 @@ class DecodeScheduler:
                 row.is_over = True
 
     async def _work(self) -> None:
+        on_the_thread = partial(asyncio.get_running_loop().run_in_executor, self._thread)
         while self._admit():
             for lane in list(self._lanes.values()):
                 try:
-                    results = await asyncio.get_running_loop().run_in_executor(self._thread, self._step, lane)
+                    for row, token in await on_the_thread(self._step, lane):
+                        row.tokens.put_nowait(token)
+                    # Only now, so that the last token does not wait for the copy.
+                    if finished := [place for place, row in lane.rows.items() if not row.continuation.unread]:
+                        await on_the_thread(self._keep, lane, finished)
                 except Exception as error:
-                    results = [(row, error) for row in lane.rows.values()]
+                    for row in lane.rows.values():
+                        if row.continuation.unread:
+                            row.tokens.put_nowait(error)
                     lane.free.clear()
                     lane.rows.clear()
-                for row, token in results:
-                    row.tokens.put_nowait(token)
 
     def _admit(self) -> bool:
         """Free the places of finished rows and give them to waiting rows. Return whether any work is left."""
@@ -133,18 +144,20 @@ class DecodeScheduler:
         chunk = self._manifest.decoding.most_tokens
         cache = lane.cache or self._open(lane)
         tokens: list[list[int]] = [[] for _ in cache.lengths]
-        draws = [Draw()] * len(tokens)
-        complete = []
+        complete = {}
         for place, row in lane.rows.items():
             own = row.continuation
-            cache.set_adapter(place, own.adapter)
+            if not row.has_begun:
+                row.has_begun = True
+                cache.set_adapter(place, own.adapter)
+                self._prefixes.restore(cache, place, own, row.sharing)
+                self._metrics.cached_tokens.inc(own.cached)
             tokens[place] = own.unread[:chunk]  # chunked prefill, so that other rows keep moving
             if len(own.unread) > chunk:
                 own.unread = own.unread[chunk:]
             else:
-                draws[place] = own.draw()
-                complete.append(place)
-        chosen = cache.choose(tokens, draws)
+                complete[place] = own
+        chosen = choose_tokens(cache, tokens, complete)
         self._metrics.batch_rows.observe(len(lane.rows))
         self._metrics.generated_tokens.inc(len(complete))
         results: list[tuple[_Row, Token | Exception]] = []
@@ -155,11 +168,21 @@ class DecodeScheduler:
             except CheckError as error:
                 del lane.rows[place]  # the place in the cache holds NaN, so it is not reused
                 results.append((row, error))
+            except InputError as error:  # its schema has outgrown a limit
+                row.is_over = True
+                results.append((row, error))
             else:
                 if token.end:
                     row.is_over = True
                 results.append((row, token))
         return results
+
+    def _keep(self, lane: _Lane, places: list[int]) -> None:
+        assert lane.cache
+        for place in places:
+            row = lane.rows[place]
+            self._prefixes.keep(lane.cache, place, row.continuation, row.sharing)
+        self._metrics.prefix_bytes.set(self._prefixes.nbytes)
 
     def _open(self, lane: _Lane) -> Cache:
         rows = [row.continuation for row in lane.rows.values()]

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 from starlette.responses import Response
 
@@ -27,10 +27,27 @@ _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {
 _MAX_RESULT_BYTES = 2**28
 # A number takes this many times more memory as JSON than as a float32.
 _JSON_GROWTH = 16
+# Triton's parameters that would change the answer, or where it is put.
+_UNSUPPORTED = {
+    *("classification", "sequence_id", "sequence_start", "sequence_end"),
+    *("shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"),
+}
+_OR_NULL = BeforeValidator(lambda given: {} if given is None else given)
 _Size = Annotated[int, Field(ge=0, lt=2**31)]
 
 
-class _InputParameters(Body):
+class _Hints(Body, extra="allow"):
+    """The protocol lets a client add any parameters. A server passes over those that it does not know."""
+
+    @model_validator(mode="after")
+    def _change_nothing(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in _UNSUPPORTED and value:
+                raise ValueError(f"this server does not support `{name}`")
+        return self
+
+
+class _InputParameters(_Hints):
     binary_data_size: _Size | None = None
 
 
@@ -39,19 +56,19 @@ class _Input(Body):
     shape: Annotated[list[_Size], Field(max_length=4, fail_fast=True)]
     datatype: str
     data: list[Any] | None = None
-    parameters: _InputParameters = _InputParameters()
+    parameters: Annotated[_InputParameters, _OR_NULL] = _InputParameters()
 
 
-class _OutputParameters(Body):
+class _OutputParameters(_Hints):
     binary_data: bool | None = None
 
 
 class _Output(Body):
     name: str
-    parameters: _OutputParameters = _OutputParameters()
+    parameters: Annotated[_OutputParameters, _OR_NULL] = _OutputParameters()
 
 
-class _Parameters(Body):
+class _Parameters(_Hints):
     binary_data_output: bool = False
     adapter: str | None = None
 
@@ -60,7 +77,7 @@ class _Request(Body):
     id: str | None = None
     inputs: Annotated[list[_Input], Field(max_length=32, fail_fast=True)]
     outputs: Annotated[list[_Output], Field(max_length=32, fail_fast=True)] | None = None
-    parameters: _Parameters = _Parameters()
+    parameters: Annotated[_Parameters, _OR_NULL] = _Parameters()
 
 
 async def server_metadata(call: Call) -> Response:
@@ -87,7 +104,7 @@ async def model_metadata(call: Call) -> Response:
 
 async def infer(call: Call) -> Response:
     request, inputs, is_binary = await call.offload(lambda: _read(call))
-    outputs = await call.service.batcher.run(inputs, list(is_binary))
+    outputs = await call.service.tensors.run(inputs, list(is_binary))
     # Copying bytes is about a hundred times as fast as writing digits.
     size = sum(x.nbytes // (100 if is_binary[name] else 1) for name, x in outputs.items())
     return await call.offload(lambda: _response(call.path["model"], request.id, outputs, is_binary), size)
@@ -103,8 +120,8 @@ def _read(call: Call) -> tuple[_Request, Tensors, dict[str, bool]]:
     """The request, its checked inputs, and for each output whether the client wants binary data."""
     service = call.service
     adapter = _adapter(call)
-    length = call.headers.get(_HEADER_LENGTH, str(len(call.body)))
-    if not (length.isdecimal() and len(length) < 12 and int(length) <= len(call.body)):
+    length = call.headers.get(_HEADER_LENGTH.encode(), b"%d" % len(call.body))
+    if not (length.isdigit() and len(length) < 12 and int(length) <= len(call.body)):
         cause = f"Inference-Header-Content-Length must be a number up to the body's {len(call.body)} bytes"
         raise Refusal(400, cause)
     request = parsed(_Request, call.body[: int(length)])

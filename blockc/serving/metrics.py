@@ -26,4 +26,6 @@ class Metrics:
         )
         self.generating = gauge("blockc_generating_rows", "Rows that hold a place in a cache.")
         self.input_tokens = counter("blockc_input_tokens", "Real tokens that were read.")
+        self.cached_tokens = counter("blockc_cached_tokens", "Input tokens that the prefix cache held.")
+        self.prefix_bytes = gauge("blockc_prefix_cache_bytes", "The memory that the prefix cache holds.")
         self.generated_tokens = counter("blockc_generated_tokens", "Tokens that were generated.")

@@ -16,7 +16,9 @@ import uvicorn
 from blockc.errors import InputError, MachineError, one_line
 from blockc.runtime import load
 from blockc.runtime.arguments import whole_number
-from blockc.serving.app import CLIENT_TIMEOUT, State, create_app
+from blockc.serving.app import create_app
+from blockc.serving.endpoint import State
+from blockc.serving.exchange import CLIENT_TIMEOUT
 from blockc.serving.service import Service
 
 _KEY_VARIABLE = "BLOCKC_API_KEY"
@@ -32,6 +34,7 @@ def serve(
     threads: int | None = None,
     max_queue: int = 256,
     max_body: int = 16,
+    prefix_cache: int = 512,
     drain_delay: int = 1,
     drain_timeout: int = 30,
     truncate: bool = False,
@@ -44,11 +47,13 @@ def serve(
         threads: The CPU threads that the engine may use. Default: one for each core that it may use.
         max_queue: The most requests that wait or run. One more gets the status 429.
         max_body: The largest body of a request, in MiB.
+        prefix_cache: The MiB that may hold finished conversations for their next turn. 0 keeps none.
         drain_delay: The seconds for which a server that is no longer ready still accepts requests.
         drain_timeout: The seconds after the signal at which open requests get an error.
         truncate: Cut what is too long, unless a request says otherwise. Without it, that is refused.
     """
     state = State(_key(), whole_number("max_queue", max_queue), whole_number("max_body", max_body) << 20)
+    prefix_bytes = whole_number("prefix_cache", prefix_cache, least=0) << 20
     drain_timeout = whole_number("drain_timeout", drain_timeout, least=0)
     config = uvicorn.Config(
         create_app(state),
@@ -56,6 +61,8 @@ def serve(
         ws="none",
         lifespan="off",
         log_level="warning",
+        access_log=False,
+        proxy_headers=False,
         server_header=False,
         timeout_keep_alive=75,  # longer than a load balancer's, so that the balancer closes first
         timeout_lame_duck=min(whole_number("drain_delay", drain_delay, least=0), drain_timeout),
@@ -67,7 +74,7 @@ def serve(
         # Threads that spin would take the cores from reading and answering requests.
         engine = load(Path(bundle), threads=threads, spin=False)
         engine.warm_up()
-        return Service(engine, name or engine.bundle.manifest.name, state.metrics, truncate)
+        return Service(engine, name or engine.bundle.manifest.name, state.metrics, truncate, prefix_bytes)
 
     with _listen(host, port) as listener, asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(_run(_Server(config, state, drain_timeout), listener, state, start))
@@ -83,7 +90,7 @@ class _Server(uvicorn.Server):
         """The delay before the port closes counts toward the timeout."""
         left = self._drain_timeout - (self.config.timeout_lame_duck or 0)
         self.config.timeout_graceful_shutdown = int(left) + _SECONDS_TO_SEND_THE_ERRORS
-        timer = asyncio.get_running_loop().call_later(self._drain_timeout, self._state.abandon_open_requests)
+        timer = asyncio.get_running_loop().call_later(self._drain_timeout, self._state.watchdog.abandon_all)
         await super().shutdown(sockets)
         timer.cancel()
 

@@ -4,25 +4,22 @@ import asyncio
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import to_json
-from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from blockc.errors import listing
 from blockc.runtime import Engine
-from blockc.serving.batching import Batcher
+from blockc.serving.batching import TensorBatcher, TextBatcher
 from blockc.serving.decoding import DecodeScheduler
 from blockc.serving.metrics import Metrics
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
 
-MAX_ROWS = 2048
+MAX_ROWS, READERS = 2048, 4
 # Up to this size, parsing takes under a millisecond, which is not worth a thread.
 _QUICK_BYTES = 4096
 _MAX_ERRORS = 100
@@ -36,6 +33,10 @@ class Refusal(Exception):
         self.status = status
 
 
+class Unreadable(Refusal):
+    """The body is no JSON, or asks for nothing."""
+
+
 class Body(BaseModel):
     """Unknown fields are refused, since the client may expect them to change the answer."""
 
@@ -43,16 +44,19 @@ class Body(BaseModel):
 
 
 class Service:
-    def __init__(self, engine: Engine, name: str, metrics: Metrics, truncate: bool = False) -> None:
+    def __init__(
+        self, engine: Engine, name: str, metrics: Metrics, truncate: bool = False, prefix_bytes: int = 0
+    ) -> None:
         self.engine = engine
         self.signature = engine.signature
         self.name = name
         self.truncate_by_default = truncate
         # One call uses all the cores, so batches and decode steps take turns on one thread.
         self._thread = ThreadPoolExecutor(1, "blockc-engine")
-        self.batcher = Batcher(engine, self._thread, metrics)
-        self.decoder = DecodeScheduler(engine, self._thread, metrics)
-        self.readers = ThreadPoolExecutor(4, "blockc-reader")
+        self.tensors = TensorBatcher(engine, self._thread, metrics)
+        self.texts = TextBatcher(engine, self._thread, metrics)
+        self.decoder = DecodeScheduler(engine, self._thread, metrics, prefix_bytes)
+        self.readers = ThreadPoolExecutor(READERS, "blockc-reader")
 
     def close(self) -> None:
         """Does not wait for a running engine call, since no request is left to take the result."""
@@ -62,22 +66,26 @@ class Service:
 
     def adapter_for(self, model: str | None) -> str | None:
         """Each switchable adapter is served as a model, under the adapter's name."""
-        if model not in (None, self.name, *self.signature.adapters):
+        if model == self.name:
+            return None
+        if model in self.signature.adapters:
+            return model
+        if model not in (None, "dummy"):  # huggingface_hub sends this when it is given only an address
             known = listing([self.name, *self.signature.adapters])
             raise Refusal(404, f"there is no model `{model}`; this server has {known}")
-        return None if model == self.name else model
+        return None
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One request, with its whole body."""
 
     service: Service
-    headers: Headers
+    headers: dict[bytes, bytes]
     path: dict[str, str]
     body: bytes
-    cleanup: ExitStack
-    """Closed once the response is sent, or the client has gone."""
+    cleanup: list[Callable[[], object]]
+    """Called once the response is sent, or the client has gone."""
+    max_queue: int
 
     async def offload(self, work: Callable[[], T], size: int | None = None) -> T:
         """Run `work` on another thread if the body, or `size`, is large, so the event loop stays free."""
@@ -96,6 +104,8 @@ def parsed(kind: type[B], content: bytes) -> B:
         # Each member of a union reports an error. The deepest belongs to the member that the client meant.
         deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
         field = ".".join(str(part) for part in deepest["loc"] if not _UNION_MEMBER.fullmatch(str(part)))
+        if deepest["type"] == "json_invalid":
+            raise Unreadable(400, f"the body: {deepest['msg']}") from None
         cause = "this server does not support it" if deepest["type"] == "extra_forbidden" else deepest["msg"]
         raise Refusal(400, f"`{field}`: {cause}" if field else f"the body: {cause}") from None
 
@@ -107,3 +117,8 @@ def require_at_most(count: int, limit: int, what: str) -> None:
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(content), status, headers, "application/json")
+
+
+def event(content: object) -> bytes:
+    """A server-sent event."""
+    return b"data: " + to_json(content) + b"\n\n"

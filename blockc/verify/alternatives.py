@@ -47,6 +47,9 @@ def unconfirmed_values(
         defaults = {prefix + key: value for key, value in _defaults(block, spec).items()}
         values |= {key: value for key, value in defaults.items() if not file.states(key)}
     if proof and not against:
+        # transformers' config states any window. A module or a recording shows one only on long rows.
+        if proof.subject != "transformers" and proof.tokens < file.spec.limits.sequence:
+            values["window"] = None
         for spec in file.spec.stacks.values():
             for index, window in enumerate(layer.attention.window or 0 for layer in spec.layers):
                 if 0 < window < spec.limits.sequence and (window >= proof.tokens or index >= proof.layers):
@@ -150,7 +153,7 @@ def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
         "head.pool": [*Pool] if spec.head else [],
         "head.scale": [1.0, spec.width**-0.5] if spec.head else [],
         "head.normalize": [False, True] if spec.head else [],
-        "head.dense.activation": [*Nonlinearity] if spec.head and spec.head.dense else [],
+        **{f"{layer}.activation": [None, *Nonlinearity] for layer in _dense_keys(file)},
         "positions.kind": [*PositionKind],
         "positions.pairs": [*Pairs],
         "positions.base": [*ROTARY_BASES],
@@ -160,6 +163,13 @@ def _changes(file: SpecFile, longest: int) -> Iterator[Change]:
     }
     for key, values in elsewhere.items():
         yield from ({key: value} for value in values)
+
+
+def _dense_keys(file: SpecFile) -> list[str]:
+    dense = file.written.head.dense if file.written.head else None
+    if isinstance(dense, list):
+        return [f"head.dense.{at}" for at in range(len(dense))]
+    return ["head.dense"] if dense else []
 
 
 def _head_counts(file: SpecFile, section: str) -> Iterator[Change]:

@@ -221,6 +221,7 @@ def _named_outputs(result: object, signature: Signature) -> dict[str, torch.Tens
     if isinstance(result, torch.Tensor | np.ndarray):
         last = _comparable(signature)[-1]
         shape = signature.outputs[last].shape
+        result = result[:, None] if result.ndim == 1 else result  # one score for each row
         is_last = result.ndim == len(shape) and (result.ndim == 2 or result.shape[-1] == shape[-1])
         return {last if is_last else "last_hidden_state": torch.as_tensor(result)}
     if isinstance(result, Mapping):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from blockc.bundle.signature import Signature
 from blockc.errors import InputError
-from blockc.runtime.text import Tokenizer
+from blockc.runtime.text import Tokenizer, padded
 from blockc.spec import Spec
 from blockc.verify.golden import MAX_BYTES, probe_from, read_arrays
 from blockc.verify.rows import POSITION_IDS, Probe
@@ -84,7 +84,7 @@ def _tokenized(path: Path, spec: Spec, tokenizer: Tokenizer | None) -> dict[str,
         raise InputError(f"in {path}, {cause}", "shorten it") from None
     if (count := sum(map(len, encodings))) > MAX_TOKENS:
         raise InputError(f"{path} holds {count:,} real tokens", f"give 1 to {MAX_TOKENS:,}")
-    return tokenizer.padded(encodings)
+    return padded(tokenizer.signature, encodings)
 
 
 def _texts_by_line(path: Path, takes_pairs: bool) -> dict[int, str | list[str]]:

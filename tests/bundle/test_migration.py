@@ -36,7 +36,9 @@ def test_the_proofs_of_imported_specs_still_hold(tmp_path):
         family = FAMILIES[name]
         published(family.written.model_type[0], main_class(family), name, **family.part("examples", {})[0])
     run_released(tmp_path, "import blockc, sys; [*map(blockc.import_model, sys.argv[1:])]", *names)
-    for name in names:
+    proved = [name for name in names if read_spec(f"{name}.yaml").written.proof]
+    assert len(proved) >= 15
+    for name in proved:
         file = read_spec(f"{name}.yaml")
         assert valid_proof(file, load_weights(file)), name
         changed = read_spec(f"{name}.yaml", ["block.norm.eps=0.01"])

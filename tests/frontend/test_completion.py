@@ -133,3 +133,49 @@ def test_a_draft_of_timms_vit_states_only_what_it_knows():
     assert spec["block"]["layer_scale"]
     assert spec["block"]["norm"]["placement"] == spec["head"]["kind"] == "???"
     assert "ignore" not in spec["weights"]["layout"]
+
+
+class Pooled(torch.nn.Module):
+    def __init__(self, *head, normalize=False):
+        super().__init__()
+        self.embedding, self.encoder = torch.nn.Embedding(50, 32), torch_encoder()
+        self.head, self.normalize = torch.nn.Sequential(*head), normalize
+
+    def forward(self, ids):
+        x = self.head(self.encoder(self.embedding(ids)).mean(1)).squeeze(-1)
+        return torch.nn.functional.normalize(x) if self.normalize else x
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Pooled(torch.nn.Linear(32, 16), normalize=True),
+        pytest.param(
+            lambda: Pooled(torch.nn.Linear(32, 32, bias=False), normalize=True), marks=pytest.mark.slow
+        ),
+        lambda: Pooled(torch.nn.Linear(32, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)),
+    ],
+    ids=["projection", "square projection", "two layers and one score"],
+)
+@torch.no_grad()
+def test_heads_with_dense_layers(make):
+    model, ids = randomised(make()), torch.randint(50, (2, 9))
+    spec, engine = proven(saved(model), model)
+    assert "ignore" not in spec["weights"]["layout"]
+    *_, found = engine.run(input_ids=ids).values()
+    assert_close(found.squeeze(), model(ids))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_window_of_any_width_is_found():
+    model = randomised(Llama(window=45))
+    assert proven(saved(model), model)[0]["block"]["attention"]["window"] == 45
+
+
+@torch.no_grad()
+def test_a_recording_vouches_for_no_longer_row():
+    model, ids = randomised(Llama(window=32)), torch.randint(90, (2, 16))
+    np.savez("short.npz", input_ids=ids, logits=model(ids))
+    assert proven(saved(model), "short.npz")[0]["limits"] == {"sequence": 16}
+    assert "window=none" in blockc.compile("own.yaml", set={"limits.sequence": 64}).summary()

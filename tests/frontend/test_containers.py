@@ -145,3 +145,16 @@ def test_buckets_are_those_of_transformers():
             rows = (make_log_bucket_position(behind, count, distance).long() + count).clamp(0, 2 * count - 1)
             table = Disentangled(distance, count, Terms.BOTH, False, False)
             assert buckets.disentangled_rows(table, behind.numpy()).tolist() == rows.tolist()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "part"),
+    [
+        ("beit", {"use_relative_position_bias": True}, "two dimensions"),
+        ("siglip", {}, "pooling by attention"),
+    ],
+)
+def test_a_config_with_lists_by_layer_still_shows_what_is_lacking(model_type, settings, part):
+    transformers.AutoConfig.for_model(model_type, **settings).save_pretrained("model")
+    with pytest.raises(InputError, match=part):
+        blockc.import_model("model")

@@ -74,7 +74,7 @@ def test_offsets_point_into_the_callers_own_text(side):
 @torch.no_grad()
 def test_an_answer_is_the_likeliest_span_of_the_passage():
     bert("AutoModelForQuestionAnswering")
-    engine, (question, passage) = imported(), ("the cat", "a b cats d e")
+    engine, (question, passage) = imported(), ("the cat", "cats as bs ds e")
     inputs = transformers.AutoTokenizer.from_pretrained("model")(question, passage, return_tensors="pt")
     logits = transformers.AutoModelForQuestionAnswering.from_pretrained("model")(**inputs)
     inside = [at for at, sequence in enumerate(inputs.sequence_ids()) if sequence == 1]
@@ -82,7 +82,8 @@ def test_an_answer_is_the_likeliest_span_of_the_passage():
         spans = [(i, j) for i in inside for j in inside if 0 <= j - i < longest]
         i, j = max(spans, key=lambda span: logits.start_logits[0, span[0]] + logits.end_logits[0, span[1]])
         found, empty = engine.answer([(question, passage), (question, "")], max_tokens=longest)
-        assert found.text == passage[inputs.token_to_chars(i).start : inputs.token_to_chars(j).end]
+        first, last = (inputs.word_to_chars(inputs.token_to_word(at), sequence_index=1) for at in (i, j))
+        assert found.text == passage[first.start : last.end]
         assert empty is None
     assert found.text in cli("run", engine.bundle.path, question, passage).stdout
     with pytest.raises(InputError, match="single text"):

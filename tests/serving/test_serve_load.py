@@ -18,11 +18,13 @@ from tritonclient.http import InferResult
 import blockc
 from benchmarks.text import sentences
 from tests.support import ROOT
+from tests.support.random_schemas import as_format
 from tests.support.servers import ask, binary_request, serving, tensor
 
 pytestmark = pytest.mark.slow
 
 CLIENTS, REQUESTS, WARM_UP = 32, 10_000, 2000
+JSON = as_format({"type": "array", "items": {"type": "integer"}})
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +66,40 @@ def embedding_requests(engine, draw):
         texts = draw.sample(pool, draw.choice([1, 1, 1, 3]))
         body = {"input": texts, "encoding_format": draw.choice(["float", "base64"])}
         yield "/v1/embeddings", body, None, partial(is_right, engine.embed(texts))
+        is_near = partial(near, engine, "sentence_embedding", engine.embed(texts, dimensions=64))
+        yield draw.choice(["/embed", "/"]), {"inputs": texts, "dimensions": 64}, None, is_near
+        ids = engine.tokenize(texts[:1])["input_ids"].tolist()
+        yield (
+            "/tokenize",
+            {"inputs": texts[0]},
+            None,
+            lambda x, ids=ids: [[each["id"] for each in x[0]]] == ids,
+        )
         inputs = {name: x[:, ::-1].copy() for name, x in engine.tokenize(texts).items()}  # padded on the left
         yield tensor_request(engine, inputs, draw.choice(list(engine.signature.outputs)))
+
+
+def reranking_requests(engine, draw):
+    def are_right(expected, scores):
+        return np.allclose(scores, np.sort(expected)[::-1], atol=1e-5)
+
+    for _ in range(100):
+        query, *texts = (
+            " ".join(draw.sample("abcdefgh", draw.randint(1, 4))) for _ in range(draw.randint(2, 6))
+        )
+        logits = engine.run(**engine.tokenize([(query, text) for text in texts]))["logits"][:, 0]
+        scores = 1 / (1 + np.exp(-logits))
+        for path, body, expected, read in [
+            ("/rerank", {"query": query, "texts": texts}, scores, lambda x: [each["score"] for each in x]),
+            ("/predict", {"inputs": [query, texts[0]]}, scores[:1], lambda x: [x[0]["score"]]),
+            (
+                "/v2/rerank",
+                {"query": query, "documents": texts},
+                scores,
+                lambda x: [each["relevance_score"] for each in x["results"]],
+            ),
+        ]:
+            yield path, body, None, lambda x, expected=expected, read=read: are_right(expected, read(x))
 
 
 def generation_requests(engine, draw):
@@ -83,9 +117,14 @@ def generation_requests(engine, draw):
             seed % 2,
         )
         body = {"max_tokens": most, "temperature": temperature, "seed": seed, "stream": draw.random() < 0.5}
+        more = draw.choice(
+            [{}, {"presence_penalty": 1.0, "repetition_penalty": 1.2}, {"response_format": JSON}]
+        )
+        body |= more
         chat = [{"role": "user", "content": text}]
         for path, name, prompt in [("completions", "prompt", text), ("chat/completions", "messages", chat)]:
-            expected = engine.generate([prompt], most, temperature=temperature, seed=seed)
+            tokens = engine.stream([prompt], most, temperature=temperature, seed=seed, **more)
+            expected = ["".join(token.text for token in tokens)]
             yield f"/v1/{path}", body | {name: prompt}, None, partial(is_right, expected)
         yield tensor_request(engine, engine.tokenize([text]), "logits")
 
@@ -103,12 +142,16 @@ def bad_requests(name):
         (infer, {"inputs": [tensor(data=[1, -1])]}, None, None),
         (infer, {"inputs": [tensor(data=[1] * 3000, shape=[3000, 1])]}, None, None),
         (infer, body[:-3], headers, None),
+        *((path, {"inputs": "word " * 600}, None, None) for path in ("/embed", "/embed_sparse", "/predict")),
+        ("/v2/rerank", {"query": "a", "documents": []}, None, None),
+        ("/v1/completions", {"prompt": "a", "response_format": as_format({"$ref": "#"})}, None, None),
     ]
 
 
 def mix(bundle, count):
     engine, draw = blockc.load(bundle), random.Random(0)
-    good = list((generation_requests if bundle.manifest.decoding else embedding_requests)(engine, draw))
+    kinds = {"minilm": embedding_requests, "reranker": reranking_requests, "chatter": generation_requests}
+    good = list(kinds[bundle.manifest.name](engine, draw))
     requests = draw.choices(good, k=count - count // 10) + draw.choices(
         bad_requests(bundle.manifest.name), k=count // 10
     )
@@ -124,7 +167,7 @@ def send(connection, path, body, headers, is_right):
     )
 
 
-@pytest.mark.parametrize("name", ["minilm", "chatter"])
+@pytest.mark.parametrize("name", ["minilm", "reranker", "chatter"])
 def test_ten_thousand_mixed_requests(request, name):
     bundle = request.getfixturevalue(name)
     requests = mix(bundle, REQUESTS)

@@ -12,8 +12,10 @@ from blockc import CheckError
 from blockc.runtime.generation import Generation
 from blockc.runtime.inputs import prepare_inputs
 from blockc.runtime.sampling import Sampling
-from blockc.serving.app import State, create_app
+from blockc.serving.app import create_app
+from blockc.serving.endpoint import State
 from blockc.serving.metrics import Metrics
+from blockc.serving.prefix_cache import Sharing
 from blockc.serving.service import Service
 from tests.support import DECODER, ROOT, assert_close, merged, on_this_cpu, states
 
@@ -25,7 +27,7 @@ def calls(metrics):
 def together(service, requests):
     async def run():
         outputs = list(service.signature.outputs)
-        jobs = (service.batcher.run(prepare_inputs(service.signature, each), outputs) for each in requests)
+        jobs = (service.tensors.run(prepare_inputs(service.signature, each), outputs) for each in requests)
         return await asyncio.gather(*jobs, return_exceptions=True)
 
     return asyncio.run(run())
@@ -65,7 +67,7 @@ def generated(service, requests):
         manifest, ids = service.engine.bundle.manifest, []
         rows = Generation(manifest, None, [prompt], most, Sampling(1.0, seed=3), (), True, adapter).rows
         try:
-            with service.decoder.generating(rows) as tokens:
+            with service.decoder.generating(rows, Sharing()) as tokens:
                 async for token in tokens:
                     ids.append(token.id)
                     if len(ids) == 2:
@@ -141,10 +143,10 @@ def test_a_request_with_many_rows_leaves_room_for_others(build):
     )
 
     async def run():
-        with service.decoder.generating(large) as tokens:
+        with service.decoder.generating(large, Sharing()) as tokens:
             await anext(tokens)
-            with service.decoder.generating(small) as others:
-                return [token async for token in others], max(row.generated for row in large)
+            with service.decoder.generating(small, Sharing()) as others:
+                return [token async for token in others], max(len(row.answer) for row in large)
 
     answer, meanwhile = asyncio.run(run())
     assert len(answer) == 2
@@ -181,7 +183,7 @@ def test_a_stalled_upload_gets_408_and_frees_its_bytes(embedder, monkeypatch):
     async def send(message):
         sent.append(message)
 
-    monkeypatch.setattr("blockc.serving.app._STALL_SECONDS", 0.01)
+    monkeypatch.setattr("blockc.serving.exchange.STALL_SECONDS", 0.01)
     app, state = ready_app(blockc.load(embedder))
     parts, sent = [{"type": "http.request", "body": b"{", "more_body": True}], []
     asyncio.run(

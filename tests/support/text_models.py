@@ -31,7 +31,7 @@ def bert(kind="AutoModel", lower=True, **settings):
     transformers.BertTokenizer(vocab, do_lower_case=lower, model_max_length=12).save_pretrained("model")
 
 
-def chat_model():
+def chat_model(**settings):
     """Every byte is a token, so most characters that it generates span several or are invalid."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
@@ -43,6 +43,6 @@ def chat_model():
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     )
     sizes = {"vocab_size": 258, "intermediate_size": 40, "max_position_embeddings": 128}
-    model = published("llama", **sizes, bos_token_id=256, eos_token_id=257)
+    model = published("llama", **sizes | settings, bos_token_id=256, eos_token_id=257)
     tokenizer.save_pretrained("model")
     return model, tokenizer

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
@@ -95,12 +95,15 @@ class Gpu:
 
     def copy_rows(self, target: DeviceArray, to: np.ndarray, source: DeviceArray, rows: np.ndarray) -> None:
         """`target[to] = source[rows]`, with one copy for each run of neighbouring rows."""
-        size = source[:1].nbytes
         is_first = (np.diff(to, prepend=-2) != 1) | (np.diff(rows, prepend=-2) != 1)
+        runs = pairwise([*np.flatnonzero(is_first).tolist(), len(rows)])
+        self.copy_all((target[to[start] :], source[rows[start] :][: end - start]) for start, end in runs)
+
+    def copy_all(self, pairs: Iterable[tuple[DeviceArray, DeviceArray]]) -> None:
+        """Copies the second array of each pair to the start of the first."""
         with self.default_stream():
-            for start, end in pairwise([*np.flatnonzero(is_first).tolist(), len(rows)]):
-                addresses = target.address + size * int(to[start]), source.address + size * int(rows[start])
-                checked(cu.cuMemcpyAsync(*addresses, size * (end - start), _DEFAULT_STREAM))
+            for target, source in pairs:
+                checked(cu.cuMemcpyAsync(target.address, source.address, source.nbytes, _DEFAULT_STREAM))
 
     @contextmanager
     def default_stream(self) -> Iterator[int]:

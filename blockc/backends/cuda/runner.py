@@ -209,6 +209,13 @@ class GpuRunner(EntryRunner):
     def zeros(self, name: str, shape: tuple[int, ...]) -> DeviceArray:
         return find_gpu().zeros(shape, self._dtype)
 
+    def copy_caches(self, targets: Sequence[DeviceArray], sources: Sequence[DeviceArray]) -> None:
+        pairs: list[tuple[DeviceArray, DeviceArray]] = []
+        for target, source in zip(targets, sources, strict=True):
+            tokens = min(target.shape[2], source.shape[2])
+            pairs += zip(_heads(target, tokens), _heads(source, tokens), strict=True)
+        find_gpu().copy_all(pairs)
+
     def hold(self, name: str, values: np.ndarray) -> DeviceArray:
         return find_gpu().upload(as_bits(values, self._dtype))
 
@@ -230,6 +237,13 @@ class GpuRunner(EntryRunner):
     ) -> dict[str, np.ndarray]:
         with find_gpu().current(), self.worker() as worker:
             return worker.run(inputs, wanted, caches, destinations)
+
+
+def _heads(row: DeviceArray, tokens: int) -> list[DeviceArray]:
+    """The first tokens of each head in one row of a cache."""
+    _, heads, capacity, size = row.shape
+    flat = row.reshape(-1, size)
+    return [flat[head * capacity :][:tokens] for head in range(heads)]
 
 
 def with_headroom(size: int) -> int:

@@ -72,6 +72,10 @@ class InductorRunner(EntryRunner):
         with self._using_the_device():
             return torch.zeros(shape, dtype=getattr(torch, self._plan.inputs[name]), device=self._device)
 
+    def copy_caches(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        with self._using_the_device():
+            super().copy_caches(targets, sources)
+
     def hold(self, name: str, values: np.ndarray) -> Tensor:
         with self._using_the_device():
             return torch.tensor(values, dtype=getattr(torch, self._plan.inputs[name]), device=self._device)

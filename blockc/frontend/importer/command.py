@@ -176,6 +176,8 @@ def _bare(checkpoint: Source, destination: Path, key: str | None, against: Subje
         in_schema_order(data),
         [f"Drafted from names and shapes, and completed by comparing it with {comparison.subject}."],
     )
+    if not callable(against) and "limits" in spec.data:
+        spec.notes["limits.sequence"] = "no longer row was recorded"
     file = parse_spec(spec.text(), destination)
     spec.data["proof"] = {
         "layers": file.spec.depth,

@@ -20,6 +20,8 @@ _BY_NAME = {
     "Transformer-XL's relative attention": r"r_[rw]_bias|pos_bias_[uv]",
     "embeddings for each layer": r"per_layer_|altup",
     "embeddings of a token's place on a page": r"[xyhw]_position_embeddings",
+    "pooling by attention": r"head\.probe$",
+    "attention to summaries of blocks": r"global_relative_attention_bias",
     "a norm inside a branch": r"(sub|inner_attn|ffn)_(layer_?norm|ln)\b|_sub_norm",
 }
 _CONVOLUTIONS = (
@@ -29,7 +31,7 @@ _CONVOLUTIONS = (
     torch.nn.ConvTranspose1d,
     torch.nn.ConvTranspose2d,
 )
-_MAX_LAYERS = 8
+_MAX_LAYERS = 128
 
 
 def without_a_family(config: Mapping[str, Any], shipped: Sequence[str]) -> InputError:
@@ -53,7 +55,7 @@ def without_a_family(config: Mapping[str, Any], shipped: Sequence[str]) -> Input
 
 
 def _skeleton(config: Mapping[str, Any]) -> torch.nn.Module | None:
-    """The model's modules without weights. Deep stacks are cut, so that a hostile depth costs nothing."""
+    """The model's modules without weights. A stack deeper than any real one is cut, to bound the cost."""
     try:
         with quiet_transformers() as transformers, torch.device("meta"):
             settings = transformers_config(transformers, _shallow(config))

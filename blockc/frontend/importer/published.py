@@ -235,6 +235,10 @@ class _Description:
         text = without_nulls(st_config.text)
         if kind is HeadKind.YES_NO and not st_config.head and found.chat_template:
             text["template"] = True
+            if not all(role in found.chat_template for role in ("query", "document")):
+                self.preface.append(
+                    "Its chat template has no roles query and document: write `text.template.jinja`."
+                )
         if kind and (kind.embeds or kind.scores):
             stated = text.get("truncate") or (found.max_length if found.max_length < _NO_LIMIT else None)
             text["truncate"] = int(min(filter(None, (stated, context)), default=_USUAL_LIMIT))

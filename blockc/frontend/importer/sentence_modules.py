@@ -90,7 +90,10 @@ def read_settings(repository: Repository, file: str, allowed: Allowed) -> dict[s
     settings: dict[str, Any] = repository.json(file)
     for key, value in settings.items():
         if value and (values := allowed.get(key, [])) is not None and value not in values:
-            raise InputError(f"{quoted(key, value)} in {file} is not modelled", ALONE)
+            raise InputError(
+                f"{quoted(key, value)} in {file} is not modelled",
+                f"remove it, if you can do without; {ALONE}",
+            )
     return settings
 
 
@@ -112,13 +115,13 @@ def module_head(repository: Repository, modules: Sequence[Module]) -> ModuleHead
     else:
         raise _unmodelled(first.name, 1)
     for at, module in enumerate(modules[2:], start=2):
-        if module.name != "Dropout" and not _appended(repository, head, module):
+        if module.name != "Dropout" and not _try_appending(repository, head, module):
             raise _unmodelled(module.name, at)
     return head
 
 
-def _appended(repository: Repository, head: ModuleHead, module: Module) -> bool:
-    """Whether the head has room for the module, at its end."""
+def _try_appending(repository: Repository, head: ModuleHead, module: Module) -> bool:
+    """Adds the module to the head's end. False if a head has no such place; the head is then spoilt."""
     keys = head.keys
     if head.kind is not HeadKind.POOLING or keys["normalize"]:
         return False

@@ -63,7 +63,8 @@ def read_sentence_config(repository: Repository) -> SentenceConfig:
         "template": _template(transformer, file),
     }
     head = module_head(repository, modules)
-    if head and (text["template"] or not has_prompts):  # sentence-transformers then skips no token
+    # sentence-transformers knows a prompt's length only if it puts the prompt before the text itself.
+    if head and (text["template"] or not has_prompts):
         head.keys.pop("include_prompt", None)
     if size := model.get("truncate_dim"):
         if not (head and head.kind is HeadKind.POOLING):

@@ -1,5 +1,6 @@
 """From a draft and the user's own model to a spec that is proved to match it."""
 
+import json
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 
@@ -23,17 +24,37 @@ def complete(
     draft: Section, choices: Mapping[str, Sequence[Edit]], load: Load, subject: Subject
 ) -> tuple[Section, Comparison]:
     require_subject(subject)
-    data = _within_the_models_limit(Search(draft, choices, load, subject).run(), load, subject)
+    search = Search(draft, choices, load, subject)
+    data = _within_the_models_limit(_without_needless_ignores(search.run()), load, subject)
     corrections = 0
     while True:
         file, parameters = load(data)
+        limit = file.spec.limits.sequence
         try:
-            return data, compare(file, parameters, signature_for(file.spec, parameters), subject, silent)
+            comparison = compare(file, parameters, signature_for(file.spec, parameters), subject, silent)
         except Mismatch as mismatch:
             # The search saw only short rows, on which a wide window leaves no trace.
-            if not mismatch.cure or (corrections := corrections + 1) > _MAX_CORRECTIONS:
-                raise _no_spec_matches(mismatch.problems[0]) from None
-            data = edited(data, [as_edit(mismatch.cure)])
+            cure = (
+                as_edit(mismatch.cure)
+                if mismatch.cure
+                else search.window_seen(data, min(limit, _LONGEST_TRIED))
+            )
+            if not cure or (corrections := corrections + 1) > _MAX_CORRECTIONS:
+                raise _no_spec_matches(mismatch.problems[0], data) from None
+            data = edited(data, [cure])
+            continue
+        if not (callable(subject) or file.spec.patches) and comparison.longest < limit:
+            # A recording says nothing of longer rows, on which the model may have a window.
+            data = edited(data, [{("limits", "sequence"): comparison.longest}])
+        return data, comparison
+
+
+def _without_needless_ignores(data: Section) -> Section:
+    """The draft ignores each tensor that had no certain place, and the search may have found one."""
+    layout = data["weights"]["layout"]
+    mapped = {x if isinstance(x, str) else x["name"] for x in layout["map"].values()}
+    left = [name for name in layout.get("ignore", []) if not {name, name.rpartition(".")[0]} & mapped]
+    return edited(data, [{("weights", "layout", "ignore"): left or None}])
 
 
 def _within_the_models_limit(data: Section, load: Load, subject: Subject) -> Section:
@@ -59,9 +80,11 @@ def _within_the_models_limit(data: Section, load: Load, subject: Subject) -> Sec
     )
 
 
-def _no_spec_matches(nearest: Problem) -> CheckError:
+def _no_spec_matches(mismatch: Problem, nearest: Section) -> CheckError:
+    values = {key: nearest[key] for key in ("positions", "block", "head") if key in nearest}
     return CheckError(
-        f"no values for the draft's blanks make it match your model. With the nearest, {nearest.cause}",
-        "your model may have a part that a spec lacks, or that a draft does not look for. "
-        "Import without `against`, and read the draft beside the model's code",
+        f"no values for the draft's blanks make it match your model. With the nearest, {mismatch.cause}",
+        "check that the checkpoint holds this model's weights, and that the model masks no id by itself. "
+        "Otherwise it may have a part that a spec lacks, or that a draft does not look for. "
+        f"Import without `against`, and go on by hand from the nearest values: {json.dumps(values)}",
     )

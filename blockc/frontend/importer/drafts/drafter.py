@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from blockc.errors import listing
 from blockc.frontend.importer.drafts.draft import Draft, Edit
+from blockc.frontend.importer.drafts.head import draft_head
 from blockc.frontend.importer.drafts.inventory import Inventory, Module, matching, only
 from blockc.frontend.importer.drafts.layer import draft_block
 from blockc.frontend.importer.layers import Section, without_nulls
@@ -40,7 +41,7 @@ def draft_spec(
         spec["positions"] = _unknown_positions(draft)
     input_norm = _norm(draft, "head.input_norm", "(fc|head)[._]norm")
     spec["final_norm"] = _norm(draft, "final_norm", "")
-    spec["head"] = _head(draft, embeddings["vocab"] if embeddings else None, bool(patches), input_norm)
+    spec["head"] = draft_head(draft, embeddings["vocab"] if embeddings else None, bool(patches), input_norm)
     if not (positions or patches) and (longest := settings.get("sequence")):
         spec["limits"] = {"sequence": int(longest)}
     spec["weights"] = {"layout": {"map": draft.map, "ignore": _ignored(draft)}}
@@ -142,60 +143,6 @@ def _unknown_positions(draft: Draft) -> object:
     key: tuple[str, ...] = ("positions", "base")
     draft.choices["base"] = [{}, *({key: base} for base in ROTARY_BASES)]
     return blank
-
-
-def _head(draft: Draft, vocab: int | None, is_image: bool, input_norm: bool | None) -> Section | None:
-    inventory = draft.inventory
-    pools = ["first", "patch_mean", "mean", "max"] if is_image else ["mean", "first", "last", "max"]
-    predicting = ["language_model", "masked_language_model"]
-    module = only(
-        each
-        for each in inventory.outer
-        if each.shape[1:] == (inventory.width,) and not matching([each], "tok")
-    )
-    if not module or (module.shape[0] == inventory.width != vocab):
-        # A head without parameters of its own leaves no trace in the checkpoint.
-        heads: list[Section | None] = [] if input_norm else [None]
-        heads += [{"kind": kind, "tied": True, "bias": False} for kind in predicting if vocab]
-        heads += [
-            {"kind": "pooling", "pool": pool, "normalize": x, "input_norm": input_norm}
-            for x in (False, True)
-            for pool in pools
-        ]
-        draft.choices["head"] = [{("head",): head and without_nulls(head)} for head in heads]
-        if not input_norm:
-            return None
-        draft.notes["head.pool"] = " or ".join(pools)
-        return {"kind": "pooling", "pool": UNKNOWN, "input_norm": True}
-    draft.place("head.output", module)
-    count = module.shape[0]
-    known = without_nulls(
-        {
-            "bias": bool(module.bias),
-            "input_norm": input_norm,
-            "tied": (count == vocab and _is_tied(draft, module)) or None,
-        }
-    )
-    kinds: list[Section] = [{"kind": kind} for kind in predicting if count == vocab]
-    if "tied" not in known:
-        kinds += [{"kind": "sequence_classification", "labels": count, "pool": pool} for pool in pools]
-        kinds += [{"kind": "token_classification", "labels": count}]
-    draft.choices["head"] = [{("head",): kind | known} for kind in kinds]
-    draft.notes["head"] = f"it gives {count} logits"
-    hints = {
-        "language_model": "",
-        "masked_language_model": "",
-        "token_classification": " (add labels)",
-        "sequence_classification": " (add labels and pool)",
-    }
-    draft.notes["head.kind"] = ", ".join(dict.fromkeys(kind["kind"] + hints[kind["kind"]] for kind in kinds))
-    return {"kind": UNKNOWN, **known}
-
-
-def _is_tied(draft: Draft, output: Module) -> bool:
-    tensors, table = draft.inventory.tensors, draft.map["embeddings.token"]
-    token = tensors.get(f"{table}.weight") or tensors[table]
-    return token.shape == tensors[output.weight].shape and token.load().equal(tensors[output.weight].load())
 
 
 def _ignored(draft: Draft) -> list[object] | None:

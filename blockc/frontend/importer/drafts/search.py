@@ -6,7 +6,10 @@ So the search improves one answer at a time, and tries answers together only whe
 """
 
 import math
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
 
@@ -31,8 +34,10 @@ from blockc.verify.rows import rows_of
 Load = Callable[[Section], tuple[SpecFile, Parameters]]
 """Reads a spec and binds its weights. Raises `InputError` if either fails."""
 
+_OUTPUT_SHAPE = ("head", "image", "block.attention.causal")
+"""Questions that decide whether a candidate can be compared at all."""
 _TOGETHER = (
-    ("head", "image", "block.attention.causal"),
+    _OUTPUT_SHAPE,
     ("block.norm.placement", "block.norm.kind", "block.ffn.activation", "embeddings.scale", "halves", "head"),
     ("heads", "by_head", "block.attention.causal", "positions"),
     ("block.norm.placement", "block.ffn.activation", "norm"),
@@ -42,6 +47,7 @@ _TOGETHER = (
 _MAX_COMBINATIONS = 2000
 _MAX_ROUNDS = 8
 _LENGTHS = (1, 3, 12)
+_ROWS_FOR_A_SCORE = 4
 _MAX_RECORDED_TOKENS = 64
 _ROUNDING = 3e-7
 """Relative errors below this tell nothing."""
@@ -54,6 +60,11 @@ def as_edit(change: Change) -> Edit:
         tuple(key.split(".")): str(value) if isinstance(value, str) else value
         for key, value in change.items()
     }
+
+
+def _gives_scores(spec: Spec) -> bool:
+    """One or two numbers may be near the model's by chance, so several rows are judged as one."""
+    return bool(spec.head and spec.head.pool and spec.head.output and spec.head.output.size < 3)
 
 
 class Search:
@@ -79,7 +90,7 @@ class Search:
     def run(self) -> Section:
         """The nearest spec that was found. Raises if no candidate could be compared at all."""
         if math.isinf(self._distance):
-            self._improve(_TOGETHER[0])
+            self._improve(_OUTPUT_SHAPE)
         for _ in range(_MAX_ROUNDS):
             # Every question gets its turn in each round.
             gains = [self._improve([question]) for question in self._choices]
@@ -88,8 +99,29 @@ class Search:
             ):
                 break
         if math.isinf(self._distance):
-            raise self._failures[0]
+            first = self._failures[0].problems[0]
+            cause = f"no spec for the checkpoint can be compared with your model. First, {first.cause}"
+            raise InputError(
+                cause, f"{first.remedy}. Without `against`, the draft lists the tensors that have no place"
+            )
         return self.best
+
+    def window_seen(self, data: Section, length: int) -> Edit | None:
+        """A causal model agrees with a spec that lacks its window only on rows that fit the window."""
+        file, parameters = self._load(data)
+        if not callable(self._subject) or file.spec.patches or (file.spec.head and file.spec.head.pool):
+            return None
+        signature = signature_for(file.spec, parameters)
+        ids = InputGenerator(signature, seed=5).make("search", ["1" * length])[0]
+
+        def differs(count: int) -> bool:
+            (row,) = rows_of([replace(ids, inputs={name: x[:, :count] for name, x in ids.inputs.items()})])
+            assert callable(self._subject)
+            goldens = record(self._subject, [row], signature)
+            return all(self._token_errors(file.spec, parameters, x)[-1] > _EXACT for x in goldens)
+
+        window = bisect(range(1, length + 1), False, key=differs)
+        return {("block", "attention", "window"): window} if max(_LENGTHS) <= window < length else None
 
     def _improve(self, questions: Iterable[str]) -> bool:
         asked = [question for question in questions if question in self._choices]
@@ -145,7 +177,7 @@ class Search:
 
     def _recorded(self, spec: Spec, signature: Signature) -> list[Golden]:
         if callable(self._subject):
-            lengths = [1] if spec.patches else _LENGTHS
+            lengths = ((1,) if spec.patches else _LENGTHS) * (_ROWS_FOR_A_SCORE if _gives_scores(spec) else 1)
             probes = InputGenerator(signature, seed=5).make("search", ["1" * length for length in lengths])
             goldens = record(self._subject, rows_of(probes), signature)
         else:
@@ -167,12 +199,15 @@ class Search:
         model.load_state_dict(
             {name: self._tensors[weight] for name, weight in parameters.items()}, assign=True
         )
-        errors = []
+        pairs = defaultdict(list)
         for at, row in enumerate(golden.rows):
             outputs = model(**{name: torch.from_numpy(x)[None] for name, x in row.inputs.items()})
+            group = len(row.inputs[spec.main_input]) if _gives_scores(spec) else at
             for name, rows in golden.outputs.items():
                 found = outputs[name].flatten(0, -2).numpy()[-len(rows[at]) :]
-                errors.append(
-                    np.linalg.norm(found - rows[at], axis=1) / (np.linalg.norm(rows[at], axis=1) + 1e-30)
-                )
+                pairs[name, group].append((found, rows[at]))
+        errors = []
+        for together in pairs.values():
+            found, wanted = map(np.hstack, zip(*together, strict=True))
+            errors.append(np.linalg.norm(found - wanted, axis=1) / (np.linalg.norm(wanted, axis=1) + 1e-30))
         return np.concatenate(errors)
