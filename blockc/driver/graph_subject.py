@@ -28,7 +28,7 @@ from blockc.verify.external.input_contract import contract_of
 from blockc.verify.external.instrument import Edit, InstrumentedGraph, expose
 from blockc.verify.external.interface import FORMS, POSITIONS, Interface, Names, infer_interface
 from blockc.verify.external.io_adapter import IOAdapter
-from blockc.verify.external.lint import KINDS, Finding, find
+from blockc.verify.external.lint import NO_MASK, find
 from blockc.verify.external.matching import UncertainConstants, match_sublayers
 from blockc.verify.external.precision import PEAK, precision_of, round_values
 from blockc.verify.external.weight_matching import match_weights
@@ -62,7 +62,7 @@ class GraphSubject(Subject):
         self.probes = self.contract.probes()
         self.findings = find(model, target)
         if self.contract.unmasked:
-            self.findings.append(Finding(kind="no-mask", message=KINDS["no-mask"]))
+            self.findings.append(NO_MASK)
         self.score = file.written.head.score.value if file.written.head else "identity"
         self._is_quantised = any(
             sign in node.op_type for node in nodes(model) for sign in ("uantize", "Integer", "NBits")

@@ -1,26 +1,16 @@
 """How one backend wants its graphs, as data."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-
-import onnx
-import onnx_ir as ir
 
 from blockc.dtypes import DType
 from blockc.ir.passes import Pass, fuse_add_norm, fuse_linear_activation, fuse_qkv
 from blockc.onnx import decompositions, experts, quantized
 from blockc.onnx.attention import linear, patterns
+from blockc.onnx.gaps import NodeCheck, is_not_standard
 from blockc.onnx.rules import Rule
-
-NodeCheck = Callable[[ir.Node], str | None]
 
 GROUPING_PASSES = (fuse_add_norm, fuse_linear_activation)
 """They mark what could be one kernel. A rule then emits that kernel, or the report says why none did."""
-
-
-def is_not_standard(node: ir.Node) -> str | None:
-    is_standard = not node.domain and onnx.defs.has(node.op_type)
-    return None if is_standard else f"`{node.op_type}` is not a standard operator"
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def test_what_tensorrts_attention_ignores_is_refused(write_spec, edit, reason):
     (node,) = (x for x in model.graph if x.op_type == "TRT_Attention")
     assert not support.ignored(node)
     edit(node)
-    assert reason in support.ignored(node)
+    assert reason in support.ignored(node).reason
     with pytest.raises(Unmodelled, match="TRT_Attention"):
         Executor(model)
 

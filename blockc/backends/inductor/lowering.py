@@ -11,7 +11,8 @@ from blockc.onnx.attention.heads import by_row, rotated, separate, split_heads
 from blockc.onnx.attention.kv_cache import DecodeLayout, SlidingWindowCache
 from blockc.onnx.attention.layouts import PackedLayout
 from blockc.onnx.builder import Value
-from blockc.onnx.config import GROUPING_PASSES, LoweringConfig, is_not_standard
+from blockc.onnx.config import GROUPING_PASSES, LoweringConfig
+from blockc.onnx.gaps import is_not_standard
 from blockc.onnx.outlining import call
 from blockc.onnx.rules import Lowering, rule
 

@@ -6,6 +6,7 @@ from functools import cache
 import onnx_ir as ir
 
 from blockc.backends.onnxruntime.library import onnxruntime
+from blockc.onnx.gaps import Gap, remedy_for_lacking
 
 _NOT_ON_CPU = """
 BiasAdd BiasDropout BiasSoftmax BiasSplitGelu DecoderAttention DecoderMaskedSelfAttention
@@ -33,7 +34,29 @@ def schemas() -> dict[tuple[str, str], tuple[list[str], list[str]]]:
     }
 
 
-def unsupported(lacking: Container[str], kernel: str, node: ir.Node) -> str | None:
-    if (node.domain, node.op_type) not in schemas():
-        return f"`{node.op_type}` is unknown to ONNX Runtime"
-    return f"`{node.op_type}` has no {kernel}" if node.op_type in lacking else None
+def unsupported(lacking: Container[str], kernel: str, node: ir.Node) -> Gap | None:
+    name = node.op_type
+    if (node.domain, name) not in schemas():
+        remedy = (
+            "export that step in standard operators, or load the library that implements it with "
+            "SessionOptions.register_custom_ops_library"
+        )
+        return Gap(f"`{name}` is unknown to ONNX Runtime", remedy)
+    if name not in lacking:
+        return None
+    return Gap(f"`{name}` has no {kernel}", remedy_for_lacking(node, _optimiser_remedy(name)))
+
+
+def _optimiser_remedy(name: str) -> str | None:
+    """For an operator that ONNX Runtime's optimiser wrote for the other device."""
+    if name in NOT_ON_CPU:
+        return (
+            "start from the graph from before it was optimised for a GPU, and run ONNX Runtime's optimiser "
+            "without --use_gpu, --enable_gemm_fast_gelu and --convert_to_packing_mode"
+        )
+    if name == "FusedGemm":
+        return (
+            "optimise the original export again with --opt_level 1 (ORT_ENABLE_BASIC), "
+            "since higher levels write the CPU's own operators"
+        )
+    return None

@@ -139,7 +139,7 @@ class GraphInspection(Inspection):
             "inputs": ports(fed_inputs(model)),
             "outputs": ports(model.graph.outputs),
             "operators": [listing((f"{count} {name}" for name, count in counts.most_common()), 40)],
-            "findings": list(map(str, self.findings)) or ["none"],
+            "findings": [line for finding in self.findings for line in finding.lines()] or ["none"],
         }
         return labelled(str(self._path), rows)
 

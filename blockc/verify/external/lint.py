@@ -1,14 +1,16 @@
 """What can be said of a graph without running it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
+from pydantic import Field
 
 from blockc.backends import get_backend
 from blockc.bundle.signature import MEMORY, SEQUENCE, Record, token_axis
 from blockc.errors import listing
+from blockc.verify.external import remedies
 from blockc.verify.external.file import fed_inputs, float32, float_constants, label, nodes, varying
 from blockc.verify.external.precision import half_values
 from blockc.verify.external.weight_matching import fingerprint
@@ -36,6 +38,8 @@ _SMALLEST_WEIGHT = 4096
 class Finding(Record):
     kind: str
     message: str
+    remedy: str = Field(pattern=r"\S")
+    """How to remove the finding. It cannot be left out or blank."""
     sites: tuple[str, ...] = ()
     """The graph's nodes, inputs or weights."""
     fails: bool = False
@@ -45,47 +49,62 @@ class Finding(Record):
         sites = f" ({listing(self.sites, 2)})" if self.sites else ""
         return f"{'FAILED ' if self.fails else ''}{self.kind}: {self.message}{sites}"
 
+    def lines(self) -> list[str]:
+        return [str(self), f"  to remove it: {self.remedy}"]
+
+
+NO_MASK = Finding(kind="no-mask", message=KINDS["no-mask"], remedy=remedies.NO_MASK)
+
 
 def find(model: ir.Model, target: str | None) -> list[Finding]:
-    found = [*_unfused(model), *_baked(model), *_reductions(model), *_duplicates(model)]
-    if unused := [str(x.name) for x in fed_inputs(model) if not (x.uses() or x.is_graph_output())]:
+    backend = get_backend(target) if target else None
+    config = backend.lowering(backend.dtypes[0]) if backend else None
+    takes_ort_operators = not (
+        config and config.unsupported(ir.node("Attention", [], domain="com.microsoft"))
+    )
+    found = [*_unfused(model, takes_ort_operators), *_baked(model), *_reductions(model), *_duplicates(model)]
+    if unused := tuple(str(x.name) for x in fed_inputs(model) if not (x.uses() or x.is_graph_output())):
+        message = "the graph never reads these inputs"
         found.append(
-            Finding(kind="unused-inputs", message="the graph never reads these inputs", sites=tuple(unused))
+            Finding(kind="unused-inputs", message=message, remedy=remedies.UNUSED_INPUTS, sites=unused)
         )
-    if not target:
+    if not (target and config):
         return found
-    backend = get_backend(target)
-    config = backend.lowering(backend.dtypes[0])
-    for kind, reason_for in zip(NEED_A_TARGET, (config.unsupported, config.ignored), strict=True):
+    for kind, gap_in in zip(NEED_A_TARGET, (config.unsupported, config.ignored), strict=True):
         sites = defaultdict(list)
         for node in nodes(model):
-            if reason := reason_for(node):
-                sites[reason].append(label(node))
-        found += [
-            Finding(kind=kind, message=f"on `{target}`, {why}", sites=tuple(sites[why])) for why in sites
-        ]
+            if gap := gap_in(node):
+                sites[gap].append(label(node))
+        for gap, labels in sites.items():
+            remedy = remedies.for_own_gap(target) if _is_own(model) else gap.remedy
+            message = f"on `{target}`, {gap.reason}"
+            found.append(Finding(kind=kind, message=message, remedy=remedy, sites=tuple(labels)))
     return found
 
 
-def _unfused(model: ir.Model) -> Iterator[Finding]:
+def unfused_attentions(model: ir.Model) -> dict[ir.Node, set[ir.Node]]:
+    """Each softmax over a product of two activations, with the nodes that scale and mask its scores."""
     live = varying(model)
-
-    def follows_scores(softmax: ir.Node) -> bool:
-        pending, seen = [softmax], {softmax}
+    found = {}
+    for softmax in (node for node in nodes(model) if node.op_type in ("Softmax", "BiasSoftmax")):
+        pending = [softmax]
+        between: set[ir.Node] = set()
         while pending:
-            for node in set(pending.pop().predecessors()) - seen:
+            for node in set(pending.pop().predecessors()) - between:
                 if node.op_type in _PRODUCTS and live.issuperset(node.inputs[:2]):
-                    return True
-                seen.add(node)
-                if node.op_type in _BETWEEN:
+                    found[softmax] = between
+                elif node.op_type in _BETWEEN:
+                    between.add(node)
                     pending.append(node)
-        return False
+    return found
 
-    sites = _labels(model, lambda node: node.op_type in ("Softmax", "BiasSoftmax") and follows_scores(node))
-    if sites:
+
+def _unfused(model: ir.Model, takes_ort_operators: bool) -> Iterator[Finding]:
+    if sites := tuple(map(label, unfused_attentions(model))):
         total = len(sites) + len(_labels(model, lambda node: node.op_type.endswith("Attention")))
         message = f"{len(sites)} of {total} attentions are separate products and a softmax"
-        yield Finding(kind="unfused-attention", message=message, sites=sites)
+        remedy = remedies.OWN_UNFUSED if _is_own(model) else remedies.for_unfused(takes_ort_operators)
+        yield Finding(kind="unfused-attention", message=message, remedy=remedy, sites=sites)
 
 
 def _baked(model: ir.Model) -> Iterator[Finding]:
@@ -97,9 +116,8 @@ def _baked(model: ir.Model) -> Iterator[Finding]:
         return any(isinstance(size, int) for size in shape[: 2 if has_length else 1])
 
     if inputs := [f"{value.name} {value.shape}" for value in fed_inputs(model) if fixed(value)]:
-        yield Finding(
-            kind="baked-shapes", message="these inputs have a fixed batch size or length", sites=tuple(inputs)
-        )
+        message = "these inputs have a fixed batch size or length"
+        yield Finding(kind="baked-shapes", message=message, remedy=remedies.FIXED_INPUTS, sites=tuple(inputs))
         return
     live = varying(model)
 
@@ -111,7 +129,7 @@ def _baked(model: ir.Model) -> Iterator[Finding]:
 
     if sites := _labels(model, is_constant):
         message = "the inputs' shapes may vary, and these nodes reshape to a constant one"
-        yield Finding(kind="baked-shapes", message=message, sites=sites)
+        yield Finding(kind="baked-shapes", message=message, remedy=remedies.CONSTANT_RESHAPE, sites=sites)
 
 
 def _reductions(model: ir.Model) -> Iterator[Finding]:
@@ -123,7 +141,10 @@ def _reductions(model: ir.Model) -> Iterator[Finding]:
 
     if sites := _labels(model, sums):
         message = "these nodes sum in fp16, which ends at 65,504 and counts exactly only to 2,048"
-        yield Finding(kind="fp16-reductions", message=message, sites=sites)
+        kinds = (node.op_type for node in nodes(model) if sums(node))
+        ways = (remedies.FP16_REDUCTIONS if kind in _SUMS else remedies.FP16_STASH for kind in kinds)
+        remedy = remedies.OWN_FP16_REDUCTIONS if _is_own(model) else _joined(ways)
+        yield Finding(kind="fp16-reductions", message=message, remedy=remedy, sites=sites)
 
 
 def _duplicates(model: ir.Model) -> Iterator[Finding]:
@@ -139,9 +160,26 @@ def _duplicates(model: ir.Model) -> Iterator[Finding]:
     if repeated := [each for each in copies.values() if len(each) > 1]:
         wasted = sum(tensor.nbytes for each in repeated for tensor in each[1:])
         sites = tuple(" = ".join(str(tensor.name) for tensor in each) for each in repeated)
-        yield Finding(
-            kind="duplicate-weights", message=f"{wasted / 1e6:,.2f} MB of weights repeat others", sites=sites
+        ways = (
+            remedies.EQUAL_WEIGHTS if _are_equal(first, copy) else remedies.TRANSPOSED_WEIGHTS
+            for first, *others in repeated
+            for copy in others
         )
+        remedy = remedies.OWN_DUPLICATES if _is_own(model) else _joined(ways)
+        message = f"{wasted / 1e6:,.2f} MB of weights repeat others"
+        yield Finding(kind="duplicate-weights", message=message, remedy=remedy, sites=sites)
+
+
+def _are_equal(first: ir.TensorProtocol, second: ir.TensorProtocol) -> bool:
+    return first.shape == second.shape and np.array_equal(float32(first), float32(second))
+
+
+def _is_own(model: ir.Model) -> bool:
+    return model.producer_name == "blockc"
+
+
+def _joined(ways: Iterable[str]) -> str:
+    return "; and for the others, ".join(dict.fromkeys(ways))
 
 
 def _labels(model: ir.Model, test: Callable[[ir.Node], bool]) -> tuple[str, ...]:

@@ -39,7 +39,8 @@ def as_junit(result: Result) -> str:
                 case(f"{result.subject} {run.name}", probe.name, probe.fault)
         for finding in result.findings:
             name = f"{finding.kind}: {finding.message}"
-            case(f"{result.subject} findings", name, str(finding) if finding.fails else None, str(finding))
+            text = "\n".join(map(one_line, finding.lines()))
+            case(f"{result.subject} findings", name, str(finding) if finding.fails else None, text)
     for attribute, tag in (("tests", "testcase"), ("failures", "*/failure"), ("errors", "*/error")):
         suite.set(attribute, str(len(suite.findall(tag))))
     root = Element("testsuites", suite.attrib)
@@ -79,8 +80,8 @@ def _blocks(report: Report) -> Iterator[str]:
     rows = []
     for finding in report.findings:
         kind = f"**{finding.kind}: failed**" if finding.fails else finding.kind
-        rows.append([kind, _code(finding.message), _code(listing(finding.sites, 3))])
-    yield from _table(["finding", "", "where"], rows)
+        rows.append([kind, _code(finding.message), _code(listing(finding.sites, 3)), _code(finding.remedy)])
+    yield from _table(["finding", "", "where", "to remove it"], rows)
     yield from _table(["planted fault"], ([_code(str(each))] for each in report.sensitivity))
     limits = [f"inputs of up to {report.longest:,} tokens were tried", *report.limits]
     yield "\n".join(f"- {_code(each)}" for each in limits)

@@ -119,7 +119,7 @@ class Report(Record):
             "quantised": list(quantization_lines(self.kernels, self.losses)),
             "against": [f"the spec matches {self.against.subject}"] if self.against else [],
             "your inputs": list(map(str, self.effects)),
-            "findings": list(map(str, self.findings)),
+            "findings": [line for finding in self.findings for line in finding.lines()],
             "sensitivity": list(map(str, self.sensitivity)),
             "limits": [f"inputs of up to {self.longest:,} tokens were tried", *self.limits],
         }
