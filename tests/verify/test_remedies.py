@@ -60,7 +60,8 @@ def test_every_format_shows_the_remedy(fail_on):
 def test_the_optimisers_command_fuses_attention_and_is_not_offered_for_tensorrt():
     model, spec = bert()
     path = export(model, call_bert, token_inputs(), path="IN.onnx")
-    python, *command = remedy(path, "unfused-attention", "cpu").split("`")[1].split()
+    line = remedy(path, "unfused-attention", "cpu").split("`")[1]
+    python, *command = line.replace("HEADS", "4").replace("WIDTH", "32").split()
     assert python == "python"
     subprocess.run([sys.executable, *command], check=True, capture_output=True)
     blockc.assert_valid("OUT.onnx", spec, target="cpu", fail_on="all")
@@ -88,16 +89,6 @@ def test_sizes_from_the_shape_free_a_reshape():
     path = export_function(lambda x: x.reshape(len(x), int(x.shape[1]), 8, 8))
     assert "x.shape[i]" in remedy(path, "baked-shapes")
     assert not remedy(export_function(lambda x: x.reshape(x.shape[0], x.shape[1], 8, 8)), "baked-shapes")
-
-
-def test_dynamo_frees_multi_head_attention():
-    module = torch.nn.MultiheadAttention(64, 4, batch_first=True)
-
-    def call(module, x):
-        return module(x, x, x)[0]
-
-    assert "nn.MultiheadAttention" in remedy(export(module, call, STATES), "baked-shapes")
-    assert not remedy(export(module, call, STATES, **with_dynamo(STATES)), "baked-shapes")
 
 
 def test_an_upcast_or_a_block_list_keeps_a_mean_in_fp32():

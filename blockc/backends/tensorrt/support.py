@@ -34,7 +34,7 @@ def unsupported(is_rtx: bool, node: ir.Node) -> Gap | None:
         if _has_input(node, 4) or any(value.name for value in node.outputs[1:]):
             return Gap(
                 "`Attention` takes no past and gives no further output",
-                "join the past to the keys and values with Concat before the node, and keep its first output only",
+                "Concat the past to the keys and values before the node, and keep only its first output",
             )
         if node.attributes.get_float("softcap"):
             return Gap(

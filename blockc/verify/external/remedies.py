@@ -2,8 +2,8 @@
 
 _ORT_OPTIMISER = (
     "for ONNX Runtime, run `python -m onnxruntime.transformers.optimizer --input IN.onnx --output OUT.onnx "
-    "--model_type bert` (or gpt2, vit, t5, ...) on an export with eager attention, or add --optimize O2 "
-    "in Optimum"
+    "--model_type bert --num_heads HEADS --hidden_size WIDTH` (other types: gpt2, vit, t5, ...) on an export "
+    "with eager attention, or add --optimize O2 in Optimum"
 )
 _OPSET_23 = (
     'export scaled_dot_product_attention (in transformers, attn_implementation="sdpa") with '
@@ -16,8 +16,7 @@ FIXED_INPUTS = (
 )
 CONSTANT_RESHAPE = (
     "in the model's code, pass x.shape[i] or -1 to view() and reshape(), and not len(x), int(...) or a "
-    "number, which tracing records as constants; for a library's module such as nn.MultiheadAttention, "
-    "export with dynamo=True and dynamic_shapes"
+    "number, which tracing records as constants; then export again"
 )
 FP16_REDUCTIONS = (
     "compute in fp32 there, as in x.float().pow(2).mean(-1), and cast back afterwards; or convert an fp32 "
