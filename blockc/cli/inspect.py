@@ -6,14 +6,18 @@ from typing import Annotated
 import blockc
 from blockc.cli.display import showing_progress
 from blockc.cli.files import require_writable, write
-from blockc.cli.options import Dtype, Inputs, Settings, Weights, argument, flag, option
+from blockc.cli.options import Dtype, Inputs, Names, Settings, Spec, Weights, argument, flag, option
 
 
 def command(
     subject: Annotated[Path, argument("SPEC|BUNDLE|GRAPH.onnx", "A spec, a bundle or a graph.")],
+    spec: Spec = None,
     weights: Weights = None,
     settings: Settings = None,
-    target: Annotated[str | None, option("T", "For a spec. Default: the best here.")] = None,
+    names: Names = None,
+    target: Annotated[
+        str | None, option("T", "For a spec (default: the best here), or a graph's findings.")
+    ] = None,
     dtype: Dtype = None,
     length: Annotated[int | None, option("N", "The tokens in a row, for FLOPs. Default: the limit.")] = None,
     layer: Annotated[int, option("N", "The layer to draw.")] = 0,
@@ -25,19 +29,30 @@ def command(
     ] = None,
     svg: Annotated[Path | None, option("FILE", "Write a diagram of one layer.")] = None,
 ) -> None:
-    """Show a model's costs, and what each sublayer becomes on the target."""
-    require_writable(filter(None, (html, svg)), [subject, weights, *(inputs or ())])
-    if inputs and not html:
+    """Show a model's costs, and what each sublayer becomes on the target or in anyone's graph."""
+    require_writable(filter(None, (html, svg)), [subject, spec, weights, *(inputs or ())])
+    if inputs and not (html or spec):
         raise blockc.InputError("only --html runs the model, so --inputs has no effect", "add --html FILE")
     with showing_progress() as progress:
         progress("Loading the compiler", 0, 1)
         inspection = blockc.inspect(
-            subject, weights=weights, set=settings or (), target=target, dtype=dtype, length=length
+            subject,
+            spec,
+            weights=weights,
+            set=settings or (),
+            map=names or (),
+            target=target,
+            dtype=dtype,
+            length=length,
+            inputs=inputs if inputs and spec else (),
+            progress=progress,
         )
-        text = inspection.summary() + (f"\n\n{inspection.ir()}" if ir else "")
-        text += f"\n\n{inspection.kernels()}" if kernels else ""
+        # The summary of a graph runs it, so the views that may be refused come first.
+        listings = [inspection.ir()] if ir else []
+        listings += [inspection.kernels()] if kernels else []
         if svg:
             write(svg, inspection.svg(layer))
         if html:
             write(html, inspection.html(layer, inputs=inputs or (), progress=progress))
+        text = "\n\n".join([inspection.summary(), *listings])
     print(text)

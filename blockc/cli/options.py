@@ -23,6 +23,10 @@ BundlePath = Annotated[Path, argument("BUNDLE", "The bundle's folder.")]
 Weights = Annotated[str | None, option("SRC", "A checkpoint file, folder or Hugging Face id.")]
 Dtype = Annotated[str | None, option("D", "fp32; bf16 on native, a GPU or inductor; fp16 on the last two.")]
 Settings = Annotated[list[str] | None, option("KEY=VALUE", "Override a spec key. May be repeated.", "--set")]
+Spec = Annotated[Path | None, option("SPEC", "What the graph should compute.", "--spec")]
+Names = Annotated[
+    list[str] | None, option("NAME=ROLE", "What an input or output is. May be repeated.", "--map")
+]
 Against = Annotated[Path | None, option("GOLDEN.npz", "Inputs and outputs recorded from your own model.")]
 Inputs = Annotated[
     list[Path] | None, option("FILE", "Your own inputs: .npz, .safetensors or text. May be repeated.")

@@ -8,19 +8,28 @@ import typer
 import blockc
 from blockc.cli.display import showing_progress
 from blockc.cli.files import require_writable, write
-from blockc.cli.options import Against, Inputs, RequireDevice, Settings, Weights, argument, flag, option
+from blockc.cli.options import (
+    Against,
+    Inputs,
+    Names,
+    RequireDevice,
+    Settings,
+    Spec,
+    Weights,
+    argument,
+    flag,
+    option,
+)
 
 _FAILURES = Path("build/failures")
 
 
 def command(
     subject: Annotated[Path, argument("BUNDLE|GRAPH.onnx", "A bundle's folder, or a graph.")],
-    spec: Annotated[Path | None, option("SPEC", "What the graph should compute.", "--spec")] = None,
+    spec: Spec = None,
     weights: Weights = None,
     settings: Settings = None,
-    names: Annotated[
-        list[str] | None, option("NAME=ROLE", "What an input or output is. May be repeated.", "--map")
-    ] = None,
+    names: Names = None,
     inputs: Inputs = None,
     against: Against = None,
     dtype: Annotated[str | None, option("D", "The precision that it must have.")] = None,

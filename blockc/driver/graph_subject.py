@@ -1,6 +1,6 @@
 """An ONNX file from any producer, as the subject of `validate`."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,11 +22,21 @@ from blockc.runtime.text import Tokenizer
 from blockc.spec import SpecFile
 from blockc.verify import Reference
 from blockc.verify.comparison import RunFailure, Setup
+from blockc.verify.external.activations import Recorder, add_peaks
 from blockc.verify.external.constants import perturb, restore_constants
 from blockc.verify.external.file import nodes, read_graph
 from blockc.verify.external.input_contract import contract_of
 from blockc.verify.external.instrument import Edit, InstrumentedGraph, expose
-from blockc.verify.external.interface import FORMS, POSITIONS, Interface, Names, infer_interface
+from blockc.verify.external.interface import (
+    CACHE_POSITIONS,
+    CAUSAL_MASK,
+    FORMS,
+    POSITIONS,
+    USES_CACHE,
+    Interface,
+    Names,
+    infer_interface,
+)
 from blockc.verify.external.io_adapter import IOAdapter
 from blockc.verify.external.lint import NO_MASK, find
 from blockc.verify.external.matching import UncertainConstants, match_sublayers
@@ -34,7 +44,7 @@ from blockc.verify.external.precision import PEAK, precision_of, round_values
 from blockc.verify.external.weight_matching import match_weights
 from blockc.verify.probes import LEFT, STEPPED
 from blockc.verify.reports.subject import Subject
-from blockc.verify.rows import POSITION_IDS, Probe
+from blockc.verify.rows import POSITION_IDS, Probe, rows_of
 
 _FP16_ROUNDS_TO_INFINITY = 65520
 
@@ -124,6 +134,43 @@ class GraphSubject(Subject):
     def hints(self) -> list[str]:
         hint = "the graph is quantised, and this check allows only for rounding"
         return [hint] if self._is_quantised else []
+
+    @property
+    def activation_inputs(self) -> set[str]:
+        """The graph's inputs that hold content, and not a mask or positions."""
+        interface = self._interface
+        others = {*interface.signature.masks.values(), POSITIONS, CACHE_POSITIONS, CAUSAL_MASK, USES_CACHE}
+        ports = [port for role, port in interface.inputs.items() if role not in others]
+        return {port.name for port in ports} | {port.name for port, _ in interface.caches}
+
+    def graph_name(self, name: str) -> str:
+        """A trace gives the outputs under the spec's names, and every other value under the graph's."""
+        port = self._interface.outputs.get(name)
+        return port.name if port else name
+
+    def peaks(self, probes: Sequence[Probe]) -> dict[str, float]:
+        """The largest magnitude of each of the graph's float values, in fp32."""
+        if not probes:
+            return {}
+
+        def record(edit: Edit, batches: Sequence[Probe]) -> Recorder:
+            recorder = Recorder(self._start("fp32", edit))
+            for batch in batches:
+                with suppress(RunFailure):  # a graph with a baked shape, whose report says so
+                    IOAdapter(recorder, self._interface, self.file.spec, False).run(batch.inputs)
+            return recorder
+
+        # Few files state their inner types, so a first run shows which values are floats.
+        floats = record(partial(expose, wanted=None), [min(probes, key=lambda x: x.real.size)]).floats
+        # Padded positions may hold anything, so the rows of a padded batch run alone.
+        batches = []
+        for probe in probes:
+            if all(probe.signature.mask(probe.inputs, axis).all() for axis in probe.signature.masks):
+                batches.append(probe)
+            else:
+                for row in rows_of([probe]):
+                    batches += self.contract.batched(probe.name, [row], self.contract.sides[0])
+        return record(partial(add_peaks, names=floats), batches).peaks
 
     def _cover_position_ids(self) -> None:
         (probe,) = self.contract.uneven_positions()

@@ -90,11 +90,7 @@ def validate(
         progress("Reading the graph and the weights", 0, 1)
         opened = _open(path, spec, weights, set, map, target, require_device, Path(scratch))
         files = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        own: list[Probe] = []
-        for file in dict.fromkeys(files):
-            described = opened.file.spec, opened.contract.signature, opened.tokenizer, opened.takes_positions
-            own += opened.accept(read_inputs(Path(file), *described))
-        report = _examine(opened, own, sensitivity, Path(failures), progress)
+        report, _ = examine(opened, own_probes(opened, files), progress, sensitivity, Path(failures))
         if against is not None:
             report = _compare(report, opened, against, progress)
     if dtype not in (None, *report.precision.split("+")) and not report.failure:
@@ -163,9 +159,20 @@ def _open(
     return GraphSubject(path, file, names, target, scratch)
 
 
-def _examine(
-    subject: Subject, own: list[Probe], sensitivity: bool, failures: Path, progress: Progress
-) -> Report:
+def own_probes(subject: Subject, files: Iterable[str | os.PathLike[str]]) -> list[Probe]:
+    described = subject.file.spec, subject.contract.signature, subject.tokenizer, subject.takes_positions
+    given = (read_inputs(Path(file), *described) for file in dict.fromkeys(files))
+    return [probe for each in given for probe in subject.accept(each)]
+
+
+def examine(
+    subject: Subject,
+    own: list[Probe],
+    progress: Progress,
+    sensitivity: bool = False,
+    failures: Path | None = None,
+) -> tuple[Report, list[Outcome]]:
+    """The report, and the runs behind it. An input that reproduces a failure is saved only in `failures`."""
     names = {probe.name for probe in own}
     limits = subject.limits
     # The last setup of each precision is the nearest to the real engine.
@@ -175,7 +182,8 @@ def _examine(
     failure = None
     if (last := outcomes[-1]).problems:
         failure, probe = diagnose(subject, last.setup, last, progress)
-        failure = with_reproducer(failure, subject, last.setup, probe, failures) if probe else failure
+        if probe and failures:
+            failure = with_reproducer(failure, subject, last.setup, probe, failures)
     effects: list[Effect] = []
     kernels, losses = 0, tuple[Loss, ...]()
     longest = max(probe.real.shape[1] for probe in expected.probes)
@@ -198,7 +206,7 @@ def _examine(
         limits = [*limits, "no faults were planted, because the check fails without them"]
     plants = sensitivity and not failure
     planted = measure_sensitivity(list(by_precision.values()), expected, progress) if plants else ()
-    return Report(
+    report = Report(
         passed=failure is None,
         subject=str(subject.graph),
         spec=str(subject.file.path),
@@ -215,6 +223,7 @@ def _examine(
         effects=tuple(effects),
         sensitivity=tuple(planted),
     )
+    return report, outcomes
 
 
 def _unquantised(subject: Subject, expected: verify.Expectation) -> verify.Expectation:

@@ -4,14 +4,14 @@ import math
 from pathlib import Path
 
 import jinja2
-from markupsafe import Markup
 
-from blockc.errors import printable
+from blockc.errors import listing, printable
 from blockc.tools.inspection.running import FP16_LIMIT
 
 
-def render(diagram: str, **facts: object) -> str:
+def render(template: str, /, **facts: object) -> str:
     environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
@@ -19,8 +19,8 @@ def render(diagram: str, **facts: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"count": "{:,}".format, "short": _short, "tiny": "{:.1e}".format, "along": _along}
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    return template.render(diagram=Markup(diagram), limit=FP16_LIMIT, **facts)
+    environment.filters["listing"] = listing
+    return environment.get_template(template).render(limit=FP16_LIMIT, **facts)
 
 
 def _short(number: float) -> str:

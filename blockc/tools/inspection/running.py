@@ -20,10 +20,10 @@ FP16_LIMIT = 65504
 @dataclass(frozen=True)
 class Range:
     stage: str
-    stream: float
-    """The largest magnitude in the residual stream after the stage."""
+    stream: float | None
+    """The largest magnitude in the residual stream after the stage. None for nodes of no known stage."""
     peak: float
-    """The largest magnitude that any of its projections and norms takes or gives."""
+    """The largest magnitude that its projections and norms take or give, or that a graph's nodes give."""
     where: str
 
     @property

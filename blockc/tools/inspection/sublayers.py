@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -31,9 +31,17 @@ def what_became(models: Sequence[onnx_ir.Model], fusions: Sequence[Fusion]) -> l
     for fusion in fusions:
         if stage := stage_of(fusion.scope):
             decisions[stage].append(_decision(fusion))
+    return grouped({scope: counted(counts) for scope, counts in operators.items()}, decisions)
+
+
+def counted(counts: Counter[str]) -> str:
+    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())
+
+
+def grouped(operators: Mapping[str, str], decisions: Mapping[str, Sequence[str]]) -> list[Became]:
+    """Layers that became the same share one entry."""
     layers = defaultdict(list)
-    for scope, counts in operators.items():
-        listed = ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())
+    for scope, listed in operators.items():
         number = re.search(r"\d+", scope)
         summary = re.sub(r"\d+", "{}", scope), listed, tuple(dict.fromkeys(decisions[scope]))
         layers[summary].append(int(number[0]) if number else 0)

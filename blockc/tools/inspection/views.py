@@ -1,26 +1,19 @@
-"""A spec, a bundle or a bare graph, as text, a diagram or a page."""
+"""A spec or a bundle, as text, a diagram or a page."""
 
-import os
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx_ir
+from markupsafe import Markup
 
-from blockc.backends import backend_of, best_backend, get_backend
+from blockc.backends import backend_of
 from blockc.bundle.folder import PROGRAM, Bundle
-from blockc.bundle.opening import open_bundle
 from blockc.bundle.signature import FORWARD
-from blockc.bundle.summary import labelled
-from blockc.devices import CUDA
-from blockc.driver.compile import compile, optimized_program
+from blockc.driver.compile import optimized_program
 from blockc.driver.describe import Choices, signature_of
-from blockc.driver.machine import default_dtype, device_for
-from blockc.driver.pinned import pinned_spec, pinned_weights
+from blockc.driver.pinned import pinned_weights
 from blockc.driver.text import save_text
-from blockc.dtypes import DType
 from blockc.errors import CheckError, InputError, listing, one_line, printable
 from blockc.frontend.weights import Weights, load_weights
 from blockc.frontend.weights.seeded import seeded_weights
@@ -32,116 +25,19 @@ from blockc.progress import Progress, silent
 from blockc.quantization.stage import stored_matrices
 from blockc.runtime.arguments import whole_number
 from blockc.runtime.text import Tokenizer
-from blockc.spec import Settings, SpecFile, read_spec
+from blockc.spec import SpecFile
 from blockc.spec.costs import Cost, costs
 from blockc.tools.inspection import page
+from blockc.tools.inspection.base import Files, Inspection, file_names
 from blockc.tools.inspection.diagram import draw
 from blockc.tools.inspection.flow import flow_of
 from blockc.tools.inspection.running import stage_errors, stage_ranges
 from blockc.tools.inspection.sublayers import what_became
+from blockc.tools.inspection.text import became_lines, table
 from blockc.verify import Reference, make_probes
-from blockc.verify.external.file import constants, fed_inputs, nodes, read_graph
-from blockc.verify.external.lint import find
-from blockc.verify.external.precision import precision_of
 from blockc.verify.own_inputs import read_inputs
 
 Compile = Callable[..., Bundle]
-
-
-def inspect(
-    subject: str | os.PathLike[str],
-    *,
-    weights: str | os.PathLike[str] | None = None,
-    set: Settings = (),
-    target: str | None = None,
-    dtype: str | None = None,
-    length: int | None = None,
-) -> "Inspection":
-    """Describe a spec, a bundle or an ONNX file. Only `html` reads weights and runs anything.
-
-    Args:
-        weights: A checkpoint in place of `weights.source`; for a bundle, where its own has moved to.
-        set: Overrides of a spec's keys.
-        target: What a spec is lowered for, or what a graph's findings go by.
-        dtype: What a spec is lowered in.
-        length: The tokens in the row that the costs are for. Default: `limits.sequence`.
-    """
-    path = Path(subject)
-    if path.is_dir():
-        if set or target or dtype:
-            raise InputError(
-                "a bundle states its own target, dtype and settings", "remove them, or give its spec"
-            )
-        bundle = open_bundle(path)
-        manifest = bundle.manifest
-        choices = Choices(backend_of(manifest.target), manifest.device, manifest.dtype, fuse=manifest.fuse)
-        return ModelInspection(pinned_spec(bundle, weights), bundle, choices, length)
-    if path.suffix.lower() == ".onnx":
-        if weights or set or dtype or length:
-            raise InputError("of these options, a bare graph takes only --target", "remove the others")
-        return GraphInspection(path, target)
-    file = read_spec(path, set, weights)
-    backend = get_backend(target or best_backend(file.spec).backend.name, dtype)
-    device = device_for(backend, None)
-    # As `compile` would choose, which takes a look at the checkpoint only where the target has a choice.
-    dtype = DType(dtype or default_dtype(backend, device, device == CUDA and load_weights(file).is_bf16))
-    build = partial(compile, path, weights=weights, set=file.settings, target=backend.name, dtype=dtype)
-    return ModelInspection(file, build, Choices(backend, device, dtype), length)
-
-
-class Inspection:
-    def summary(self) -> str:
-        raise NotImplementedError
-
-    def ir(self) -> str:
-        raise self._needs_a_spec("the IR")
-
-    def kernels(self) -> str:
-        raise InputError("only a built engine has kernels", "compile the spec, and inspect its bundle")
-
-    def svg(self, layer: int = 0) -> str:
-        raise self._needs_a_spec("a diagram")
-
-    def html(
-        self, layer: int = 0, *, inputs: Iterable[str | os.PathLike[str]] = (), progress: Progress = silent
-    ) -> str:
-        raise self._needs_a_spec("a page")
-
-    def __repr__(self) -> str:
-        return self.summary()
-
-    def _needs_a_spec(self, what: str) -> InputError:
-        return InputError(
-            f"{what} is made from a spec, and a bare graph has none", "inspect the spec or a bundle"
-        )
-
-
-class GraphInspection(Inspection):
-    def __init__(self, path: Path, target: str | None) -> None:
-        if target is not None:
-            get_backend(target)
-        self._path = path
-        self._model = read_graph(path)
-        self.findings = find(self._model, target)
-
-    def summary(self) -> str:
-        model = self._model
-
-        def ports(values: Iterable[onnx_ir.Value]) -> list[str]:
-            lines = [f"{value.name}: {str(value.dtype).lower()}{value.shape or ''}" for value in values]
-            return lines if len(lines) <= 8 else [*lines[:7], f"and {len(lines) - 7} more"]
-
-        size = sum(value.const_value.nbytes for value in constants(model) if value.const_value is not None)
-        counts = Counter(node.op_type for node in nodes(model))
-        rows = {
-            "producer": [f"{model.producer_name or 'not stated'}, opset {model.opset_imports.get('')}"],
-            "weights": [f"{size / 1e6:,.1f} MB, computed in {precision_of(model)}"],
-            "inputs": ports(fed_inputs(model)),
-            "outputs": ports(model.graph.outputs),
-            "operators": [listing((f"{count} {name}" for name, count in counts.most_common()), 40)],
-            "findings": [line for finding in self.findings for line in finding.lines()] or ["none"],
-        }
-        return labelled(str(self._path), rows)
 
 
 class ModelInspection(Inspection):
@@ -183,25 +79,20 @@ class ModelInspection(Inspection):
         self.became = what_became(models, () if self._backend.runs_the_ir else self._fusions)
 
     def summary(self) -> str:
-        table = [["", "parameters", "FLOPs", "cache bytes"]]
-        table += [
+        rows = [["", "parameters", "FLOPs", "cache bytes"]]
+        rows += [
             [x.scope, f"{x.parameters:,}", f"{x.flops:,}", f"{x.cache_bytes:,}"]
             for x in [*self.costs, self.total]
         ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             f"{self._file.spec.name} on {self.target}, {self.dtype}{self._quantization}",
             "",
             f"For one row of {self.length:,} tokens:",
         ]
-        lines += [
-            "  " + "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-            for row in table
-        ]
+        lines += table(rows)
         where = f" in the ONNX graph (for what `{self.target}` runs, see --kernels)"
         lines += ["", f"What each sublayer became{where if self._backend.runs_the_ir else ''}:"]
-        for each in self.became:
-            lines += [f"  {each.scope}: {each.operators}", *(f"      {line}" for line in each.decisions)]
+        lines += became_lines(self.became)
         return "\n".join(map(one_line, lines))
 
     def ir(self) -> str:
@@ -211,7 +102,7 @@ class ModelInspection(Inspection):
     def kernels(self) -> str:
         """Each entry's kernels and scratch memory, as the builder reported them."""
         if not isinstance(self._engine, Bundle):
-            return super().kernels()
+            raise InputError("only a built engine has kernels", "compile the spec, and inspect its bundle")
         lists = self._backend.kernels(self._engine)
         return "\n\n".join("\n".join(map(one_line, each.lines())) for each in lists)
 
@@ -223,15 +114,13 @@ class ModelInspection(Inspection):
         flow = flow_of(self._graph, self._program.exports[FORWARD], self._fusions, Scope(layer=layer))
         return draw(flow, self._file.spec.name, f"layer {layer} of {count}, on {self.target} in {self.dtype}")
 
-    def html(
-        self, layer: int = 0, *, inputs: Iterable[str | os.PathLike[str]] = (), progress: Progress = silent
-    ) -> str:
+    def html(self, layer: int = 0, *, inputs: Files = (), progress: Progress = silent) -> str:
         """A self-contained page. It runs the `inputs`, or else the probes. A spec is compiled first."""
         diagram = self.svg(layer)
         file = self._file
         weights = self._weights()
         signature = signature_of(file.spec, self._graph)
-        files = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+        files = file_names(inputs)
         with tempfile.TemporaryDirectory(prefix="blockc-") as scratch:
 
             def tokenizer() -> Tokenizer | None:
@@ -253,12 +142,13 @@ class ModelInspection(Inspection):
             except CheckError as error:
                 failure = error.render("The check fails: ")
         return page.render(
-            diagram,
+            "model.html",
+            diagram=Markup(diagram),
             name=file.spec.name,
             target=self.target,
             dtype=self.dtype + self._quantization,
             origin=f"weights from {weights.source.repository.name}" if weights.source else "RANDOM weights",
-            inputs=listing(map(str, files)) or "the check's probes",
+            inputs=listing(files) or "the check's probes",
             length=self.length,
             costs=self.costs,
             total=self.total,

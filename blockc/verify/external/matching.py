@@ -14,7 +14,16 @@ from blockc.verify.amplification import Rerun, note_amplification, stage_rerun
 from blockc.verify.comparison import SHOWN, comparable, compared_tokens, rows_found
 from blockc.verify.expectation import Expectation
 from blockc.verify.external.instrument import SUM
-from blockc.verify.reference_runner import MEMORY, Answers, Values, first_states, joined, marked, updated
+from blockc.verify.reference_runner import (
+    MEMORY,
+    Answers,
+    Stage,
+    Values,
+    first_states,
+    joined,
+    marked,
+    updated,
+)
 from blockc.verify.routing import choices, near_ties
 from blockc.verify.rows import Probe
 from blockc.verify.sublayers import Judged
@@ -65,7 +74,10 @@ def match_sublayers(
     expected: Expectation,
     failed: Collection[str],
 ) -> Iterator[Judged]:
-    """A stage with no matching value may be fused, so it is blamed only if the next stage has none either."""
+    """A stage with no matching value may be fused, so it is blamed only if the next stage has none either.
+
+    The stages after a wrong one are judged on its wrong result, for as long as that leads to matches.
+    """
     expected = expected.only(_affordable(expected, failed))
     values, outputs = _trace(tracer, expected.probes)
     *inner, last = expected.reference.stages()
@@ -78,30 +90,42 @@ def match_sublayers(
     def coarser(name: str) -> str | None:
         return uncertain.precision if uncertain and uncertain.reach(name, matched) else None
 
-    for stage in inner:
-        stream = stage.stream
-        prefix = f"{signature.MEMORY if stream == MEMORY else signature.SEQUENCE}:"
+    def prefix(stage: Stage) -> str:
+        return f"{signature.MEMORY if stage.stream == MEMORY else signature.SEQUENCE}:"
+
+    def judge(stage: Stage) -> tuple[Judged, Answers]:
+        stream, start = stage.stream, prefix(stage)
         answers = stage.answer(exact, dict.fromkeys(precisions, noisy))
-        candidates = {name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)}
-        if not candidates:
-            return
+        candidates = {name.removeprefix(start): values[name] for name in values if name.startswith(start)}
         name = _nearest(candidates, answers.truth[stream])
         found = {stream: candidates[name]}
         result = _measure(found, answers, expected, coarser(name) or precision, stage_rerun(stage, exact))
         is_its_input = all(map(np.array_equal, found[stream], (row[stream] for row in exact)))
-        judged = Judged(stage.name, result, None if is_its_input else name, exact, found, coarser(name))
-        if result.passed:
-            matched.add(name)
-            suspect = None
-            exact, noisy = updated(exact, found), updated(noisy, found)
-            yield judged
-        elif suspect:
-            yield suspect
+        value = None if is_its_input and not result.passed else name
+        return Judged(stage.name, result, value, exact, found, coarser(name)), answers
+
+    for stage in inner:
+        if not any(name.startswith(prefix(stage)) for name in values):
             return
+        judged, answers = judge(stage)
+        if suspect and not judged.measure.passed:
+            yield suspect
+            if not all(np.isfinite(row).all() for rows in suspect.found.values() for row in rows):
+                return
+            matched.add(suspect.value or "")
+            exact, noisy = updated(exact, suspect.found), updated(noisy, suspect.found)
+            judged, answers = judge(stage)
+            if not judged.measure.passed:
+                return
+        if judged.measure.passed:
+            matched.add(judged.value or "")
+            suspect = None
+            exact, noisy = updated(exact, judged.found), updated(noisy, judged.found)
+            yield judged
         else:
             suspect = judged
-            exact = updated(exact, {stream: answers.truth[stream]})
-            noisy = updated(noisy, {stream: answers.rounded[precision][stream]})
+            exact = updated(exact, {stage.stream: answers.truth[stage.stream]})
+            noisy = updated(noisy, {stage.stream: answers.rounded[precision][stage.stream]})
     answers = last.answer(exact, dict.fromkeys(precisions, noisy))
     shown = compared_tokens(outputs, answers, None, expected.file)
     note_amplification(outputs, answers, precision, stage_rerun(last, exact), shown)
