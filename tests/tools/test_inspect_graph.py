@@ -11,7 +11,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 
 import blockc
 from blockc import InputError
-from tests.support import cli
+from tests.support import ROOT, cli, states
 from tests.support.exports import Saved, bert, call_bert, export, export_with_cache, llama, token_inputs
 
 HOSTILE = "<script>x</script><img src=x>{{ 7*7 }}\x1b[2J\"'&amp;"
@@ -217,3 +217,27 @@ def test_what_makes_no_sense_for_a_graph_is_refused(theirs):
             call()
     result = cli("inspect", path, "--spec", spec, "--html", "page.html", "--svg", "layer.svg")
     assert (result.returncode, Path("page.html").exists()) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("experts", {"target": "onnx"}),
+        ("encoder-decoder", {"target": "cpu"}),
+        ("patches", {"fuse": False}),
+        ("sliding-window", {"target": "cuda", "dtype": "fp16"}),
+    ],
+)
+def test_every_stage_is_located_across_the_catalogue(name, options):
+    spec = ROOT / "specs" / f"{name}.yaml"
+    settings = ["weights.seed=0", "layers=2", *([] if name == "patches" else ["limits.sequence=24"])]
+    bundle = blockc.compile(spec, set=settings, **options)
+    if name == "sliding-window":  # its probes' outliers in the stream exceed every inner value
+        width = bundle.manifest.signature.inputs["hidden_states"].shape[-1]
+        np.savez("own.npz", hidden_states=states(2, 9, width))
+    inputs = list(Path().glob("own.npz"))
+    run = blockc.inspect(bundle.path / "model.onnx", spec=spec, set=settings, inputs=inputs).run
+    assert run.report.passed
+    assert not run.unlocated
+    assert all(0 < each.peak < 65504 for each in run.ranges)
+    assert any(each.peak > each.stream for each in run.ranges if each.stream)
