@@ -89,7 +89,7 @@ schema: .venv/installed
 # The slow tests validate its exports, and a benchmark times them. It needs an older transformers.
 .venv-optimum/installed: constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $$(grep '^torch=' $<) 'optimum-onnx[onnxruntime]==0.1.0' 'optimum-intel[openvino]' 'sentence-transformers<6'
+	$(@D)/bin/pip install --quiet $$(grep '^torch=' $<) 'optimum-onnx[onnxruntime]==0.1.0' 'sentence-transformers<6'
 	touch $@
 
 .venv-cuda/installed: pyproject.toml

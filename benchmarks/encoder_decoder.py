@@ -48,14 +48,15 @@ def build(model: Path) -> None:
             "blockc", "compile", FOLDER / "spec.yaml", "-o", FOLDER / kind, "--target", "native", *options
         )
     run_python("benchmarks.peers", "convert_ctranslate2", model, FOLDER)
-    for kind, option in (("onnx", "--no-post-process"), ("openvino", "--weight-format=fp32")):
-        command = [OPTIMUM, "export", kind, "-m", model, "--task=text2text-generation-with-past", option]
-        subprocess.run([*command, FOLDER / kind], check=True, capture_output=True)
-    run_python("benchmarks.translators", FOLDER / "onnx", FOLDER / "openvino")
+    task = "--task", "text2text-generation-with-past", "--no-post-process"
+    subprocess.run(
+        [OPTIMUM, "export", "onnx", "-m", model, *task, FOLDER / "onnx"], check=True, capture_output=True
+    )
+    run_python("benchmarks.translators", FOLDER / "onnx")
 
 
 def engines(model: Path, threads: int) -> dict[str, Start]:
-    exported, stateful, converted = (FOLDER / name for name in ("onnx", "openvino", "ctranslate2"))
+    exported, converted = FOLDER / "onnx", FOLDER / "ctranslate2"
     starts = {
         **{f"{OURS}, {kind}": (translators.start_blockc, FOLDER / kind) for kind in KINDS},
         ORACLE: (translators.start_transformers, str(model)),
@@ -71,9 +72,9 @@ def engines(model: Path, threads: int) -> dict[str, Start]:
             partial(translators.start_onnxruntime, suffix="-optimised-int8"),
             exported,
         ),
-        "OpenVINO, fp32": (partial(translators.start_openvino, precision="f32"), stateful),
-        "OpenVINO, bf16": (partial(translators.start_openvino, precision="bf16"), stateful),
-        "OpenVINO, int8": (partial(translators.start_openvino, precision=None, suffix="-int8"), stateful),
+        "OpenVINO, fp32": (partial(translators.start_openvino, precision="f32"), exported),
+        "OpenVINO, bf16": (partial(translators.start_openvino, precision="bf16"), exported),
+        "OpenVINO, int8": (partial(translators.start_openvino, precision=None, suffix="-int8.xml"), exported),
     }
     return {name: partial(*start, threads) for name, start in starts.items()}
 

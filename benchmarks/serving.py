@@ -1,13 +1,8 @@
 """MiniLM behind `blockc serve`, a sentence a request, beside `engine.run` on the same ones in batches."""
 
 import argparse
-import asyncio
-import json
 import random
-import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,77 +10,54 @@ from pathlib import Path
 import numpy as np
 
 import blockc
+from benchmarks.clients import request, send_all, serving
 from benchmarks.harness import run_python
 from benchmarks.text import sentences
 
-CLIENTS, SENTENCES = 32, 512
+CLIENTS, SENTENCES = 32, 1024
 SPEC = Path(__file__).parents[1] / "specs" / "minilm.yaml"
+ROUTES = {
+    "/v1/embeddings": lambda text: {"input": text, "encoding_format": "base64"},
+    "/embed": lambda text: {"inputs": text},
+}
 
 
-async def served(port: int, texts: list[str]) -> list[float]:
-    """Each request's seconds. The clients are bare sockets, since they share the cores with the server."""
-    remaining, times = iter(texts), []
-
-    async def client() -> None:
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        for text in remaining:
-            body, began = (
-                json.dumps({"input": text, "encoding_format": "base64"}).encode(),
-                time.perf_counter(),
-            )
-            writer.write(
-                b"POST /v1/embeddings HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n%b"
-                % (len(body), body)
-            )
-            head = await reader.readuntil(b"\r\n\r\n")
-            answer = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
-            if not head.startswith(b"HTTP/1.1 200"):
-                raise SystemExit(answer)
-            times.append(time.perf_counter() - began)
-        writer.close()
-
-    await asyncio.gather(*(client() for _ in range(CLIENTS)))
-    return times
+def measure(engine: blockc.Engine, port: int, route: str, texts: list[str], rounds: int) -> str:
+    batches = [engine.tokenize(texts[start : start + CLIENTS]) for start in range(0, len(texts), CLIENTS)]
+    requests, rates = [request(route, ROUTES[route](text)) for text in texts], []
+    for _ in range(1 + rounds):
+        began = time.perf_counter()
+        for batch in batches:
+            engine.run(**batch, outputs=["sentence_embedding"])
+        alone = time.perf_counter() - began
+        time.sleep(0.1)  # until the engine's threads stop spinning
+        began = time.perf_counter()
+        answers = send_all(port, requests, CLIENTS)
+        rates.append((len(texts) / alone, len(texts) / (time.perf_counter() - began)))
+    direct, served = (statistics.median(each) for each in zip(*rates[1:], strict=True))
+    share = statistics.median(b / a for a, b in rates[1:])
+    tokens = sum(batch["attention_mask"].sum() for batch in batches) / len(texts)
+    latency = 1e3 * np.median([seconds for seconds, _ in answers])
+    return f"| `{route}` | {tokens:.0f} | {direct:.0f} | {served:.0f} | {share:.0%} | {latency:.0f} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=25)
-    parser.add_argument("--words", type=int, help="Cut each sentence to this many.")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--bundle", type=Path, help="Default: all-MiniLM-L6-v2 in int8.")
     options = parser.parse_args()
-    texts = [
-        " ".join(each.split()[: options.words]) for each in random.Random(0).sample(sentences(), SENTENCES)
-    ]
+    texts = random.Random(0).choices(sentences(), k=SENTENCES)
+    queries = [" ".join(text.split()[:8]) for text in texts]
     with tempfile.TemporaryDirectory() as folder:
-        run_python("blockc", "compile", SPEC, "--target", "native", "-o", bundle := Path(folder, "minilm"))
-        engine, command = (
-            blockc.load(bundle),
-            [sys.executable, "-m", "blockc", "serve", bundle, "--port", "0"],
-        )
-        batches = [engine.tokenize(texts[start : start + CLIENTS]) for start in range(0, SENTENCES, CLIENTS)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                port, rates, times = int(server.stdout.readline().rpartition(":")[2]), [], []
-                for _ in range(1 + options.rounds):
-                    began = time.perf_counter()
-                    for batch in batches:
-                        engine.run(**batch, outputs=["sentence_embedding"])
-                    alone = time.perf_counter() - began
-                    time.sleep(0.5)  # until the engine's threads stop spinning
-                    began = time.perf_counter()
-                    times = asyncio.run(served(port, texts))
-                    rates.append((SENTENCES / alone, SENTENCES / (time.perf_counter() - began)))
-            finally:
-                server.terminate()
-    direct, behind = (statistics.median(each) for each in zip(*rates[1:], strict=True))
-    shares, tokens = [b / a for a, b in rates[1:]], sum(batch["attention_mask"].sum() for batch in batches)
-    print(f"{SENTENCES} sentences of {tokens / SENTENCES:.0f} tokens on average, on {engine.device}")
-    print(f"engine.run, in batches of {CLIENTS}: {direct:.0f} a second")
-    print(f"blockc serve, to {CLIENTS} clients: {behind:.0f} a second")
-    print(f"share: {statistics.median(shares):.0%}; the rounds gave {min(shares):.0%} to {max(shares):.0%}")
-    print(
-        "latency: median {:.0f} ms, 99th percentile {:.0f} ms".format(*np.percentile(times, [50, 99]) * 1e3)
-    )
+        if not (bundle := options.bundle):
+            bundle = Path(folder, "minilm")
+            run_python("blockc", "compile", SPEC, "--target", "native", "--quantize", "int8", "-o", bundle)
+        engine = blockc.load(bundle)
+        print("| route | tokens in a text | `Engine.run`, a second | served | share | median latency, ms |")
+        print("| --- | ---: | ---: | ---: | ---: | ---: |")
+        with serving(bundle) as port:
+            for route, own in (("/v1/embeddings", texts), ("/embed", texts), ("/v1/embeddings", queries)):
+                print(measure(engine, port, route, own, options.rounds), flush=True)
 
 
 if __name__ == "__main__":

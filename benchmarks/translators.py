@@ -17,7 +17,6 @@ Graph = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
 
 GRAPHS = ("encoder_model", "decoder_model", "decoder_with_past_model")
 """What Optimum exports: the encoder, the first step, and the later steps."""
-STATEFUL_GRAPHS = ("openvino_encoder_model", "openvino_decoder_model")
 _START = 0
 
 
@@ -68,31 +67,23 @@ def start_onnxruntime(folder: Path, threads: int, suffix: str = "") -> Translate
     return _greedy(*map(load, GRAPHS))
 
 
-def start_openvino(folder: Path, threads: int, precision: str | None, suffix: str = "") -> Translate:
-    """On optimum-intel's export, whose decoder keeps its cache as state."""
+def start_openvino(folder: Path, threads: int, precision: str | None, suffix: str = ".onnx") -> Translate:
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
     settings |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
 
-    def load(name: str) -> tuple[Graph, Any]:
-        model = openvino.Core().compile_model(str(folder / f"{name}{suffix}.xml"), "CPU", settings)
+    def load(name: str) -> Graph:
+        model = openvino.Core().compile_model(str(folder / f"{name}{suffix}"), "CPU", settings)
         request, inputs = model.create_infer_request(), [x.any_name for x in model.inputs]
 
         def run(given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
             found = request.infer({x: given[x] for x in inputs}, share_inputs=True, share_outputs=True)
             return {name: x for port, x in found.items() for name in port.names}
 
-        return run, request
+        return run
 
-    (encoder, _), (step, decoder) = map(load, STATEFUL_GRAPHS)
-
-    def first_step(given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        decoder.reset_state()
-        rows = {"beam_idx": np.arange(len(given["input_ids"]), dtype=np.int32)}
-        return step({**given, **rows}) | rows
-
-    return _greedy(encoder, first_step, step)
+    return _greedy(*map(load, GRAPHS))
 
 
 def _greedy(encoder: Graph, first_step: Graph, later_step: Graph) -> Translate:
@@ -111,31 +102,35 @@ def _greedy(encoder: Graph, first_step: Graph, later_step: Graph) -> Translate:
     return translate
 
 
-def prepare_for_onnxruntime(folder: Path) -> None:
-    """Its optimiser's graphs, and dynamic int8 of those and of the plain ones."""
+def _optimise(folder: Path, name: str) -> None:
     import onnx
-    from onnxruntime.quantization import quantize_dynamic
-    from onnxruntime.transformers.optimizer import optimize_model
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.onnx_model_t5 import T5OnnxModel
 
     config = json.loads((folder / "config.json").read_bytes())
-    for name in GRAPHS:
-        optimised = optimize_model(str(folder / f"{name}.onnx"), "t5", config["num_heads"], config["d_model"])
-        optimised.save_model_to_file(str(folder / f"{name}-optimised.onnx"))
-        for stem in (name, f"{name}-optimised"):
-            options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-            quantize_dynamic(folder / f"{stem}.onnx", folder / f"{stem}-int8.onnx", extra_options=options)
+    model = T5OnnxModel(onnx.load(folder / f"{name}.onnx"), config["num_heads"], config["d_model"])
+    model.rpb_fusion.apply = lambda: None  # its operator for the position bias has no CPU kernel
+    model.optimize(FusionOptions("t5"))
+    model.topological_sort()
+    model.save_model_to_file(str(folder / f"{name}-optimised.onnx"))
 
 
-def prepare_for_openvino(folder: Path) -> None:
-    """int8 weights, which need no calibration."""
+def quantize(folder: Path) -> None:
+    """ONNX Runtime's dynamic int8, and OpenVINO's int8 weights. Neither needs calibration."""
     import nncf
+    import onnx
     import openvino
+    from onnxruntime.quantization import quantize_dynamic
 
-    for name in STATEFUL_GRAPHS:
-        compressed = nncf.compress_weights(openvino.Core().read_model(folder / f"{name}.xml"))
+    for name in GRAPHS:
+        _optimise(folder, name)
+        options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+        optimised = folder / f"{name}-optimised.onnx"
+        quantize_dynamic(optimised, folder / f"{name}-optimised-int8.onnx", extra_options=options)
+        quantize_dynamic(folder / f"{name}.onnx", folder / f"{name}-int8.onnx")
+        compressed = nncf.compress_weights(openvino.Core().read_model(folder / f"{name}.onnx"))
         openvino.save_model(compressed, folder / f"{name}-int8.xml", compress_to_fp16=False)
 
 
 if __name__ == "__main__":
-    prepare_for_onnxruntime(Path(sys.argv[1]))
-    prepare_for_openvino(Path(sys.argv[2]))
+    quantize(Path(sys.argv[1]))

@@ -20,6 +20,7 @@ from blockc.quantization.formats import Format
 from blockc.quantization.matrix import Quantized, round_activations
 from blockc.quantization.rounding import quantize_matrix
 from blockc.spec.parameters import ties
+from blockc.verify.products import fast_linear
 from blockc.verify.reference_runner import Reference, Stage
 from blockc.verify.rows import Row
 
@@ -57,8 +58,9 @@ def quantize(
     kept = _matching(request.keep_wide, projections)
     seen: dict[str, list[Tensor]] = defaultdict(list)
 
-    def capture(name: str, _: torch.nn.Module, inputs: tuple[Tensor]) -> None:
+    def capture(name: str, _: torch.nn.Module, inputs: tuple[Tensor]) -> Tensor:
         seen[name].append(inputs[0].flatten(0, -2))
+        return inputs[0][:, :1] if name == "head.output" else inputs[0]  # nothing reads the logits
 
     def watch(stage: Stage) -> None:
         progress("Quantising", list(groups).index(stage.name), len(groups))
@@ -129,7 +131,7 @@ def _quantize_together(
                 if _product_error(whole, matrix, sample) <= _MAX_ERROR[format.bits] / 2:
                     break
         else:  # with 8 bits and a scale for each block, there is almost no error to compensate
-            moments = x.t() @ x / len(x) if format.bits < 8 or not format.block else None
+            moments = _moments(x) if format.bits < 8 or not format.block else None
             whole = quantize_matrix(matrix, moments, format, scale_type)
         error = _product_error(whole, matrix, sample)
         if not error <= (_MAX_FP8_ERROR if format.is_float else _MAX_ERROR[format.bits]):
@@ -158,7 +160,7 @@ def _quantize_per_token(
     sample = x[:: 1 + len(x) // _SAMPLED_TOKENS] * smoothing
     zeros = _INPUT_ZEROS if format.has_unsigned_inputs else _INPUT_ZEROS[:1]
     return replace(
-        quantize_matrix(rest, x.t() @ x / len(x), format, torch.float32, smoothing),
+        quantize_matrix(rest, _moments(x), format, torch.float32, smoothing),
         smoothing=smoothing.index_fill(0, outliers, 0),
         input_zero=min(zeros, key=lambda zero: _error(round_activations(sample, width, zero), sample)),
         outliers=outliers if max_outliers else None,
@@ -167,7 +169,14 @@ def _quantize_per_token(
 
 
 def _product_error(quantized: Quantized, matrix: Tensor, x: Tensor) -> float:
-    return _error(quantized.rounded_input(x) @ quantized.load().t(), x @ matrix.t())
+    return _error(fast_linear(quantized.rounded_input(x), quantized.load()), fast_linear(x, matrix))
+
+
+def _moments(x: Tensor) -> Tensor:
+    """The mean of each token's outer product. It is symmetric, so one of its quarters is copied."""
+    channels, half = x.t().contiguous(), x.shape[1] // 2
+    upper, corner = fast_linear(channels[:half], channels), fast_linear(channels[half:], channels[half:])
+    return torch.cat([upper, torch.cat([upper[:, half:].t(), corner], 1)]).div_(len(x))
 
 
 def _error(found: Tensor, exact: Tensor) -> float:

@@ -85,6 +85,7 @@ def _best_grid(
     return scales.gather(-1, best)[..., 0], zero_points.gather(-1, best)[..., 0]
 
 
+@torch.inference_mode()  # it makes each of the many small operators cheaper
 def _gptq(
     matrix: Tensor, moments: Tensor, scales: Tensor, zero_points: Tensor, block: int, format: Format
 ) -> Tensor:

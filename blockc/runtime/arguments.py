@@ -10,10 +10,12 @@ import numpy as np
 from blockc.dtypes import DType
 from blockc.errors import CheckError, InputError, suggest
 
+_NO_LISTS = str | bytes | Mapping | set | frozenset
+
 
 def each(name: str, items: Any, example: str) -> list[Any]:
     """The items of a list. A string, mapping or set would iterate too, and give nonsense."""
-    if isinstance(items, str | bytes | Mapping | set | frozenset) or not isinstance(items, Iterable):
+    if type(items) is not list and (isinstance(items, _NO_LISTS) or not isinstance(items, Iterable)):
         raise InputError(f"`{name}` is a {type(items).__name__}", f"pass a list, such as {example}")
     return list(items)
 

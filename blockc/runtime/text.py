@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, compress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import tokenizers
@@ -22,6 +22,7 @@ from blockc.runtime.conversations import ConversationEncoder
 from blockc.runtime.json_guide import JsonVocabulary
 from blockc.runtime.shortening import Shortener
 from blockc.runtime.templated import Item, as_messages, closing_ids
+from blockc.runtime.word_cache import WordCache, splits_at_spaces
 
 _BATCH_SIZE = 64
 # A byte-level vocabulary writes the bytes that do not print as the characters from 256 on.
@@ -157,6 +158,13 @@ class Tokenizer:
         for start in range(0, len(items), _BATCH_SIZE):
             given = items[start : start + _BATCH_SIZE]
             short = list(map(self._shortener.shortened, given))
+            if self._words and not offsets and tuple not in map(type, short):
+                for item, ids in zip(given, self._words.ids(cast(list[str], short)), strict=True):
+                    framed = self._framed(ids, truncate)
+                    if framed is None:
+                        raise self._too_long(f"{name}[{len(encoded)}]", item)
+                    encoded.append(Encoded(framed, (), prompt_length))
+                continue
             for item, kept, encoding in zip(given, short, encode(short), strict=True):
                 if len(encoding) > self.limit or (encoding.overflowing and not truncate):
                     raise self._too_long(f"{name}[{len(encoded)}]", item)
@@ -164,6 +172,21 @@ class Tokenizer:
                 types = encoding.type_ids if self._settings.token_types else []
                 encoded.append(Encoded(encoding.ids, types if any(types) else (), prompt_length, *places))
         return encoded
+
+    @cached_property
+    def _words(self) -> WordCache | None:
+        plain = self._truncating.encode("a")
+        is_framed_once = len(plain) == 1 + sum(map(len, self.frame)) and not any(plain.type_ids)
+        return WordCache(self.untruncated) if splits_at_spaces(self._tokenizer) and is_framed_once else None
+
+    def _framed(self, ids: list[int], truncate: bool) -> list[int] | None:
+        """With the opening and closing tokens, or None if that is too long."""
+        opening, closing = self.frame
+        if (excess := len(opening) + len(ids) + len(closing) - self.longest_text) > 0:
+            if not truncate or excess > len(ids):
+                return None
+            ids = ids[excess:] if self.keeps_the_end else ids[:-excess]
+        return opening + ids + closing
 
     def _templated(self, name: str, unchecked: object, prompt: str, truncate: bool) -> Encoded:
         item, limit = _item(name, unchecked, ""), self.longest_text
@@ -209,7 +232,7 @@ class Tokenizer:
             return len(piece) != end - start
         return start > 0 and " " not in text[start - 1 : start + 1]
 
-    @property
+    @cached_property
     def longest_text(self) -> int:
         """In tokens: `text.truncate`, or the engine's limit if that is lower."""
         return int(min(self.limit, (self._tokenizer.truncation or {}).get("max_length", math.inf)))

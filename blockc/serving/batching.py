@@ -2,14 +2,17 @@
 
 import asyncio
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from blockc.backends.cores import usable_cores
 from blockc.backends.runner import Tensors
 from blockc.bundle.signature import ADAPTER_IDS, SEQUENCE, sized
 from blockc.errors import CheckError
@@ -24,6 +27,8 @@ _MAX_PADDED_BYTES = 2**26
 MAX_BATCH_ROWS = 128
 # A call cannot be interrupted, so this bounds how long other requests wait. A longer row runs alone.
 MAX_BATCH_TOKENS = 8192
+# A larger batch is no faster for each token.
+_TOKENS_PER_CORE = 128
 
 
 @dataclass(slots=True)
@@ -35,18 +40,32 @@ class _Job(Generic[Rows]):
     answer: asyncio.Future[Tensors]
 
 
-class _Batcher(ABC, Generic[Rows]):
-    """`_compute` runs on the engine's thread, and everything else on the event loop."""
+def _deliver(jobs: list[_Job[Rows]], results: list[Tensors | Exception]) -> None:
+    for job, result in zip(jobs, results, strict=True):
+        if job.answer.cancelled():
+            continue
+        if isinstance(result, Exception):
+            job.answer.set_exception(result)
+        else:
+            job.answer.set_result(result)
 
-    def __init__(self, engine: Engine, thread: Executor, metrics: Metrics) -> None:
+
+class _Batcher(ABC, Generic[Rows]):
+    """Jobs are submitted and answered on the event loop, and batched and computed on other threads."""
+
+    def __init__(self, engine: Engine, threads: Executor, metrics: Metrics, streams: int = 1) -> None:
+        """`streams` batches may run at once, which is for a CPU."""
         self._engine = engine
         self._signature = engine.signature
-        self._thread = thread
+        self._threads = threads
+        self._idle_streams = streams
         self._metrics = metrics
         decoding = engine.bundle.manifest.decoding
         self._max_tokens = decoding.most_tokens if decoding else MAX_BATCH_TOKENS
+        # One batch that took all waiting requests would leave the other stream nothing to do.
+        self._tokens_to_join = _TOKENS_PER_CORE * (usable_cores() or 1) if streams > 1 else self._max_tokens
+        self._lock = threading.Lock()
         self._waiting: list[_Job[Rows]] = []
-        self._worker: asyncio.Task[None] | None = None
 
     @abstractmethod
     def _collate(self, jobs: list[_Job[Rows]]) -> Tensors: ...
@@ -62,21 +81,25 @@ class _Batcher(ABC, Generic[Rows]):
         self, rows: Rows, count: int, length: int, outputs: tuple[str, ...]
     ) -> asyncio.Future[Tensors]:
         answer = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Job(rows, count, length, outputs, answer))
-        if not self._worker or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
+        with self._lock:
+            self._waiting.append(_Job(rows, count, length, outputs, answer))
+            if self._idle_streams:
+                self._idle_streams -= 1
+                # Not at once, so that the requests which have arrived with this one can join it.
+                answer.get_loop().call_soon(self._threads.submit, self._run_a_batch)
         return answer
 
-    async def _work(self) -> None:
-        while jobs := self._next_batch():
-            results = await asyncio.get_running_loop().run_in_executor(self._thread, self._compute, jobs)
-            for job, result in zip(jobs, results, strict=True):
-                if job.answer.cancelled():
-                    continue
-                if isinstance(result, Exception):
-                    job.answer.set_exception(result)
-                else:
-                    job.answer.set_result(result)
+    def _run_a_batch(self) -> None:
+        """It queues its own next turn, so that the engine never waits for the event loop."""
+        with self._lock:
+            if not (jobs := self._next_batch()):
+                self._idle_streams += 1
+                return
+        results = self._compute(jobs)
+        with suppress(RuntimeError):  # the server has stopped
+            jobs[0].answer.get_loop().call_soon_threadsafe(_deliver, jobs, results)
+        with suppress(RuntimeError):
+            self._threads.submit(self._run_a_batch)
 
     def _next_batch(self) -> list[_Job[Rows]]:
         """The oldest job, and the later jobs that want the same outputs and fit beside it."""
@@ -88,7 +111,7 @@ class _Batcher(ABC, Generic[Rows]):
             if not batch or (
                 job.outputs == batch[0].outputs
                 and rows + job.count <= MAX_BATCH_ROWS
-                and tokens + job.count * job.length <= self._max_tokens
+                and tokens + job.count * job.length <= min(self._tokens_to_join, self._max_tokens)
                 and self._has_memory_for(batch, job)
             ):
                 batch.append(job)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import to_json
 from starlette.responses import Response
 
+from blockc.devices import CPU
 from blockc.errors import listing
 from blockc.runtime import Engine
 from blockc.serving.batching import TensorBatcher, TextBatcher
@@ -54,13 +55,16 @@ class Service:
         # One call uses all the cores, so batches and decode steps take turns on one thread.
         self._thread = ThreadPoolExecutor(1, "blockc-engine")
         self.tensors = TensorBatcher(engine, self._thread, metrics)
-        self.texts = TextBatcher(engine, self._thread, metrics)
+        # Except for texts on a CPU: a second batch fills the cores while the first is packed or answered.
+        streams = 2 if engine.bundle.manifest.device == CPU else 1
+        self._text_threads = ThreadPoolExecutor(streams, "blockc-texts")
+        self.texts = TextBatcher(engine, self._text_threads, metrics, streams)
         self.decoder = DecodeScheduler(engine, self._thread, metrics, prefix_bytes)
         self.readers = ThreadPoolExecutor(READERS, "blockc-reader")
 
     def close(self) -> None:
         """Does not wait for a running engine call, since no request is left to take the result."""
-        for threads in (self._thread, self.readers):
+        for threads in (self._thread, self._text_threads, self.readers):
             threads.shutdown(wait=False, cancel_futures=True)
         self.engine.close()
 

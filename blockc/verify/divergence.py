@@ -28,7 +28,7 @@ def compare_predictions(engine: Engine, reference: Reference, probes: Sequence[P
     tokens = agreeing = 0
     divergence = 0.0
     for _, found, truth in _answers(engine, reference, probes, ["logits"]):
-        q, p = (torch.from_numpy(x).double().log_softmax(1) for x in (found, truth))
+        q, p = (torch.from_numpy(x).log_softmax(1, dtype=torch.float64) for x in (found, truth))
         tokens += len(p)
         agreeing += int((p.argmax(1) == q.argmax(1)).sum())
         divergence += float((p.exp() * (p - q)).sum())

@@ -19,6 +19,7 @@ from blockc.reference import Context, Transformer
 from blockc.runtime.budget import float_type, folded, rounds_activations
 from blockc.spec import Spec
 from blockc.spec.parameters import lora_names
+from blockc.verify.products import fast_linear
 from blockc.verify.rounding import Rounding
 from blockc.verify.rows import POSITION_IDS, Row
 
@@ -123,6 +124,7 @@ class Reference:
         """Yields each stage with its inputs and outputs in fp32. `before` may put hooks on a stage."""
         states = first_states(self.spec, rows, {})
         for stage in self.stages():
+            stage.measures_noise = False
             before(stage)
             found = stage.simulate(states, "fp32")
             yield stage, states, found
@@ -136,10 +138,14 @@ class Stage:
         self.module = module
         self._reference = reference
         self._rounds_activations = False
+        self.measures_noise = True
+        """Whether the rounding of a run in fp32 sets a budget. If not, its products may be any library's."""
         for scope, part in module.named_modules(prefix=name):
             weight = reference.parameters.get(f"{scope}.weight")
-            if isinstance(weight, Quantized) and isinstance(part, torch.nn.Linear):
-                part.register_forward_pre_hook(partial(self._round_input, weight))
+            if isinstance(part, torch.nn.Linear):
+                part.forward = partial(self._linear, part)  # type: ignore[method-assign]
+                if isinstance(weight, Quantized):
+                    part.register_forward_pre_hook(partial(self._round_input, weight))
         self.stream = MEMORY if name.startswith("encoder.") else STREAM
         self._moe_scopes = {
             part: scope for scope, part in module.named_modules(prefix=name) if hasattr(part, "router")
@@ -169,6 +175,10 @@ class Stage:
                         found[at] = self._run({**results[0].get(at, {}), **rows[at]}, dtype, precision)
         self.module.to("meta")
         return [{name: [found[at][name] for at in sorted(found)] for name in found[0]} for found in results]
+
+    def _linear(self, part: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+        is_free = self._rounds_activations or not self.measures_noise
+        return (fast_linear if is_free else torch.nn.functional.linear)(x, part.weight, part.bias)
 
     def _round_input(self, weight: Quantized, _: torch.nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
         return weight.rounded_input(args[0]) if self._rounds_activations else args[0]

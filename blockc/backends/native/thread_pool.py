@@ -38,13 +38,21 @@ class ThreadPool:
         )
         self._boards: dict[int, np.ndarray] = {}
         """By process, since a child of `fork` has none of its parent's threads."""
+        self._calls: list[None] = []
+        """An item for each running call. Unlike adding to a number, appending is atomic."""
 
     def run(self, steps: int, first: int, stop: int, frame: int, scratch: int) -> None:
         """The arguments are those of `work_sharing.lead`."""
         board = self._boards.get(os.getpid())
         address = address_of(self._start() if board is None else board)
-        while first < stop:
-            first = self._lead(address, self.threads, steps, first, stop, frame, scratch)
+        self._calls.append(None)
+        try:
+            while first < stop:
+                # With a call for each core, workers would only take the cores from other calls.
+                team = 1 if len(self._calls) >= self.threads else self.threads
+                first = self._lead(address, team, steps, first, stop, frame, scratch)
+        finally:
+            self._calls.pop()
 
     def _start(self) -> np.ndarray:
         own = Arena().take((work_sharing.FIRST_RANGE + work_sharing.LINE * self.threads,), np.int64)
