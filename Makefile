@@ -14,7 +14,7 @@ CUDA_TORCH := torch==2.14.1
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-stand-ins test-tools test-slow test-sm90 check-gpu test-gpu lint bench bench-encoder bench-decoder bench-encoder-decoder bench-scaling bench-serving bench-gpu schema
+.PHONY: demo test test-stand-ins test-tools test-slow test-sm90 check-gpu test-gpu lint bench bench-encoder bench-decoder bench-encoder-decoder bench-scaling bench-serving bench-interfaces bench-gpu schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
@@ -59,6 +59,7 @@ bench: bench-encoder
 	.venv-bench/bin/python -m benchmarks.results
 	$(MAKE) bench-scaling
 	$(MAKE) bench-serving
+	$(MAKE) bench-interfaces
 
 bench-encoder: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.encoder $(ARGS)
@@ -79,6 +80,9 @@ bench-scaling: .venv-bench/installed
 bench-serving: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.serving $(ARGS)
 
+bench-interfaces: .venv-bench/installed .venv-optimum/installed
+	.venv-bench/bin/python -m benchmarks.interfaces $(ARGS)
+
 bench-gpu:
 	@$(GPU_PYTHON) -m tests.check_gpu.packages
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
@@ -89,7 +93,7 @@ schema: .venv/installed
 # The slow tests validate its exports, and a benchmark times them. It needs an older transformers.
 .venv-optimum/installed: constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $$(grep '^torch=' $<) 'optimum-onnx[onnxruntime]==0.1.0' 'sentence-transformers<6'
+	$(@D)/bin/pip install --quiet $$(grep '^torch=' $<) 'optimum-onnx[onnxruntime]==0.1.0' 'optimum-intel[openvino]' fastembed 'sentence-transformers<6'
 	touch $@
 
 .venv-cuda/installed: pyproject.toml

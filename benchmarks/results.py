@@ -1,10 +1,22 @@
 """The table and the chart of blockc's targets, from the last run of each benchmark."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import geometric_mean
 
 FOLDER = Path("build/bench")
+WORK = {
+    "encoders:\na short query": "1x16$",
+    "encoders:\na ragged batch": "ragged",
+    "encoders:\nfull batches": "x(128|512)",
+    "t5-small": "^t5",
+    "SmolLM2:\nfirst token": "first token",
+    "SmolLM2:\none row": "1 row$",
+    "SmolLM2:\n8 or 32 rows": "rows$",
+}
+COLOURS = {"fp32": "#94a3b8", "bf16": "#38bdf8", "int8": "#2563eb", "int4": "#1e3a8a"}
 
 
 @dataclass(frozen=True)
@@ -59,9 +71,34 @@ def share(row: Row, limits: dict[str, float]) -> str:
     return f"{least / seconds:.0%} of {kind}"
 
 
-def main() -> None:
+def draw(rows: list[Row], path: Path) -> None:
+    """A bar for each kind of work and precision: the geometric mean of its rows."""
     from matplotlib.figure import Figure
 
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes, labelled = figure.subplots(), {}
+    for at, pattern in enumerate(WORK.values()):
+        found = {
+            kind: [
+                x.speedup for x in rows if re.search(pattern, x.work) and kind in x.work and "," not in x.peer
+            ]
+            for kind in COLOURS
+        }
+        means = {kind: geometric_mean(speedups) for kind, speedups in found.items() if speedups}
+        for place, (kind, mean) in enumerate(means.items()):
+            labelled[kind] = axes.bar(
+                at + 0.27 * (place - (len(means) - 1) / 2), mean, 0.25, color=COLOURS[kind]
+            )
+            axes.bar_label(labelled[kind], fmt="%.1f", fontsize=8)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(WORK)), list(WORK), fontsize=9)
+    axes.set_ylabel("times the fastest peer's speed")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(labelled.values(), labelled.keys(), loc="upper left", ncols=4, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
     runs = [
         json.loads((FOLDER / f"{name}.json").read_text())
         for name in ("encoder", "decoder", "encoder-decoder")
@@ -85,24 +122,7 @@ def main() -> None:
             row.verdict,
         )
         print(f"| {' | '.join(cells)} |")
-    figure = Figure(figsize=(8, 0.27 * len(rows) + 1), layout="constrained")
-    axes, names = figure.subplots(), [f"{row.work} ({row.peer})" for row in rows]
-    axes.barh(
-        names,
-        [row.speedup for row in rows],
-        color=["#2563eb" if row.speedup >= 1 else "#f97316" for row in rows],
-    )
-    axes.set_yticks(
-        range(len(rows)), [f"{name}: {row.speedup:.2f}" for name, row in zip(names, rows, strict=True)]
-    )
-    axes.scatter(
-        [row.target for row in rows], names, marker="|", s=160, color="black", label="target", zorder=3
-    )
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xlabel="blockc's speed, as a multiple of the peer's", ylim=(len(rows) - 0.4, -0.6))
-    axes.tick_params(labelsize=8)
-    axes.legend(loc="upper right")
-    figure.savefig(FOLDER / "speed.png", dpi=110)
+    draw(rows, FOLDER / "speed.png")
     print(f"\nThe chart is {FOLDER / 'speed.png'}.")
 
 

@@ -1,6 +1,7 @@
 """Continuous batching: the rows of many requests join and leave a shared KV cache between decode steps."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import Executor
@@ -19,6 +20,7 @@ from blockc.serving.prefix_cache import PrefixCache, Sharing
 # Rows of similar capacity share a cache, so that a short answer never pays for the model's full context.
 _MIN_CAPACITY, _CAPACITY_FACTOR = 512, 4
 _TOKENS_PER_CACHE = 2**15
+_SECONDS_OF_STEPS = 0.02
 
 
 @dataclass(eq=False)
@@ -42,8 +44,14 @@ class _Lane:
         self.cache: Cache | None = None
 
 
+def _is_quiet(lane: _Lane) -> bool:
+    """Whether all rows are between their first token, which a client waits for, and their last."""
+    rows = lane.rows.values()
+    return bool(rows) and all(len(row.continuation.answer) > 1 and not row.is_over for row in rows)
+
+
 class DecodeScheduler:
-    """`_step` and `_keep` run on the engine's thread, and everything else on the event loop, between them."""
+    """`_steps` and `_keep` run on the engine's thread. The rest runs on the event loop, between them."""
 
     def __init__(self, engine: Engine, thread: Executor, metrics: Metrics, prefix_bytes: int) -> None:
         self._engine = engine
@@ -86,7 +94,7 @@ class DecodeScheduler:
         while self._admit():
             for lane in list(self._lanes.values()):
                 try:
-                    for row, token in await on_the_thread(self._step, lane):
+                    for row, token in await on_the_thread(self._steps, lane):
                         row.tokens.put_nowait(token)
                     # Only now, so that the last token does not wait for the copy.
                     if finished := [place for place, row in lane.rows.items() if not row.continuation.unread]:
@@ -138,6 +146,14 @@ class DecodeScheduler:
             fitting = _TOKENS_PER_CACHE // (capacity + (signature.max_memory or 0))
             self._lanes[capacity] = _Lane(capacity, max(1, min(signature.max_batch, fitting)))
         return self._lanes[capacity]
+
+    def _steps(self, lane: _Lane) -> list[tuple[_Row, Token | Exception]]:
+        """A return to the event loop costs a small model a fifth of a step, so quiet steps run in a row."""
+        deadline = time.monotonic() + _SECONDS_OF_STEPS
+        results = self._step(lane)
+        while time.monotonic() < deadline and not self._waiting and _is_quiet(lane):
+            results += self._step(lane)
+        return results
 
     def _step(self, lane: _Lane) -> list[tuple[_Row, Token | Exception]]:
         assert self._manifest.decoding

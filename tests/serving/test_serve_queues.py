@@ -20,6 +20,12 @@ from blockc.serving.service import Service
 from tests.support import DECODER, ROOT, assert_close, merged, on_this_cpu, states
 
 
+@pytest.fixture(autouse=True)
+def one_step_at_a_time(monkeypatch):
+    """These tiny models would finish a whole answer before the next request could arrive."""
+    monkeypatch.setattr("blockc.serving.decoding._SECONDS_OF_STEPS", 0)
+
+
 def calls(metrics):
     return metrics.registry.get_sample_value("blockc_batch_rows_count")
 
