@@ -10,7 +10,7 @@ import numpy as np
 from blockc.dtypes import DType
 from blockc.errors import CheckError, InputError, suggest
 
-_NO_LISTS = str | bytes | Mapping | set | frozenset
+_NO_LISTS = (str, bytes, Mapping, set, frozenset)
 
 
 def each(name: str, items: Any, example: str) -> list[Any]:

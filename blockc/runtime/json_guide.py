@@ -67,7 +67,7 @@ class JsonGuide:
         mask[self._stop_ids] = self._matcher.is_accepting()
         mask = mask[: self._vocabulary.vocab]
         self._is_stuck = not mask.any()
-        return mask | self._is_stuck
+        return np.ones_like(mask) if self._is_stuck else mask
 
     def accept(self, token: int) -> None:
         if token not in self._stop_ids:
