@@ -40,6 +40,7 @@ class ChatTemplate:
     ) -> None:
         """With `generation_prompt`, a conversation ends where the assistant's answer starts."""
         self._generation_prompt = generation_prompt
+        self.knows_developers = "developer" in source
         environment = BoundedSandbox(
             {"tojson": _to_json},
             trim_blocks=True,

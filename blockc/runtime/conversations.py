@@ -55,7 +55,7 @@ class ConversationEncoder:
         }
 
     def ids(self, name: str, messages: Sequence[Mapping[str, Any]], variables: Variables = None) -> list[int]:
-        given: list[Any] = [list(map(_with_content, messages)), variables]
+        given: list[Any] = [list(map(self._normalized, messages)), variables]
         text = self._template.render(name, *given)
         with_marks = self._marked(given)
         marked = text if with_marks == given else self._template.render(name, *with_marks)
@@ -70,6 +70,15 @@ class ConversationEncoder:
         if any(x in self._control_ids and x not in self._original_ids and x != self._unknown for x in ids):
             raise refusal
         return [self._original_ids.get(each, each) for each in ids]
+
+    def _normalized(self, message: Any) -> Any:
+        """OpenAI's clients write null for an empty answer, and `developer` for the role `system`."""
+        role = message.get("role") if isinstance(message, Mapping) else None
+        if role == "assistant" and message.get("content") is None:
+            return {**message, "content": ""}
+        if role == "developer" and not self._template.knows_developers:
+            return {**message, "role": "system"}
+        return message
 
     def _alias_unless_marked(self, match: re.Match[str]) -> str:
         text = match.string
@@ -89,12 +98,6 @@ class ConversationEncoder:
         # A mark between them makes the two renderings differ, so the conversation is refused.
         kept = value.rstrip()
         return kept + self._opening + value[len(kept) :] if kept.endswith(self._prefixes) else value
-
-
-def _with_content(message: Any) -> Any:
-    """OpenAI's clients write an assistant's empty answer as null."""
-    is_silent = isinstance(message, Mapping) and message.get("role") == "assistant"
-    return {**message, "content": ""} if is_silent and message.get("content") is None else message
 
 
 def _written_by(template: ChatTemplate) -> str:

@@ -2,14 +2,20 @@
 
 import copy
 import json
+import re
+import subprocess
+import sys
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
 import tokenizers
 
 from blockc.errors import InputError
+from blockc.runtime import grammar_trial
 
+_COMPILE_SECONDS = 1
 _END = "<|end of the JSON|>"
 # With free whitespace, a small model may write nothing else. This replaces any settings in the schema,
 # which could ask the library to pass over the keywords that it does not implement.
@@ -38,6 +44,16 @@ class JsonVocabulary:
             raise InputError(cause, "remove it") from None
 
 
+@lru_cache(256)
+def _require_a_quick_compile(grammar: str) -> None:
+    command = [sys.executable, "-P", grammar_trial.__file__, str(_COMPILE_SECONDS)]
+    try:
+        subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=30, check=True)
+    except subprocess.SubprocessError:
+        cause = f"the schema nests too deeply, or takes over {_COMPILE_SECONDS} second to compile"
+        raise InputError(cause, "simplify it") from None
+
+
 class JsonGuide:
     """The state of one answer."""
 
@@ -49,6 +65,7 @@ class JsonGuide:
         options = json.dumps(json.loads(schema) | {"x-guidance": _FORMAT})
         # Forcing would run the tokenizer on fixed text, which turns a spelled control token into that token.
         grammar = LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\nstart: %json {options}')
+        _require_a_quick_compile(grammar)
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(vocabulary.trie, grammar, log_level=0, limits=limits)
         self.allowed()  # some faults show only in the first mask
@@ -84,4 +101,5 @@ class JsonGuide:
             reason = (
                 self._matcher.get_error().partition("\n")[0] or "the model has no token that it allows next"
             )
+            reason = re.sub(r"^at .*?failed to compile JSON schema: ", "", reason)
             raise InputError(f"the schema cannot be used: {reason}", "correct or simplify it")

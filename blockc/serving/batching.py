@@ -95,7 +95,11 @@ class _Batcher(ABC, Generic[Rows]):
             if not (jobs := self._next_batch()):
                 self._idle_streams += 1
                 return
-        results = self._compute(jobs)
+        results: list[Tensors | Exception]
+        try:
+            results = self._compute(jobs)
+        except Exception as error:  # nobody reads this thread's own result
+            results = [error] * len(jobs)
         with suppress(RuntimeError):  # the server has stopped
             jobs[0].answer.get_loop().call_soon_threadsafe(_deliver, jobs, results)
         with suppress(RuntimeError):

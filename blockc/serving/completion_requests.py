@@ -31,6 +31,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "store": (False,),
     "top_logprobs": (0,),
+    "stop_token_ids": ([],),
+    "add_generation_prompt": (True,),
     "typical_p": (1,),
     "length_penalty": (1,),
     "min_tokens": (0,),
@@ -41,6 +43,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 class _StreamOptions(Body):
     include_usage: bool | None = None
+    continuous_usage_stats: Literal[False] | None = None
     include_obfuscation: Literal[False] | None = None
 
 
@@ -62,8 +65,6 @@ class Request(TextRequest, extra="allow"):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     prompt_cache_key: Annotated[str, Field(max_length=256)] | None = None
-    metadata: dict[str, Any] | None = None
-    service_tier: str | None = None
     safety_identifier: str | None = None
 
 
@@ -81,6 +82,8 @@ class _Message(Body, extra="allow"):
     role: str
     content: str | Annotated[list[_Part], Field(fail_fast=True)] | None = None
     name: str | None = None
+    parsed: Any = None
+    """OpenAI's client adds it to an answer. It repeats `content`."""
 
     def as_dict(self) -> dict[str, str | None]:
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content

@@ -1,8 +1,9 @@
 """OpenAI's routes for generation, whole or as server-sent events."""
 
+import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from functools import cache
 from itertools import accumulate
@@ -14,17 +15,20 @@ from blockc.runtime import Token
 from blockc.serving.completion_requests import Chat, Order, read_chat, read_completion
 from blockc.serving.failures import error_event
 from blockc.serving.service import Call, event, json_response
-from blockc.serving.texts import MAX_TEXT
 
 
 async def completions(call: Call) -> Response:
-    # Compiling a schema may take a second, however short the body.
-    return await _respond(call, await call.offload(lambda: read_completion(call), MAX_TEXT))
+    return await _respond(call, await _read(call, read_completion))
 
 
 async def chat_completions(call: Call) -> Response:
-    # So may a chat template.
-    return await _respond(call, await call.offload(lambda: read_chat(call), MAX_TEXT))
+    return await _respond(call, await _read(call, read_chat))
+
+
+async def _read(call: Call, read: Callable[[Call], Order]) -> Order:
+    """Never on the event loop: a chat template or a schema may take a second, however short the body."""
+    threads = call.service.schema_readers if b'"response_format"' in call.body else call.service.readers
+    return await asyncio.get_running_loop().run_in_executor(threads, read, call)
 
 
 class _Reply:

@@ -97,12 +97,11 @@ class DecodeScheduler:
                     for row, token in await on_the_thread(self._steps, lane):
                         row.tokens.put_nowait(token)
                     # Only now, so that the last token does not wait for the copy.
-                    if finished := [place for place, row in lane.rows.items() if not row.continuation.unread]:
-                        await on_the_thread(self._keep, lane, finished)
+                    if ended := [at for at, x in lane.rows.items() if x.is_over and x.continuation.answer]:
+                        await on_the_thread(self._keep, lane, ended)
                 except Exception as error:
                     for row in lane.rows.values():
-                        if row.continuation.unread:
-                            row.tokens.put_nowait(error)
+                        row.tokens.put_nowait(error)
                     lane.free.clear()
                     lane.rows.clear()
 

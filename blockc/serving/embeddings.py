@@ -23,8 +23,7 @@ class _Embeddings(texts.TextRequest):
 async def embeddings(call: Call) -> Response:
     service = call.service
     manifest = service.engine.bundle.manifest
-    if not texts.embeds(service):
-        raise Refusal(400, f"`{service.name}` makes no embeddings of text; that takes `head.kind: pooling`")
+    texts.require_an_embedder(service)
 
     def read() -> tuple[_Embeddings, list[Encoded]]:
         request = parsed(_Embeddings, call.body)

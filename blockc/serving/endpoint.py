@@ -17,6 +17,8 @@ from blockc.serving.service import Call, Refusal, Service
 
 Handler = Callable[[Call], Awaitable[Response]]
 
+_NEVER: Receive = asyncio.Future
+"""Given to a response in place of `receive`, since the watchdog already listens for a disconnect."""
 _CLIENT_LEFT = 499  # nginx's status for a client that closed the connection
 _STOPPED = Refusal(503, "the server stopped before this request was finished; try again")
 _STALLED = Refusal(408, f"the body stalled for {STALL_SECONDS} seconds, or took over {CLIENT_TIMEOUT} in all")
@@ -86,7 +88,7 @@ class Endpoint:
                 response = await self._handler(await self._accept(scope, exchange))
             except Exception as error:
                 response = error_response(scope["path"], error)
-            await response(scope, asyncio.Future, exchange.send)
+            await response(scope, _NEVER, exchange.send)
             status = response.status_code
             state.unanswered -= 1
         except asyncio.CancelledError:
@@ -107,7 +109,7 @@ class Endpoint:
         has_stopped = exchange.interruption is Interruption.SERVER_STOPPED
         if exchange.interruption is not Interruption.CLIENT_LEFT and not exchange.status:
             refusal = _STOPPED if has_stopped else _STALLED
-            await error_response(scope["path"], refusal)(scope, asyncio.Future, send)
+            await error_response(scope["path"], refusal)(scope, _NEVER, send)
             self._state.unanswered -= not has_stopped
             return refusal.status
         if has_stopped and isinstance(response, StreamingResponse):

@@ -21,7 +21,7 @@ class Sharing(NamedTuple):
     """Who may reuse a request's tokens.
 
     A hit shows in the time taken. If any common prefix were a hit, a client could guess another's prompt
-    token by token. So a later request must repeat the whole prompt, unless both have the same key.
+    token by token. So a later request must repeat a whole prompt, unless both have the same key.
     """
 
     key: str | None = None
@@ -34,7 +34,8 @@ class _Entry:
     owner: tuple[str | None, int]
     """The key and the adapter."""
     tokens: np.ndarray
-    prompt_length: int
+    prompt_lengths: tuple[int, ...]
+    """Where the prompt of each turn so far ended, in rising order."""
     saved: SavedRow
 
     def common_length(self, tokens: np.ndarray) -> int:
@@ -57,8 +58,8 @@ class PrefixCache:
         best, longest = None, 0
         for entry in self._entries_of(row, sharing):
             common = entry.common_length(row.prompt)
-            if common < entry.prompt_length and not sharing.key:
-                continue
+            if common < entry.prompt_lengths[-1] and not sharing.key:
+                common = max((end for end in entry.prompt_lengths if end <= common), default=0)
             length = min(common, len(row.prompt) - 1)  # the last token must be read, for its logits
             # The state of linear attention cannot be wound back.
             if length > longest and (length == len(entry.tokens) or not entry.saved.states):
@@ -69,13 +70,16 @@ class PrefixCache:
             row.cached = longest
 
     def keep(self, cache: Cache, place: int, row: Continuation, sharing: Sharing) -> None:
-        """Copy a finished row. It takes the place of its conversation's earlier turn."""
+        """Copy a row that has ended. It takes the place of its conversation's earlier turn."""
         size = cache.row_bytes(place)
         if cache.lengths[place] < self._min_tokens or size > self._max_bytes:
             return
-        tokens = np.concatenate([row.prompt, np.array(row.answer[:-1], np.int64)])
+        tokens = np.concatenate([row.prompt, np.array(row.answer, np.int64)])[: cache.lengths[place]]
+        # The first closing token must match too, since it shows that the message ended there.
+        ends = {len(row.prompt) - max(sharing.closing_tokens - 1, 0)}
         for entry in self._entries_of(row, sharing):
-            if entry.common_length(tokens) >= entry.prompt_length:
+            if entry.common_length(tokens) >= entry.prompt_lengths[-1]:
+                ends.update(entry.prompt_lengths)
                 self._drop(entry)
         self._make_room(size)
         try:
@@ -84,8 +88,7 @@ class PrefixCache:
             logging.getLogger("blockc").warning("the prefix cache was emptied: %s", error.problems[0].cause)
             self._make_room(self._max_bytes)
             return
-        prompt_length = len(row.prompt) - max(sharing.closing_tokens - 1, 0)
-        self._entries.append(_Entry((sharing.key, row.adapter), tokens, prompt_length, saved))
+        self._entries.append(_Entry((sharing.key, row.adapter), tokens, tuple(sorted(ends)), saved))
         self.nbytes += saved.nbytes
         self._make_room(0)  # a backend may have rounded the size up
 

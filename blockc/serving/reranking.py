@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 from starlette.responses import Response
 
+from blockc.errors import InputError
 from blockc.runtime.engine import SCORES
 from blockc.runtime.text import Encoded, require_tokenizer
 from blockc.serving import texts
@@ -60,7 +61,13 @@ async def cohere_rerank(call: Call) -> Response:
         limit = request.max_tokens_per_doc or _COHERE_DOCUMENT_TOKENS
         pairs = texts.pairs_of(request.query, "documents", request.documents)
         pairs = [(query, tokenizer.first_tokens(document, limit)) for query, document in pairs]
-        return request, texts.encode(call, request, "documents", pairs)
+        if request.truncate is None and request.max_tokens_per_doc:
+            request.truncate = True  # the client has agreed to lose the end of a document
+        try:
+            return request, texts.encode(call, request, "documents", pairs)
+        except InputError as error:
+            remedy = "to cut long documents, send `max_tokens_per_doc`, or start the server with --truncate"
+            raise InputError(error.problems[0].cause, remedy) from None
 
     require_a_reranker(call)
     request, encodings = await call.offload(read, texts.size_of_pairs(call))

@@ -61,10 +61,12 @@ class Service:
         self.texts = TextBatcher(engine, self._text_threads, metrics, streams)
         self.decoder = DecodeScheduler(engine, self._thread, metrics, prefix_bytes)
         self.readers = ThreadPoolExecutor(READERS, "blockc-reader")
+        self.schema_readers = ThreadPoolExecutor(2, "blockc-schema")
+        """For requests with a schema, which may take a second each to be refused."""
 
     def close(self) -> None:
         """Does not wait for a running engine call, since no request is left to take the result."""
-        for threads in (self._thread, self._text_threads, self.readers):
+        for threads in (self._thread, self._text_threads, self.readers, self.schema_readers):
             threads.shutdown(wait=False, cancel_futures=True)
         self.engine.close()
 

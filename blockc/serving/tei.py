@@ -33,6 +33,8 @@ _POOLS = {"first": "cls", "last": "last_token"}
 
 class _Request(texts.TextRequest):
     truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
+    parameters: Body | None = None
+    """huggingface_hub sends it empty."""
 
     @property
     def dropped_side(self) -> Literal["left", "right"] | None:
@@ -55,8 +57,6 @@ class _Embed(_EmbedSparse):
 class _Predict(_Request):
     inputs: str | Annotated[list[str] | list[list[str]], Field(max_length=MAX_ROWS)]
     raw_scores: bool = False
-    parameters: Body | None = None
-    """huggingface_hub sends it empty."""
 
 
 class _Rerank(_Request):
@@ -82,9 +82,7 @@ async def main_task(call: Call) -> Response:
 async def embed(call: Call) -> Response:
     service = call.service
     manifest = service.engine.bundle.manifest
-    if not texts.embeds(service):
-        cause = f"`{service.name}` makes no embeddings of text; that takes `head.kind: pooling`"
-        raise Refusal(_WRONG_MODEL, cause)
+    texts.require_an_embedder(service, _WRONG_MODEL)
     is_normalized = manifest.head["normalize"]
 
     def read() -> tuple[_Embed, list[Encoded]]:

@@ -17,6 +17,8 @@ class TextRequest(Body):
     model: str | None = None
     truncate: bool | None = None
     user: str | None = None
+    metadata: dict[str, Any] | None = None
+    service_tier: str | None = None
 
     def may_truncate(self, call: Call) -> bool:
         return call.service.truncate_by_default if self.truncate is None else self.truncate
@@ -33,6 +35,13 @@ def reads_ids(service: Service) -> bool:
 
 def embeds(service: Service) -> bool:
     return "sentence_embedding" in service.signature.outputs and reads_ids(service)
+
+
+def require_an_embedder(service: Service, status: int = 400) -> None:
+    if not embeds(service):
+        raise Refusal(
+            status, f"`{service.name}` makes no embeddings of text; that takes `head.kind: pooling`"
+        )
 
 
 def label_count(service: Service) -> int:
@@ -63,7 +72,7 @@ def pairs_of(query: str, name: str, documents: list[str]) -> list[tuple[str, str
 
 
 def size_of_pairs(call: Call) -> int:
-    """For `offload`. The query is tokenized again for each document, and the commas bound their number."""
+    """For `offload`. The query is tokenized once for each document, and a comma precedes each document."""
     return len(call.body) * call.body.count(b",")
 
 

@@ -58,8 +58,9 @@ def test_an_answer_that_is_cut_off_is_never_passed_as_whole(engine):
 
 @pytest.mark.parametrize(("schema", "words"), BAD_SCHEMAS, ids=lambda x: x if isinstance(x, str) else "")
 def test_a_bad_or_endless_schema_is_refused_before_any_token(engine, schema, words):
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=words) as caught:
         engine.stream(["a"], 5, response_format=as_format(schema))
+    assert "help" not in caught.value.problems[0].cause
 
 
 def test_a_stop_token_is_allowed_only_after_a_whole_value(engine):

@@ -135,7 +135,9 @@ def test_cohere_and_text_embeddings_inference_rerank(reranker, reranking):
     assert_close([each.relevance_score for each in results], best.values[:2])
     (cut,) = client.rerank(model="reranker", query="cat", documents=[LONG], max_tokens_per_doc=3).results
     assert_close([cut.relevance_score], logits(["a b c"]).sigmoid())
-    with pytest.raises(cohere.BadRequestError, match="longer than the 12 tokens"):
+    (cut,) = client.rerank(model="reranker", query="cat", documents=[LONG], max_tokens_per_doc=20).results
+    assert_close([cut.relevance_score], logits([LONG[:15]]).sigmoid())
+    with pytest.raises(cohere.BadRequestError, match=r"longer than the 12 tokens.*--truncate"):
         client.rerank(model="reranker", query="cat", documents=[LONG])
 
     for raw in (False, True):
@@ -208,6 +210,8 @@ def test_three_clients_get_structured_answers(chatter, chatting):
         model="chatter", messages=CHAT, response_format=Verdict, **options
     )
     assert parsed.choices[0].message.parsed == expected
+    again = [*CHAT, parsed.choices[0].message, *CHAT]
+    assert chatting.openai().chat.completions.create(model="chatter", messages=again, max_tokens=1).choices
     chain = ChatOpenAI(model="chatter", base_url=f"http://{chatting.address}/v1", api_key="unused", **options)
     assert chain.with_structured_output(Verdict).invoke(CHAT) == expected
     assert "".join(chunk.content for chunk in chain.stream(CHAT)) == chain.invoke(CHAT).content
@@ -245,6 +249,10 @@ def test_neutral_values_are_accepted_and_others_refused_by_name(chatting, embedd
         {"messages": silent},
     ):
         assert text(**more) == text()
+    system, developer = (
+        text(messages=[{"role": x, "content": "Hi"}, *CHAT]) for x in ("system", "developer")
+    )
+    assert system == developer
     assert "`reasoning_effort`" in text(reasoning_effort="low")
     assert "`content`" in text(messages=[{"role": "user", "content": None}])
 

@@ -70,6 +70,26 @@ def test_a_part_of_anothers_prompt_is_no_hit_unless_both_have_one_key(build):
     assert ask(service, IDS[:100])[1] == 99
 
 
+def test_an_edited_turn_reuses_the_prompt_before_it(build):
+    service = Service(decoder(build), "", Metrics(), prefix_bytes=2**20)
+    history = IDS[:100] + ask(service, IDS[:100])[0]
+    assert [ask(service, [*history, *question])[1] for question in ([1, 2, 3], [1, 4])] == [108, 100]
+
+
+def test_an_answer_that_its_client_stopped_is_kept(build):
+    engine = decoder(build)
+    service = Service(engine, "", Metrics(), prefix_bytes=2**20)
+    rows = Generation(engine.bundle.manifest, None, [IDS[:100]], 1000, Sampling(), (), True, None).rows
+
+    async def stop_early():
+        with service.decoder.generating(rows, Sharing()) as tokens:
+            await anext(tokens)
+        await service.decoder._worker
+
+    asyncio.run(stop_early())
+    assert ask(service, IDS[:120])[1] >= 100
+
+
 def test_no_adapter_reads_anothers_keys():
     engine = blockc.load(blockc.compile(ROOT / "specs/lora.yaml", set={"width": 32}))
     service, adapters = Service(engine, "", Metrics(), prefix_bytes=2**20), [None, *engine.signature.adapters]

@@ -1,5 +1,7 @@
 """Seeded JSON schemas whose values are short enough for a model with random weights to finish."""
 
+from functools import reduce
+
 
 def random_schema(draw, depth=3):
     """`draw` is a `random.Random`."""
@@ -59,13 +61,23 @@ _NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}, "re
 _CHAIN = {str(at): {"type": "array", "items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(200)} | {
     "200": {}
 }
+_DEEP = {
+    str(at): reduce(lambda x, _: {"items": x}, range(30), {"$ref": f"#/$defs/{at + 1}"}) for at in range(126)
+}
+_DEEP["126"] = {}
 BAD_SCHEMAS = [
     ({"$ref": "#"}, "endless"),
     ({"$defs": {"node": _NODE}, "anyOf": [{"type": "null"}, {"$ref": "#/$defs/node"}]}, "endless"),
     ({"type": "array", "items": {"$ref": "#"}, "minItems": 1}, "endless"),
     ({"allOf": [{"$ref": "#"}, {"type": "object"}]}, "endless"),
     ({"type": "array", "minItems": 10**9}, "no answer holds"),
-    ({"type": "string", "minLength": 10**400}, "malformed"),
+    ({"type": "string", "minLength": 10**400}, "beyond"),
+    ({"enum": [1, 2**53 + 1]}, "beyond"),
+    ({"type": "object", "minProperties": 1, "additionalProperties": {"$ref": "#"}}, "endless"),
+    ({"required": ["a"], "properties": {"a": {"$ref": "#"}}, "allOf": [{"type": "object"}]}, "endless"),
+    ({"anyOf": [{"type": "array", "items": {"$ref": "#"}, "minItems": 1}, False]}, "endless"),
+    ({"$defs": _DEEP, "$ref": "#/$defs/0"}, "too deeply"),
+    ({"type": "object", "patternProperties": {f"^a{at}x": {} for at in range(1500)}}, "to compile"),
     ({"$ref": "https://example.com/schema.json"}, "no place in the schema"),
     ({"$ref": "#/$defs/missing"}, "no place in the schema"),
     ({"$defs": _CHAIN, "$ref": "#/$defs/0"}, "definitions"),
