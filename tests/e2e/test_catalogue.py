@@ -34,7 +34,8 @@ PATCHES = {"size": 4, "image": 8}
 
 
 def assert_compiles(spec, target, changes):
-    bundle = blockc.compile(spec, target=target, set=changes, require_fused=True)
+    has_kernel = spec.stem != "deberta"
+    bundle = blockc.compile(spec, target=target, set=changes, require_fused=has_kernel)
     check = bundle.passed_check()
     assert all(measure.passed for measure in (check.sublayers or check.outputs).values())
     if target == "cuda":
@@ -55,6 +56,12 @@ def test_each_example_in_small(spec, target):
 @pytest.mark.parametrize("spec", sorted(ROOT.glob("specs/*.yaml")), ids=lambda path: path.stem)
 def test_each_example_as_it_stands(spec, target):
     assert_compiles(spec, target, {})
+
+
+@every_target
+def test_no_target_fuses_disentangled_attention_and_each_says_so(target):
+    with pytest.raises(InputError, match="has no disentangled attention"):
+        blockc.compile(ROOT / "specs/deberta.yaml", target=target, set={"layers": 1}, require_fused=True)
 
 
 def attention(*parts):

@@ -57,7 +57,7 @@ def test_a_stream_computes_only_what_is_read(engine, monkeypatch):
     monkeypatch.setattr(
         blockc.Cache,
         "choose",
-        lambda self, tokens, draws: calls.append(tokens[:]) or choose(self, tokens, draws),
+        lambda self, tokens, *rest: calls.append(tokens[:]) or choose(self, tokens, *rest),
     )
     stream = engine.stream([[1, 2, 3]], 40)
     first, _ = next(stream), next(stream)
