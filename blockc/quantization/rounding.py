@@ -92,24 +92,30 @@ def _gptq(
     """The inputs with most energy come first, while many columns are left to compensate for their error."""
     energy = moments.diagonal()
     order = energy.argsort(descending=True, stable=True)
-    damped = moments + torch.diag(_SHRINKAGE * energy + _DAMPING * energy.median() + 1e-6 * energy.mean())
-    # With damped = U D U' and U upper unitriangular, column k takes U[j, k] of column j's error.
+    damping = _SHRINKAGE * energy + _DAMPING * energy.median() + 1e-6 * energy.mean()
     backwards = order.flip(0)
-    spread = torch.linalg.cholesky(damped[backwards][:, backwards]).flip(0, 1)
-    spread = spread / spread.diagonal()
-    columns = matrix.t()[order].contiguous()
+    damped = moments.index_select(0, backwards).index_select(1, backwards)
+    damped.diagonal().add_(damping[backwards])
+    # With damped = U D U' and U upper unitriangular, column k takes U[j, k] of column j's error.
+    lower = torch.linalg.cholesky(damped)
+    shares = lower.div_(lower.diagonal().clone()).t().flip(0, 1)  # U's transpose, whose rows are contiguous
+    columns = matrix.t().contiguous().index_select(0, order)
     qweight = torch.zeros(matrix.shape[1] + 1, len(matrix), dtype=code_type(format))
     by_block = list(zip(scales.t().contiguous(), zero_points.t().contiguous(), strict=True))
     for start in range(0, len(order), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(order))
-        targets = torch.addmm(columns[start:end], spread[:start, start:end].t(), columns[:start])
-        for at, original in enumerate(order[start:end].tolist(), start):
+        own = columns[start:end]
+        targets = torch.addmm(own, shares[start:end, :start], columns[:start])
+        # A column takes the errors of earlier columns alone.
+        within = shares[start:end, start:end].tril(-1)
+        for original, column, target, share in zip(
+            order[start:end].tolist(), own, targets, within, strict=True
+        ):
             scale, zero_point = by_block[original // block]
-            target = torch.addmv(targets[at - start], columns[start:at].t(), spread[start:at, at])
-            rounded = _nearest(target, scale, zero_point, format)
+            rounded = _nearest(target.addmv_(own.t(), share), scale, zero_point, format)
             if format.has_unsigned_inputs:
                 partner = qweight[original ^ 1].float()
                 rounded.clamp_(-MAX_IN_A_PAIR - partner, MAX_IN_A_PAIR - partner)
             qweight[original] = rounded
-            columns[at].addcmul_(rounded.sub_(zero_point), scale, value=-1)  # the column now holds its error
+            column.addcmul_(rounded.sub_(zero_point), scale, value=-1)  # the column now holds its error
     return qweight[:-1].t().contiguous()
