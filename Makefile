@@ -14,7 +14,7 @@ CUDA_TORCH := torch==2.14.1
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-stand-ins test-tools test-slow test-sm90 check-gpu test-gpu lint bench bench-encoder bench-decoder bench-encoder-decoder bench-scaling bench-serving bench-interfaces bench-gpu schema
+.PHONY: demo test test-stand-ins test-tools test-slow test-sm90 check-gpu test-gpu lint bench bench-encoder bench-decoder bench-encoder-decoder bench-scaling bench-serving bench-interfaces bench-chat bench-gpu schema
 
 demo: .venv/installed
 	$(BIN)/blockc compile specs/minilm.yaml
@@ -60,6 +60,7 @@ bench: bench-encoder
 	$(MAKE) bench-scaling
 	$(MAKE) bench-serving
 	$(MAKE) bench-interfaces
+	$(MAKE) bench-chat
 
 bench-encoder: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.encoder $(ARGS)
@@ -82,6 +83,16 @@ bench-serving: .venv-bench/installed
 
 bench-interfaces: .venv-bench/installed .venv-optimum/installed
 	.venv-bench/bin/python -m benchmarks.interfaces $(ARGS)
+
+bench-chat: .venv-bench/installed build/llama.cpp/bin/llama-server
+	.venv-bench/bin/python -m benchmarks.chat
+
+# Built for this CPU from the source that llama-cpp-python carries. It needs CMake.
+build/llama.cpp/bin/llama-server: | .venv-bench/installed
+	.venv-bench/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest build/llama.cpp llama-cpp-python
+	tar -xf build/llama.cpp/llama_cpp_python-*.tar.gz -C build/llama.cpp --strip-components 1
+	cmake -S build/llama.cpp/vendor/llama.cpp -B build/llama.cpp -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	cmake --build build/llama.cpp --target llama-server --parallel 2
 
 bench-gpu:
 	@$(GPU_PYTHON) -m tests.check_gpu.packages

@@ -16,12 +16,12 @@ _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 
 
 @contextmanager
-def serving(bundle: Path, *options: str) -> Iterator[int]:
-    """`blockc serve` on loopback. Yields its port."""
+def serving(bundle: Path, *options: str) -> Iterator[tuple[int, int]]:
+    """`blockc serve` on loopback. Yields its port and its process id."""
     command = [sys.executable, "-m", "blockc", "serve", bundle, "--port", "0", "--drain-delay", "0", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            yield int(server.stdout.readline().rpartition(":")[2])
+            yield int(server.stdout.readline().rpartition(":")[2]), server.pid
         finally:
             server.terminate()
 

@@ -125,7 +125,7 @@ def beside_the_peers(name: str, loads: dict[str, list[Any]]) -> None:
 def compare_routes(title: str, bundle: str, work: dict[str, tuple[Callable[..., object], str, Any]]) -> None:
     """`work` holds a call of the engine, and a route and a body that ask for the same."""
     engine, rows = blockc.load(FOLDER / bundle), []
-    with serving(FOLDER / bundle, "--truncate", "--prefix-cache", "0") as port:
+    with serving(FOLDER / bundle, "--truncate", "--prefix-cache", "0") as (port, _):
         for label, (call, route, body) in work.items():
             rounds, began = [], time.perf_counter()
             while len(rounds) < 8 or time.perf_counter() - began < 1:
@@ -179,7 +179,7 @@ def second_turns() -> None:
     rows = []
     for kind in KINDS["chat"]:
         engine, times = blockc.load(FOLDER / f"chat-{kind}"), []
-        with serving(engine.bundle.path) as port:
+        with serving(engine.bundle.path) as (port, _):
 
             def ask(chat: list[Any], tokens: int, port: int = port) -> tuple[float, Any]:
                 body = {"messages": chat, "max_tokens": tokens, "temperature": 0}

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer. `python -m benchmarks.llama MODEL FOLDER` writes a Llama's GGUF files."""
+"""llama.cpp as a peer. `python -m benchmarks.llama MODEL FOLDER` writes SmolLM2's GGUF files."""
 
 import json
 import sys
@@ -6,19 +6,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer
 
 KINDS = ("F32", "BF16", "Q8_0", "Q4_0")
 _MAX_TOKENS = 512
 
 
 def write_gguf(model: Path, path: Path, kind: str) -> None:
-    """Every matrix gets that type, so that a 4-bit file is no larger than blockc's. There is no tokenizer."""
+    """Every matrix gets that type, so that a 4-bit file is no larger than blockc's."""
     import gguf
     from safetensors.torch import load_file
 
     config = json.loads((model / "config.json").read_bytes())
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    ids, controls = range(config["vocab_size"]), tokenizer.get_added_tokens_decoder()
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list([tokenizer.id_to_token(x) for x in ids])
+    writer.add_token_types([gguf.TokenType["CONTROL" if x in controls else "NORMAL"] for x in ids])
+    gguf.SpecialVocab(model, load_merges=True).add_to_gguf(writer)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])

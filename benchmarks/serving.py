@@ -55,7 +55,7 @@ def main() -> None:
         engine = blockc.load(bundle)
         print("| route | tokens in a text | `Engine.run`, a second | served | share | median latency, ms |")
         print("| --- | ---: | ---: | ---: | ---: | ---: |")
-        with serving(bundle) as port:
+        with serving(bundle) as (port, _):
             for route, own in (("/v1/embeddings", texts), ("/embed", texts), ("/v1/embeddings", queries)):
                 print(measure(engine, port, route, own, options.rounds), flush=True)
 
