@@ -7,12 +7,9 @@ import pytest
 
 import blockc
 from blockc.bundle.opening import open_bundle
-from blockc.frontend.weights import load_weights
-from blockc.frontend.weights.proof import valid_proof
 from blockc.runtime.loading import probing
 from blockc.runtime.replay import replay
-from blockc.spec import read_spec
-from tests.frontend.test_families import FAMILIES, main_class
+from tests.frontend.test_families import FAMILIES, assert_matches, main_class
 from tests.support import MASK, assert_close, contents, on_this_cpu, published
 from tests.support.released import BUNDLES, run_released, write_released_bundles
 from tests.support.servers import serving, tensor
@@ -28,21 +25,17 @@ def released(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_proofs_of_imported_specs_still_hold(tmp_path):
+def test_the_specs_that_it_imported_still_match_transformers(tmp_path):
     run_released(tmp_path, "import blockc")
-    names = [path.stem for path in Path("blockc/weights/families").glob("*.yaml")]
-    assert len(names) == 16
-    for name in names:
-        family = FAMILIES[name]
-        published(family.written.model_type[0], main_class(family), name, **family.part("examples", {})[0])
-    run_released(tmp_path, "import blockc, sys; [*map(blockc.import_model, sys.argv[1:])]", *names)
-    proved = [name for name in names if read_spec(f"{name}.yaml").written.proof]
-    assert len(proved) >= 15
-    for name in proved:
-        file = read_spec(f"{name}.yaml")
-        assert valid_proof(file, load_weights(file)), name
-        changed = read_spec(f"{name}.yaml", ["block.norm.eps=0.01"])
-        assert not valid_proof(changed, load_weights(changed)), name
+    models = {}
+    for path in Path("blockc/weights/families").glob("*.yaml"):
+        family = FAMILIES[path.stem]
+        example = family.part("examples", {})[0]
+        models[path.stem] = published(family.written.model_type[0], main_class(family), path.stem, **example)
+    assert len(models) == 16
+    run_released(tmp_path, "import blockc, sys; [*map(blockc.import_model, sys.argv[1:])]", *models)
+    for name, model in models.items():
+        assert_matches(blockc.load(blockc.compile(f"{name}.yaml")), model)
 
 
 def test_each_one_runs_validates_and_inspects_unchanged(released):
