@@ -1,5 +1,7 @@
 """The typer application. Each command has a module of its name, except the three short ones here."""
 
+import atexit
+import gc
 import json
 import shlex
 from pathlib import Path
@@ -14,6 +16,8 @@ from blockc.cli.options import Arch, BundlePath, Name, OptimizeFor, option
 from blockc.errors import printable
 from blockc.spec import json_schema
 
+_RARELY = 1000
+
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
@@ -27,6 +31,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
@@ -35,6 +40,12 @@ def options(
 
     Exit status: 0 success, 1 a numerical check failed, 2 bad input, 3 the machine lacks something.
     """
+    # Full collections scan the million objects of PyTorch and transformers, and cost a small compile a
+    # fifth of its time. A server runs for long, so it keeps them.
+    if context.invoked_subcommand != "serve":
+        young, middle, _ = gc.get_threshold()
+        gc.set_threshold(young, middle, _RARELY)
+        atexit.register(gc.freeze)
 
 
 def triton(
