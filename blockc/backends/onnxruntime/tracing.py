@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import onnx
 from onnx.helper import make_node
@@ -48,7 +49,7 @@ def _in_short_sums(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     That kernel adds its terms in order. At 14,336 terms it has 7 times the reference's noise, and would
     fail a right graph. No bundle runs it.
     """
-    settings = {each.name: each.i for each in node.attribute} | {"accuracy_level": 0}
+    settings: dict[str, Any] = {each.name: each.i for each in node.attribute} | {"accuracy_level": 0}
     width, block = settings["K"], settings["block_size"]
     starts = range(0, width, _TERMS_IN_A_SUM)
     terms = {f"{node.name}:from{start}": min(_TERMS_IN_A_SUM, width - start) for start in starts}
@@ -64,4 +65,4 @@ def _in_short_sums(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         operands = [whole and f"{part}:{at}" for at, whole in enumerate(node.input[:4])]
         yield make_node(node.op_type, operands + bias, [part], domain=node.domain, **settings | {"K": count})
         bias = []
-    yield make_node("Sum", terms, node.output)
+    yield make_node("Sum", list(terms), node.output)
