@@ -63,6 +63,7 @@ def _in_short_sums(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     bias = node.input[4:]
     for part, count in terms.items():
         operands = [whole and f"{part}:{at}" for at, whole in enumerate(node.input[:4])]
-        yield make_node(node.op_type, operands + bias, [part], domain=node.domain, **settings | {"K": count})
+        settings["K"] = count
+        yield make_node(node.op_type, operands + bias, [part], domain=node.domain, **settings)
         bias = []
     yield make_node("Sum", list(terms), node.output)
