@@ -19,7 +19,8 @@ from tests.support.random_specs import random_spec
 def compile_random(write_spec, spec, options):
     check = blockc.compile(write_spec(yaml.safe_dump(spec)), **options).manifest.check
     assert all(measure.passed for measure in (check.sublayers or check.outputs).values())
-    assert check.longest == spec["limits"].get("sequence", 21 + spec.get("patches", {}).get("class_token", 0))
+    extra_tokens = sum(spec.get("patches", {}).get(key, 0) for key in ("class_token", "registers"))
+    assert check.longest == spec["limits"].get("sequence", 21 + extra_tokens)
 
 
 @pytest.mark.parametrize("seed", range(30))
