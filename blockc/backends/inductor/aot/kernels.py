@@ -45,6 +45,15 @@ def gather(x: Tensor, indices: Tensor, /, *, axis: int = 0) -> Tensor:
     return operators.gather(x, indices.clamp(max=rows - 1) if isinstance(rows, int) else indices, axis=axis)
 
 
+@operator("Transpose", table=KERNELS)
+def transpose(x: Tensor, /, *, perm: Sequence[int] = ()) -> Tensor:
+    """PyTorch tests views of four or five axes for its channels-last format, and so fixes their sizes."""
+    if tuple(perm) != (0, 3, 1, 2):
+        return operators.transpose(x, perm=perm)
+    with_six_axes = x[None, None].permute(0, 1, *(axis + 2 for axis in perm))
+    return with_six_axes.clone(memory_format=torch.contiguous_format)[0, 0]
+
+
 @operator("Gemm", table=KERNELS)
 def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, /, *, transB: int = 0) -> Tensor:
     return functional.linear(x, weight if transB else weight.t(), bias)
