@@ -126,5 +126,5 @@ def test_it_runs_on_the_cpu_offline_with_only_the_dependencies(tmp_path):
     assert "| test_a_mixture_of_experts_matches_transformers[bf16-inductor] | passed |" in report
     assert "from the Hugging Face Hub, which cannot be reached" in report
     rows = [line.split() for line in report.partition("## Benchmark")[2].splitlines() if line[:2] == "  "]
-    assert [row[0] for row in rows] == ["eager", "inductor", "torch.compile"] * 6
+    assert [row[0] for row in rows] == ["eager", "inductor", "torch.compile"] * 10
     assert all(float(row[1]) > 0 and 0 < float(row[-1]) < 0.05 for row in rows)
