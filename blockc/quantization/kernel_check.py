@@ -24,7 +24,6 @@ from blockc.verify.runners import OnCpu
 _FP32_SLACK = 2.0**-19
 _NEAR_A_TIE = 1e-4
 _MAX_TOKENS = 320
-_TOKENS_AT_AN_END = 24
 # E4M3 has eight steps below 2^-6 and in each power of two from there. Its very last is NaN.
 _FP8_MAGNITUDES = torch.tensor(
     [step / 512 for step in range(8)] + [step * 2.0**power for power in range(-9, 6) for step in range(8, 16)]
@@ -46,7 +45,7 @@ def check_kernels(bundle: Bundle, file: SpecFile, probes: Sequence[Probe]) -> in
     runs = [
         runner.run(affordable[at].inputs) for at in sorted({0, len(affordable) // 2, len(affordable) - 1})
     ]
-    found = {name: np.concatenate([_ends(run[name]) for run in runs]) for name in wanted}
+    found = {name: np.concatenate([run[name] for run in runs]) for name in wanted}
     for node in nodes:
         if not _CHECKS[node.op_type](node, found):
             scope = str(node.name).rpartition("/")[0]
@@ -56,11 +55,6 @@ def check_kernels(bundle: Bundle, file: SpecFile, probes: Sequence[Probe]) -> in
                 place_of(file, scope),
             )
     return len(nodes)
-
-
-def _ends(tokens: np.ndarray) -> np.ndarray:
-    """A kernel works in tiles of tokens. These cover a whole tile, and the last, which may be partial."""
-    return np.delete(tokens, slice(_TOKENS_AT_AN_END, -_TOKENS_AT_AN_END), axis=0)
 
 
 def _rounds_its_input(node: onnx_ir.Node) -> bool:
