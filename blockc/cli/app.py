@@ -16,7 +16,7 @@ from blockc.cli.options import Arch, BundlePath, Name, OptimizeFor, option
 from blockc.errors import printable
 from blockc.spec import json_schema
 
-_RARELY = 1000
+_FULL_COLLECTION_THRESHOLD = 1000
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -40,11 +40,11 @@ def options(
 
     Exit status: 0 success, 1 a numerical check failed, 2 bad input, 3 the machine lacks something.
     """
-    # Full collections scan the million objects of PyTorch and transformers, and cost a small compile a
-    # fifth of its time. A server runs for long, so it keeps them.
+    # A full garbage collection scans every object of PyTorch and transformers, which slows a short command.
+    # A server runs for long, so it keeps the default.
     if context.invoked_subcommand != "serve":
         young, middle, _ = gc.get_threshold()
-        gc.set_threshold(young, middle, _RARELY)
+        gc.set_threshold(young, middle, _FULL_COLLECTION_THRESHOLD)
         atexit.register(gc.freeze)
 
 
